@@ -1,0 +1,115 @@
+"""Attention with grouped key/value heads: over a growing cache, a sliding window, or a whole padded sequence.
+
+Queries are [batch, time, heads, width], new keys and values [batch, time, kv_heads, width], and results
+[batch, time, heads * width]. Softmax is float32.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxaudio.nn.storage import einsum
+from jaxaudio.nn.target import target
+
+_HIDDEN = -1e30  # finite, so that a padding row that sees no key gives no NaN
+
+
+class KeyValues(NamedTuple):
+    """One layer's keys and values, each [batch * kv_heads, positions, width].
+
+    Three axes, because XLA's CPU backend copies a four-axis cache on every step at batch 1.
+    """
+
+    keys: jax.Array
+    values: jax.Array
+
+    @classmethod
+    def zeros(cls, batch: int, kv_heads: int, positions: int, width: int, dtype: Any) -> "KeyValues":
+        shape = (batch * kv_heads, positions, width)
+        return cls(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype))
+
+
+def heads_first(x: jax.Array) -> jax.Array:
+    """[batch, time, heads, width] to [batch * heads, time, width]."""
+    batch, time, heads, width = x.shape
+    return x.swapaxes(1, 2).reshape(batch * heads, time, width)
+
+
+def attend(queries: jax.Array, memory: KeyValues, visible: jax.Array) -> jax.Array:
+    """Plain attention. `visible` is boolean [batch, time or 1, positions]."""
+    batch, time, heads, width = queries.shape
+    groups, positions, _ = memory.keys.shape
+    dtype = memory.keys.dtype
+    grouped = heads_first(queries * width**-0.5).reshape(groups, -1, width).astype(dtype)
+    scores = einsum("gqd,gkd->gqk", grouped, memory.keys).reshape(batch, heads, time, positions)
+    shares = jax.nn.softmax(jnp.where(visible[:, None], scores, _HIDDEN), axis=-1)
+    mixed = einsum("gqk,gkd->gqd", shares.reshape(groups, -1, positions).astype(dtype), memory.values, dtype)
+    return mixed.reshape(batch, heads, time, width).swapaxes(1, 2).reshape(batch, time, heads * width)
+
+
+def attend_cached(
+    queries: jax.Array, keys: jax.Array, values: jax.Array, cache: KeyValues, positions: jax.Array
+) -> tuple[jax.Array, KeyValues]:
+    """Write at consecutive `positions` [batch, time] and attend causally. Writes past the capacity are dropped."""
+    groups, capacity, _ = cache.keys.shape
+    place = jnp.arange(groups)[:, None], jnp.repeat(positions, keys.shape[2], axis=0)
+
+    def written(old: jax.Array, new: jax.Array) -> jax.Array:
+        return old.at[place].set(heads_first(new).astype(old.dtype), mode="drop", unique_indices=True)
+
+    cache = KeyValues(written(cache.keys, keys), written(cache.values, values))
+    return attend(queries, cache, jnp.arange(capacity) <= positions[..., None]), cache
+
+
+def attend_window(
+    queries: jax.Array, keys: jax.Array, values: jax.Array, past: KeyValues, positions: jax.Array
+) -> tuple[jax.Array, KeyValues]:
+    """Each position sees itself and as many before it as `past` holds. Returns the `past` of the next call."""
+    time, reach = queries.shape[1], past.keys.shape[1]
+    memory = KeyValues(
+        jnp.concatenate([past.keys, heads_first(keys).astype(past.keys.dtype)], axis=1),
+        jnp.concatenate([past.values, heads_first(values).astype(past.values.dtype)], axis=1),
+    )
+    age = jnp.arange(time)[:, None] + reach - jnp.arange(reach + time)
+    visible = (age >= 0) & (age <= jnp.minimum(positions, reach)[..., None])
+    return attend(queries, memory, visible), KeyValues(memory.keys[:, time:], memory.values[:, time:])
+
+
+def has_flash(dtype: Any, width: int) -> bool:
+    """Whether cuDNN's fused attention, which never holds the scores, can serve the program being traced."""
+    return target().platform == "gpu" and dtype in (jnp.bfloat16, jnp.float16) and width % 8 == 0 and width <= 128
+
+
+def attend_whole(
+    queries: jax.Array,
+    keys: jax.Array,
+    values: jax.Array,
+    key_counts: jax.Array,
+    flash: bool = True,
+    tile_rows: int | None = None,
+) -> jax.Array:
+    """Every query sees the first `key_counts` [batch] keys.
+
+    Without flash attention, queries go `tile_rows` at a time, so that only that many rows of scores are held.
+    """
+    batch, time, heads, width = queries.shape
+    dtype = values.dtype
+    if flash and has_flash(dtype, width):
+        mixed = jax.nn.dot_product_attention(
+            queries.astype(dtype),
+            keys.astype(dtype),
+            values,
+            query_seq_lengths=jnp.full(batch, time, jnp.int32),
+            key_value_seq_lengths=jnp.maximum(key_counts, 1).astype(jnp.int32),
+            implementation="cudnn",
+        )
+        return mixed.reshape(batch, time, heads * width)
+    memory = KeyValues(heads_first(keys.astype(dtype)), heads_first(values))
+    visible = jnp.arange(keys.shape[1]) < key_counts[:, None, None]
+    if tile_rows is None or tile_rows >= time:
+        return attend(queries, memory, visible)
+    padded = jnp.pad(queries, ((0, 0), (0, -time % tile_rows), (0, 0), (0, 0)))
+    tiles = padded.reshape(batch, -1, tile_rows, heads, width).swapaxes(0, 1)
+    mixed = jax.lax.map(lambda tile: attend(tile, memory, visible), tiles)
+    return mixed.swapaxes(0, 1).reshape(batch, -1, heads * width)[:, :time]

@@ -1,0 +1,116 @@
+"""One-dimensional convolutions over [batch, time, channels], whole or streamed."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from jaxaudio.nn.linear import cpu_product
+from jaxaudio.nn.storage import Matrix, einsum, precision, stored
+from jaxaudio.nn.target import target
+from jaxaudio.weights.loading import Tensor, Weights, namespace
+
+
+class Conv(nnx.Module):
+    def __init__(
+        self, weight: Tensor, bias: Tensor | None, storage: str, stride: int = 1, dilation: int = 1, groups: int = 1
+    ) -> None:
+        """`weight` is [out, in / groups, taps]."""
+        self.outputs, inputs, self.taps = weight.shape
+        self.stride, self.dilation, self.groups = stride, dilation, groups
+        self.weight = Matrix(weight.transpose(0, 2, 1).reshape(self.outputs, self.taps * inputs), storage)
+        self.bias = None if bias is None else stored(bias)
+
+    @classmethod
+    def load(
+        cls, weights: Weights, inputs: int, outputs: int, taps: int, storage: str, bias: bool = True, **layout: int
+    ) -> "Conv":
+        weight = weights.take("weight", outputs, inputs // layout.get("groups", 1), taps)
+        return cls(weight, weights.take("bias", outputs) if bias else None, storage, **layout)
+
+    @property
+    def history(self) -> int:
+        """How many earlier inputs make the convolution causal."""
+        return (self.taps - 1) * self.dilation + 1 - self.stride
+
+    def __call__(self, x: jax.Array, padding: tuple[int, int] = (0, 0)) -> jax.Array:
+        """Cross-correlate, with `padding` zeros on the left and right. The result has the compute type."""
+        weight = self.weight.dense()
+        x = x.astype(weight.dtype)
+        on_cpu = target().platform == "cpu"
+        if self.groups == 1 and (on_cpu or self.taps == 1):
+            padded = jnp.pad(x, ((0, 0), padding, (0, 0)))
+            y = (
+                self._as_product(padded, weight)
+                if on_cpu
+                else einsum("bti,oi->bto", padded[:, :: self.stride], weight, x.dtype)
+            )
+        else:
+            y = jax.lax.conv_general_dilated(
+                x,
+                weight.reshape(self.outputs, self.taps, -1),
+                (self.stride,),
+                (padding,),
+                rhs_dilation=(self.dilation,),
+                dimension_numbers=("NWC", "OWI", "NWC"),
+                feature_group_count=self.groups,
+                precision=precision(x.dtype),
+            )
+        return y if self.bias is None else y + self.bias.astype(y.dtype)
+
+    def _as_product(self, x: jax.Array, weight: jax.Array) -> jax.Array:
+        """XLA's CPU products are faster than its convolutions. The taps are unrolled on the narrower side."""
+        batch, time, inputs = x.shape
+        span = time - (self.taps - 1) * self.dilation
+        windows = [slice(tap * self.dilation, tap * self.dilation + span, self.stride) for tap in range(self.taps)]
+        if self.outputs >= inputs or self.stride > 1:
+            columns = jnp.concatenate([x[:, window] for window in windows], axis=-1)
+            return cpu_product(columns.reshape(-1, self.taps * inputs), weight).reshape(batch, -1, self.outputs)
+        by_tap = weight.reshape(self.outputs, self.taps, inputs).swapaxes(0, 1).reshape(-1, inputs)
+        terms = cpu_product(x.reshape(-1, inputs), by_tap).reshape(batch, time, self.taps, self.outputs)
+        return sum((terms[:, window, tap] for tap, window in enumerate(windows)), jnp.zeros((), x.dtype))
+
+
+class Upsample(nnx.Module):
+    """A transposed convolution with 2 * stride taps, computed as a two-tap convolution with stride * out channels."""
+
+    history = 1
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, storage: str) -> None:
+        """`weight` is [in, out, 2 * stride]."""
+        inputs, self.outputs, taps = weight.shape
+        halves = weight.reshape(inputs, self.outputs, 2, taps // 2)[
+            :, :, ::-1
+        ]  # the earlier input meets the later half
+        tiled = None if bias is None else namespace(bias).tile(bias, taps // 2)
+        self.conv = Conv(halves.transpose(3, 1, 0, 2).reshape(-1, inputs, 2), tiled, storage)
+
+    def __call__(self, x: jax.Array, padding: tuple[int, int] = (0, 0)) -> jax.Array:
+        """Each input after the first gives `stride` outputs. Padding of (1, 1) gives the full transposed result."""
+        return self.conv(x, padding).reshape(len(x), -1, self.outputs)
+
+
+class Stream:
+    """The last inputs of each causal layer, carried from one call to the next in the order the layers run."""
+
+    def __init__(self, tails: Sequence[jax.Array] | None = None, started: jax.Array | None = None) -> None:
+        """With no `tails` the stream begins here. Otherwise `started` [batch] says which rows have had input."""
+        self._earlier = None if tails is None else iter(tails)
+        self._started = started
+        self.tails: list[jax.Array] = []
+
+    def extend(self, x: jax.Array, count: int, replicate: bool = False) -> jax.Array:
+        """`x` after the `count` inputs before it. A stream begins with zeros, or with copies of its first input."""
+        if count == 0:
+            return x
+        opening = jnp.broadcast_to(x[:, :1] if replicate else jnp.zeros((), x.dtype), (len(x), count, x.shape[2]))
+        tail = opening if self._earlier is None else next(self._earlier)
+        if self._started is not None:
+            tail = jnp.where(self._started[:, None, None], tail, opening)
+        joined = jnp.concatenate([tail, x], axis=1)
+        self.tails.append(joined[:, -count:])
+        return joined
+
+    def run(self, layer: Conv | Upsample, x: jax.Array, replicate: bool = False) -> jax.Array:
+        return layer(self.extend(x, layer.history, replicate))

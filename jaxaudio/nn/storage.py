@@ -1,0 +1,66 @@
+"""How weights are held on the device, and the type that products over them run in."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from jaxaudio.nn.target import target
+from jaxaudio.weights.loading import Tensor, namespace
+
+STORAGE_TYPES: dict[str, Any] = {"f32": jnp.float32, "bf16": jnp.bfloat16, "f16": jnp.float16, "int8": jnp.int8}
+
+
+def stored(tensor: Tensor, dtype: Any = np.float32) -> jax.Array:
+    """`tensor` on the default device. A module attribute made this way is one of its weights."""
+    return jax.device_put(tensor if tensor.dtype == dtype else tensor.astype(dtype))
+
+
+def compute_type(storage: str, platform: str | None = None) -> Any:
+    """The type of activations and caches. The CPU has no fast 16-bit arithmetic, so there it is always float32."""
+    if (platform or target().platform) == "cpu":
+        return jnp.float32
+    return jnp.bfloat16 if storage == "int8" else STORAGE_TYPES[storage]
+
+
+def precision(dtype: Any) -> jax.lax.Precision:
+    """GPUs and TPUs round float32 operands unless told not to."""
+    return jax.lax.Precision.HIGHEST if dtype == jnp.float32 else jax.lax.Precision.DEFAULT
+
+
+def einsum(subscripts: str, a: jax.Array, b: jax.Array, result: Any = jnp.float32) -> jax.Array:
+    return jnp.einsum(subscripts, a, b, precision=precision(a.dtype), preferred_element_type=result)
+
+
+def quantise(values: Tensor) -> tuple[Tensor, Tensor]:
+    """[rows, n] as int8 [rows, n] and the float32 scale [rows] that restores each row."""
+    xp = namespace(values)
+    scale = xp.maximum(xp.abs(values).max(axis=-1), np.float32(1e-30)) / np.float32(127)
+    return xp.rint(values / scale[:, None]).astype(np.int8), scale
+
+
+class Matrix(nnx.Module):
+    """A [rows, columns] weight in one storage type; int8 has a scale per row."""
+
+    def __init__(self, values: Tensor, storage: str) -> None:
+        self.storage = storage
+        values, scale = quantise(values) if storage == "int8" else (values, None)
+        self.values = stored(values, STORAGE_TYPES[storage])
+        self.scale = None if scale is None else stored(scale)
+
+    def dense(self) -> jax.Array:
+        """The whole matrix in the compute type."""
+        values = self.values if self.scale is None else self.values * self.scale[:, None]
+        return values.astype(compute_type(self.storage))
+
+    def rows(self, ids: jax.Array) -> jax.Array:
+        """An embedding look-up: [...] to float32 [..., columns]."""
+        values = jnp.take(self.values, ids, axis=0, mode="clip").astype(jnp.float32)
+        return values if self.scale is None else values * jnp.take(self.scale, ids, mode="clip")[..., None]
+
+
+def size_in_bytes(tree: Any) -> int:
+    """Of a module or a state, real or surveyed."""
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))

@@ -1,0 +1,44 @@
+"""What the program being traced is for. Layers read this to pick the form that is fastest there."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import partial
+
+import jax
+import numpy as np
+
+Listener = Callable[[str, np.ndarray], None]
+
+
+@dataclass
+class Target:
+    platform: str  # "cpu", "gpu" or "tpu"
+    listener: Listener | None = None
+    # Set while tracing. On the CPU the two forms of product over narrow weights need opposite compiler options.
+    has_narrow_matvec: bool = False
+    has_narrow_matmul: bool = False
+
+
+_current: ContextVar[Target | None] = ContextVar("target", default=None)
+
+
+def target() -> Target:
+    return _current.get() or Target(jax.default_backend())
+
+
+@contextmanager
+def tracing_for(new: Target) -> Iterator[Target]:
+    token = _current.set(new)
+    try:
+        yield new
+    finally:
+        _current.reset(token)
+
+
+def probe(name: str, value: jax.Array) -> jax.Array:
+    """Offer an intermediate value to whoever is capturing. With no listener it adds nothing to the program."""
+    if listener := target().listener:
+        jax.debug.callback(partial(listener, name), value, ordered=True)
+    return value

@@ -1,0 +1,1 @@
+"""Where checkpoints come from, and strict loading of their tensors."""

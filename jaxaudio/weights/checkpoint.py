@@ -1,0 +1,121 @@
+"""A checkpoint is a set of files under their published names, wherever they come from."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection
+from pathlib import Path
+
+import numpy as np
+
+from jaxaudio.errors import JaxAudioError
+from jaxaudio.files import read_json
+from jaxaudio.weights import hub, synth
+from jaxaudio.weights.loading import Survey, Weights, check_tensors, file_weights, synthetic_weights
+from jaxaudio.weights.tensors import TensorFile, open_tensors
+
+
+class Checkpoint(ABC):
+    """`label` is how the user named it. `variant` is the part of a model's name after the colon."""
+
+    is_noise = False  # the weights are random
+
+    def __init__(self, label: str, variant: str | None = None) -> None:
+        self.label = label
+        self.variant = variant
+
+    @abstractmethod
+    def _locate(self, name: str) -> Path | None: ...
+
+    def find(self, name: str) -> Path | None:
+        """A file by its published name, or by a hub address; None if the checkpoint has no such file."""
+        try:
+            return hub.fetch(name) if hub.is_address(name) else self._locate(name)
+        except hub.NotOnHub:
+            return None
+
+    def file(self, name: str) -> Path:
+        if path := self.find(name):
+            return path
+        raise JaxAudioError(f"The model {self.label} has no file {name}. Is the download or copy complete?")
+
+    def listing(self, pattern: str) -> list[str]:
+        """The names that match a glob pattern, where that needs no request."""
+        return []
+
+    def tensors(self, name: str) -> TensorFile:
+        return open_tensors(self.file(name))
+
+    def weights(self, name: str, wanted: Survey, unread: Collection[str] = ()) -> Weights:
+        """The weight file `name`, once it is known to hold exactly what was surveyed."""
+        file = self.tensors(name)
+        check_tensors(wanted.shapes, file, f"{name} of {self.label}", unread)
+        return file_weights(file)
+
+
+class Folder(Checkpoint):
+    def __init__(self, root: Path, label: str, variant: str | None = None) -> None:
+        super().__init__(label, variant)
+        self.root = root.absolute()
+
+    def _locate(self, name: str) -> Path | None:
+        return path if (path := self.root / name).is_file() else None
+
+    def listing(self, pattern: str) -> list[str]:
+        return sorted(path.relative_to(self.root).as_posix() for path in self.root.glob(pattern))
+
+
+class Hub(Checkpoint):
+    """One repository; files are downloaded when first asked for. With no `repo`, only full addresses resolve."""
+
+    def __init__(self, label: str, repo: str | None, revision: str | None = None, variant: str | None = None) -> None:
+        super().__init__(label, variant)
+        self.repo = repo
+        self.revision = revision
+
+    def _locate(self, name: str) -> Path | None:
+        if self.repo is None:
+            return None
+        return hub.fetch(f"hf://{self.repo}/{name}" + (f"@{self.revision}" if self.revision else ""))
+
+
+class Synthetic(Checkpoint):
+    """No files: the family supplies its published config and stand-ins, and the weights are random."""
+
+    is_noise = True
+
+    def _locate(self, name: str) -> Path | None:
+        return None
+
+    def tensors(self, name: str) -> TensorFile:
+        raise JaxAudioError(f"{self.label} has no weight files: its values are drawn when it loads.")
+
+    def weights(self, name: str, wanted: Survey, unread: Collection[str] = ()) -> Weights:
+        return synthetic_weights(name)
+
+
+class _PackTensors:
+    def __init__(self, seed: int, recipes: dict[str, dict]) -> None:
+        self._seed = seed
+        self._recipes = recipes
+        self.shapes = {name: tuple(recipes[recipe.get("same_as", name)]["shape"]) for name, recipe in recipes.items()}
+
+    def read(self, name: str) -> np.ndarray:
+        name = self._recipes[name].get("same_as", name)
+        return synth.tensor(self._seed, name, **self._recipes[name])
+
+
+class Pack(Folder):
+    """A reference pack: small files under `checkpoint/`, and weights rebuilt from the recipe in `pack.json`."""
+
+    is_noise = True
+
+    def __init__(self, root: Path, label: str) -> None:
+        super().__init__(root / "checkpoint", label)
+        self.cases_folder = root.absolute() / "cases"
+        self.spec = read_json(root / "pack.json")
+        if not isinstance(self.spec, dict) or not {"family", "seed", "weights", "cases"} <= self.spec.keys():
+            raise JaxAudioError(f"{root / 'pack.json'} must hold family, seed, weights and cases.")
+
+    def tensors(self, name: str) -> TensorFile:
+        if name in self.spec["weights"]:
+            return _PackTensors(self.spec["seed"], self.spec["weights"][name])
+        return super().tensors(name)

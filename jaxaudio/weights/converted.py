@@ -1,0 +1,104 @@
+"""jaxaudio's own checkpoint format: Orbax weights, copies of the small files, and a versioned manifest.
+
+Tensors keep their published names and types, so the format does not depend on how a release arranges them in memory.
+"""
+
+import shutil
+from collections.abc import Collection
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import numpy as np
+
+from jaxaudio.errors import JaxAudioError
+from jaxaudio.files import PathLike, read_json, write_json, written_whole
+from jaxaudio.weights import hub
+from jaxaudio.weights.checkpoint import Checkpoint
+from jaxaudio.weights.tensors import TensorFile
+
+MANIFEST = "jaxaudio.json"
+VERSION = 1
+
+
+def _checkpointer() -> Any:
+    import orbax.checkpoint as ocp
+
+    return ocp.PyTreeCheckpointer()
+
+
+class _OrbaxTensors:
+    def __init__(self, folder: Path, shapes: dict[str, list[int]]) -> None:
+        self._folder = folder
+        self._restored: dict[str, np.ndarray] = {}
+        self.shapes = {name: tuple(shape) for name, shape in shapes.items()}
+
+    def read(self, name: str) -> np.ndarray:
+        if 0 in self.shapes[name]:
+            return np.zeros(self.shapes[name], np.float32)
+        if name not in self._restored:
+            try:
+                self._restored = _checkpointer().restore(self._folder)
+            except Exception as error:  # Orbax and TensorStore have no common error type
+                raise JaxAudioError(f"The weights in {self._folder} are damaged. Convert the model again.") from error
+        tensor = np.asarray(self._restored[name])
+        if tensor.shape != self.shapes[name]:
+            raise JaxAudioError(f"{name} in {self._folder} does not match the manifest. Convert the model again.")
+        return tensor
+
+
+class Converted(Checkpoint):
+    def __init__(self, root: Path, label: str) -> None:
+        manifest = read_json(root / MANIFEST)
+        version = manifest.get("version") if isinstance(manifest, dict) else None
+        if version != VERSION:
+            raise JaxAudioError(f"{root} has format version {version}; this release reads {VERSION}. Upgrade jaxaudio.")
+        try:
+            super().__init__(label, manifest["variant"])
+            self.family: str = manifest["family"]
+            self.is_noise = manifest["is_noise"]
+            self._files: dict[str, str] = manifest["files"]
+            self._weights: dict[str, dict] = manifest["weights"]
+        except KeyError as error:
+            raise JaxAudioError(f"{root / MANIFEST} lacks {error}. Convert the model again.") from error
+        self.root = root.absolute()
+
+    def _locate(self, name: str) -> Path | None:
+        return path if name in self._files and (path := self.root / self._files[name]).is_file() else None
+
+    def find(self, name: str) -> Path | None:
+        return super().find(name) if hub.is_address(name) and name not in self._files else self._locate(name)
+
+    def listing(self, pattern: str) -> list[str]:
+        names = [name for name in [*self._files, *self._weights] if not hub.is_address(name)]
+        return sorted(name for name in names if PurePosixPath("/", name).match(f"/{pattern}"))
+
+    def holds_weights(self, name: str) -> bool:
+        return name in self._weights
+
+    def tensors(self, name: str) -> TensorFile:
+        if name not in self._weights:
+            return super().tensors(name)
+        return _OrbaxTensors(self.root / self._weights[name]["folder"], self._weights[name]["shapes"])
+
+
+def convert(
+    source: Checkpoint, family: str, files: Collection[str], weight_files: Collection[str], target: PathLike
+) -> None:
+    """Write the named files of `source` to the new folder `target`."""
+    if Path(target).exists() and (not Path(target).is_dir() or any(Path(target).iterdir())):
+        raise JaxAudioError(f"{target} already exists. Choose a new or empty folder.")
+    stored = {name: f"files/{i}/{PurePosixPath(name.partition('@')[0]).name}" for i, name in enumerate(files)}
+    weights = {}
+    with written_whole(target) as folder:
+        for index, name in enumerate(weight_files):
+            file = source.tensors(name)
+            weights[name] = {"folder": f"weights/{index}", "shapes": dict(file.shapes)}
+            arrays = {
+                key: np.asarray(file.read(key), order="C") for key, shape in file.shapes.items() if 0 not in shape
+            }
+            _checkpointer().save(folder / f"weights/{index}", arrays)
+        for name, place in stored.items():
+            (folder / place).parent.mkdir(parents=True)
+            shutil.copyfile(source.file(name), folder / place)
+        about = {"family": family, "variant": source.variant, "source": source.label, "is_noise": source.is_noise}
+        write_json(folder / MANIFEST, {"version": VERSION, **about, "files": stored, "weights": weights})
