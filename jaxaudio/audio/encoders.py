@@ -1,0 +1,120 @@
+"""Samples to bytes, whole or as a stream."""
+
+import io
+import struct
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxaudio.errors import JaxAudioError, check_choice
+
+# FFmpeg's container and codec for each format that is not plain 16-bit samples.
+_CODECS = {
+    "flac": ("flac", "flac"),
+    "mp3": ("mp3", "libmp3lame"),
+    "opus": ("ogg", "libopus"),
+    "aac": ("adts", "aac"),
+}
+FORMATS = ("wav", "pcm", *_CODECS)
+_UNKNOWN_SIZE = 0xFFFFFFFF
+
+
+def format_of(path: Path) -> str:
+    ending = path.suffix.lower().removeprefix(".")
+    if ending not in FORMATS:
+        raise JaxAudioError(f"Cannot tell an audio format from {path.name!r}. End it in .{', .'.join(FORMATS)}.")
+    return ending
+
+
+def to_int16(samples: np.ndarray) -> np.ndarray:
+    scaled = samples * np.float32(32767)
+    return np.clip(scaled, -32767, 32767, out=scaled).astype("<i2")
+
+
+def _wav_header(rate: int, channels: int, data_bytes: int | None) -> bytes:
+    sizes = (_UNKNOWN_SIZE, _UNKNOWN_SIZE) if data_bytes is None else (36 + data_bytes, data_bytes)
+    if sizes[0] > _UNKNOWN_SIZE:
+        raise JaxAudioError("A WAV file holds at most 4 GiB. Save this audio as .flac.")
+    layout = struct.pack("<IHHIIHH", 16, 1, channels, rate, rate * channels * 2, channels * 2, 16)
+    return b"RIFF" + struct.pack("<I", sizes[0]) + b"WAVEfmt " + layout + b"data" + struct.pack("<I", sizes[1])
+
+
+class _Compressor:
+    def __init__(self, sink: Any, format: str, rate: int, channels: int) -> None:
+        import av
+
+        container, codec = _CODECS[format]
+        self._rate, self._layout, self._written = rate, "mono" if channels == 1 else "stereo", 0
+        # Bit-exact, so that the same samples give the same bytes; short Ogg pages, so that a stream starts at once.
+        options = {"fflags": "+bitexact", "flush_packets": "1", "page_duration": "100000"}
+        self._container = av.open(sink, "w", format=container, options=options)
+        supported = av.Codec(codec, "w").audio_rates or [rate]
+        self._stream: Any = self._container.add_stream(codec, rate if rate in supported else 48000, layout=self._layout)
+        if format != "flac":
+            self._stream.bit_rate = 96_000 * channels
+
+    def write(self, samples: np.ndarray) -> None:
+        import av
+
+        for start in range(0, len(samples), self._rate):
+            block = to_int16(samples[start : start + self._rate])
+            frame = av.AudioFrame.from_ndarray(block.reshape(1, -1), format="s16", layout=self._layout)
+            frame.sample_rate, frame.pts = self._rate, self._written
+            self._written += len(block)
+            self._container.mux(self._stream.encode(frame))
+
+    def close(self) -> None:
+        self._container.mux(self._stream.encode(None))
+        self._container.close()
+
+
+def encode(samples: np.ndarray, rate: int, format: str) -> bytes:
+    """A whole file, with exact sizes in its header."""
+    check_choice("The audio format", format, FORMATS)
+    channels = 1 if samples.ndim == 1 else samples.shape[1]
+    if format not in _CODECS:
+        header = _wav_header(rate, channels, samples.size * 2) if format == "wav" else b""
+        return b"".join([header, np.ascontiguousarray(to_int16(samples)).data])
+    file = io.BytesIO()
+    compressor = _Compressor(file, format, rate, channels)
+    compressor.write(samples)
+    compressor.close()
+    return file.getvalue()
+
+
+class _Pipe:
+    """A sink that cannot seek, so that FFmpeg never goes back to bytes already sent."""
+
+    def __init__(self) -> None:
+        self.parts: list[bytes] = []
+
+    def write(self, content: bytes) -> None:
+        self.parts.append(bytes(content))
+
+
+class StreamEncoder:
+    """One encoder for a whole stream. Each call returns the bytes that are ready to send."""
+
+    def __init__(self, format: str, rate: int, channels: int = 1) -> None:
+        check_choice("The audio format", format, FORMATS)
+        self._pipe = _Pipe()
+        self._compressor = _Compressor(self._pipe, format, rate, channels) if format in _CODECS else None
+        if format == "wav":
+            self._pipe.write(_wav_header(rate, channels, None))
+
+    def write(self, samples: np.ndarray) -> bytes:
+        if self._compressor:
+            self._compressor.write(samples)
+        else:
+            self._pipe.write(to_int16(samples).tobytes())
+        return self._drain()
+
+    def close(self) -> bytes:
+        if self._compressor:
+            self._compressor.close()
+        return self._drain()
+
+    def _drain(self) -> bytes:
+        parts, self._pipe.parts = self._pipe.parts, []
+        return b"".join(parts)

@@ -1,0 +1,78 @@
+"""The flags that commands share, and how commands talk."""
+
+import functools
+import inspect
+import json
+import math
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+
+from jaxaudio.errors import JaxAudioError
+
+# Users' text and file names pass through these, so nothing in them is read as markup.
+out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
+
+ModelName = Annotated[str, typer.Option("--model", "-m", help="A name (see `info`), a hub id or a folder.")]
+Seed = Annotated[int | None, typer.Option(help="Fixes the random draws.")]
+Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+LoadOptions = dict[str, Any]
+
+_LOAD_FLAGS: dict[str, tuple[Any, str]] = {
+    "weights": (str | None, "Storage of the transformers: f32, bf16, f16 or int8."),
+    "codec_weights": (str | None, "Storage of the convolutional codec."),
+    "device": (str | None, "cpu, gpu, tpu, or one of several as in gpu:1."),
+    "batch_size": (int | None, "The most rows that decode together."),
+    "memory": (str | None, "A memory budget, such as 8GiB."),
+    "rungs": (str | None, 'Your own static sizes, such as "batch=1,8 capacity=512".'),
+}
+
+
+def with_load_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command the flags of `load`. It receives those that were set as `options`, its first parameter."""
+    flags = [
+        inspect.Parameter(
+            name,
+            inspect.Parameter.KEYWORD_ONLY,
+            default=None,
+            annotation=Annotated[kind, typer.Option(help=text, rich_help_panel="Loading")],
+        )
+        for name, (kind, text) in _LOAD_FLAGS.items()
+    ]
+
+    @functools.wraps(command)
+    def wrapper(**arguments: Any) -> None:
+        options = {name: arguments.pop(name) for name in _LOAD_FLAGS}
+        command({name: value for name, value in options.items() if value is not None}, **arguments)
+
+    parameters = [*list(inspect.signature(command).parameters.values())[1:], *flags]
+    wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return wrapper
+
+
+def numbers(flag: str, text: str, kind: Callable[[str], Any] = int) -> list[Any]:
+    """The positive values of a flag such as `--batch 1,8,64`."""
+    try:
+        values = [kind(part) for part in text.split(",")]
+    except ValueError:
+        values = []
+    if not values or not all(0 < value < math.inf for value in values):
+        raise JaxAudioError(f"{flag} takes positive numbers with commas between them, not {text!r}.")
+    return values
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _finite(entry) for key, entry in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(entry) for entry in value]
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def print_json(value: object) -> None:
+    """JSON has no infinity, so an exact match's SNR is the string "inf"."""
+    print(json.dumps(_finite(value), indent=1))

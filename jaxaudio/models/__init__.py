@@ -1,0 +1,1 @@
+"""The registry, and one folder per model family."""

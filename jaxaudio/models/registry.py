@@ -1,0 +1,100 @@
+"""From what a user calls a model to the family and checkpoint that it means."""
+
+import importlib
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from jaxaudio.errors import JaxAudioError, warn
+from jaxaudio.files import PathLike
+from jaxaudio.models.base import Model
+from jaxaudio.weights.checkpoint import Checkpoint, Folder, Hub, Pack, Synthetic
+from jaxaudio.weights.converted import MANIFEST, Converted
+
+# Each is a folder of this package that exports its `Model` subclass as MODEL.
+FAMILIES = ("pocket_tts", "cosyvoice3", "yue2")
+DEFAULT_MODEL = "pocket-tts"
+
+
+def family(name: str) -> type[Model]:
+    if name not in FAMILIES:
+        raise JaxAudioError(f"Unknown model family {name!r}. This release has {', '.join(FAMILIES)}.")
+    return importlib.import_module(f"jaxaudio.models.{name}").MODEL
+
+
+def _families() -> Iterator[type[Model]]:
+    return map(family, FAMILIES)
+
+
+def model_names() -> list[str]:
+    return [name for kind in _families() for name in kind.names()]
+
+
+def _published(name: str) -> tuple[type[Model], Checkpoint] | None:
+    return next(((kind, found) for kind in _families() if (found := kind.published(name))), None)
+
+
+def _recognised(checkpoint: Checkpoint) -> tuple[type[Model], Checkpoint]:
+    for kind in _families():
+        if kind.recognises(checkpoint):
+            return kind, checkpoint
+    raise JaxAudioError(f"{checkpoint.label} holds no model that jaxaudio knows: it has no config file of any family.")
+
+
+def _local(path: Path, label: str, variant: str | None = None) -> tuple[type[Model], Checkpoint]:
+    if path.is_file():
+        return _recognised(Folder(path.parent, label, path.name))
+    if (path / MANIFEST).is_file():
+        converted = Converted(path, label)
+        return family(converted.family), converted
+    if (path / "pack.json").is_file():
+        pack = Pack(path, label)
+        return family(pack.spec["family"]), pack
+    return _recognised(Folder(path, label, variant))
+
+
+def resolve(model: PathLike) -> tuple[type[Model], Checkpoint]:
+    """Names win over folders of the same name; write `./starter` for the folder."""
+    name = os.fspath(model)
+    if isinstance(model, str):
+        if found := _published(name):
+            return found
+        if name.startswith("synthetic:") and (found := _published(name.removeprefix("synthetic:"))):
+            return found[0], Synthetic(name, found[1].variant)
+    if os.path.exists(name):
+        return _local(Path(name), name)
+    folder, _, variant = name.rpartition(":")
+    if os.path.isdir(folder):
+        return _local(Path(folder), name, variant)
+    hub_id = re.fullmatch(r"(\w[\w.-]*)/(\w[\w.-]*)(?:@([\w./-]+))?", name) if isinstance(model, str) else None
+    if hub_id and not os.path.isdir(hub_id[1]):
+        return _recognised(Hub(name, f"{hub_id[1]}/{hub_id[2]}", hub_id[3]))
+    raise JaxAudioError(
+        f"The model {name!r} is not a known name, a hub id or a folder. `jaxaudio info` lists the names."
+    )
+
+
+def open_model(model: PathLike = DEFAULT_MODEL, **options: Any) -> Model:
+    """A model without its weights: enough to check requests and see the memory plan. Its `load()` does the rest."""
+    kind, checkpoint = resolve(model)
+    given = {name: value for name, value in options.items() if value is not None}
+    known = [field.name for field in fields(kind.options_type)]
+    if unknown := given.keys() - known:
+        raise JaxAudioError(
+            f"{checkpoint.label} has no option {', '.join(sorted(unknown))}. It has {', '.join(known)}."
+        )
+    return kind(checkpoint, kind.options_type(**given))
+
+
+def load(model: PathLike = DEFAULT_MODEL, **options: Any) -> Any:
+    """Load a model by name, hub id or folder.
+
+    Every model takes `weights`, `codec_weights`, `device`, `batch_size`, `memory` and `rungs`.
+    """
+    loaded = open_model(model, **options).load()
+    if loaded.is_noise:
+        warn(f"{loaded.name} has random weights, so its audio is noise.")
+    return loaded

@@ -1,0 +1,132 @@
+"""The interface of the text-to-speech models."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+
+from jaxaudio.audio.clips import Recording
+from jaxaudio.audio.sound import Audio
+from jaxaudio.errors import JaxAudioError, warn
+from jaxaudio.files import PathLike
+from jaxaudio.models.base import Model, Options
+from jaxaudio.models.speech_request import SpeechRequest
+from jaxaudio.runtime.engine import Job
+from jaxaudio.runtime.recent import Recent
+from jaxaudio.weights.checkpoint import Checkpoint
+
+VOICES_KEPT = 64
+_COMMON_SETTINGS = {"text", "voice", "seed", "speed", "split", "force_seconds"}
+_SETTINGS = [field.name for field in fields(SpeechRequest)]
+
+
+class Voice(ABC):
+    """A speaker, ready for one model to use."""
+
+    @abstractmethod
+    def save(self, path: PathLike) -> None: ...
+
+
+class SpeechJob(Job):
+    """Its result is an `Audio`, which for a stream has no samples: the reader has taken them as pieces."""
+
+    request: SpeechRequest
+    truncated = False
+
+
+class SpeechModel(Model):
+    request_type = SpeechRequest
+    settings: ClassVar[frozenset[str]]  # the family's own fields of a request
+
+    def __init__(self, checkpoint: Checkpoint, options: Options) -> None:
+        super().__init__(checkpoint, options)
+        self._voices: Recent[Voice] = Recent(VOICES_KEPT)
+
+    @abstractmethod
+    def voice_names(self) -> list[str]:
+        """The voices that come with the model, the default first."""
+
+    @abstractmethod
+    def named_voice(self, name: str | None) -> Voice:
+        """One of `voice_names`, or the default. Never reads `name` as a path."""
+
+    @abstractmethod
+    def read_voice(self, source: Recording, text: str | None = None) -> Voice:
+        """A voice from a voice file or a recording, given by path or by content, with the recording's transcript."""
+
+    @abstractmethod
+    def prepare(self, request: SpeechRequest, stream: bool = False) -> SpeechJob: ...
+
+    def check(self, request: SpeechRequest) -> None:
+        for name in _SETTINGS:
+            if name not in _COMMON_SETTINGS and name not in self.settings and getattr(request, name) is not None:
+                raise JaxAudioError(f"{self.name} has no setting {name}. Leave it out, or use another model.")
+        self._check_voice(request.voice)
+
+    def _is_named(self, source: Any) -> bool:
+        return source is None or (isinstance(source, str) and source in self.voice_names())
+
+    def _check_voice(self, source: Any) -> None:
+        if isinstance(source, Voice | Audio | bytes) or self._is_named(source):
+            return
+        if not isinstance(source, str | os.PathLike) or not os.path.isfile(source):
+            names = ", ".join(self.voice_names()) or "none"
+            raise JaxAudioError(f"The voice {source!s:.300} is neither a file nor a voice of {self.name} ({names}).")
+
+    def voice(self, source: Any = None, text: str | None = None) -> Voice:
+        """A voice by name, from a recording (whose transcript is `text`) or from a voice file."""
+        self._check_voice(source)
+        if isinstance(source, Voice):
+            return source
+        if isinstance(source, Audio | bytes):
+            return self.read_voice(source, text)
+        if self._is_named(source):
+            return self._voices.get(source, lambda: self.named_voice(source))
+        path = Path(source)
+        status = path.stat()
+        key = (path.absolute(), status.st_mtime_ns, status.st_size, text)
+        return self._voices.get(key, lambda: self.read_voice(path, text))
+
+    def result_of(self, job: SpeechJob, samples: np.ndarray) -> Audio:
+        return Audio(samples, self.sample_rate, job.truncated, job.request.seed, self.is_noise)
+
+    def generate(self, text: str | Iterable[str] | SpeechRequest = "", **settings: Any) -> Audio:
+        """Speak `text`. The settings are the fields of `SpeechRequest`."""
+        return self.generate_batch([_as_request(text, settings)])[0]
+
+    def generate_batch(self, requests: Iterable[str | SpeechRequest], **settings: Any) -> list[Audio]:
+        """Speak many texts together, with `settings` applied to each. Results come in the requests' order."""
+        if isinstance(requests, str):
+            raise JaxAudioError("generate_batch takes a list of texts or requests. For one text, use generate.")
+        results = self.engine.run([self.prepare(_as_request(request, settings)) for request in requests])
+        if any(audio.truncated for audio in results):
+            warn(_TRUNCATED)
+        return results
+
+    def stream(self, text: str | Iterable[str] | SpeechRequest = "", **settings: Any) -> Iterator[Audio]:
+        """Speak `text`, yielding pieces as they are made. A bad request is refused here, not at the first piece."""
+        return self._pieces(self.prepare(_as_request(text, settings), stream=True))
+
+    def _pieces(self, job: SpeechJob) -> Iterator[Audio]:
+        yield from (self.result_of(job, samples) for samples in self.engine.stream(job))
+        if job.truncated:
+            warn(_TRUNCATED)
+
+    def release(self) -> None:
+        super().release()
+        self._voices.clear()
+
+
+_TRUNCATED = "The speech reached its length limit before the model ended it, so it may be cut short."
+
+
+def _as_request(text: str | Iterable[str] | SpeechRequest, settings: dict[str, Any]) -> SpeechRequest:
+    if unknown := settings.keys() - _SETTINGS:
+        raise JaxAudioError(f"Unknown setting {', '.join(sorted(unknown))}. There are: {', '.join(_SETTINGS[1:])}.")
+    if isinstance(text, SpeechRequest):
+        return replace(text, **settings) if settings else text
+    return SpeechRequest(text, **settings)

@@ -1,0 +1,1 @@
+"""Ladders, compiled programs, the slot scheduler and the memory plan."""

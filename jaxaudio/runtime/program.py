@@ -1,0 +1,148 @@
+"""Compiled programs: one function, compiled for one device, once for each set of shapes."""
+
+import logging
+import os
+import threading
+import time
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+from jax.sharding import SingleDeviceSharding
+
+from jaxaudio.nn.target import Listener, Target, tracing_for
+
+log = logging.getLogger(__name__)
+CompileTask = Callable[[], object]
+
+# With these, XLA's own fused loop reads narrow weights as stored. They slow matrix-matrix products badly.
+_CPU_MATVEC_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": "", "xla_disable_hlo_passes": "tree_reduction_rewriter"}
+
+
+@dataclass(frozen=True)
+class Variant:
+    """A program compiled for one set of shapes."""
+
+    compiled: jax.stages.Compiled
+    arguments: tuple[Any, ...]  # shapes and types only
+    static: dict[str, Hashable]
+    compile_seconds: float
+
+
+class Program:
+    """Call it as `function` without the weights. Positional arguments are arrays; keyword arguments are static.
+
+    The weights are passed as a flat list, which costs a fraction of walking the module on every call.
+    """
+
+    def __init__(self, owner: "Programs", name: str, function: Callable, weights: Any, donate: Sequence[int]) -> None:
+        self.name = name
+        self.variants: dict[Hashable, Variant] = {}
+        self._owner = owner
+        self._function = function
+        self._donate = tuple(index + 1 for index in donate)
+        self._locks: dict[Hashable, threading.Lock] = {}
+        self.bind(weights)
+
+    def bind(self, weights: Any) -> None:
+        """Use other weights of the same shapes. Surveyed ones, which hold no memory, are enough to compile."""
+        self._has_weights = weights is not None
+        self.weight_leaves, self._structure = jax.tree.flatten(weights)
+
+    def __call__(self, *arguments: Any, **static: Hashable) -> Any:
+        variant = self.compile(*arguments, **static)
+        if observer := self._owner.observer:
+            return observer(self, variant, partial(variant.compiled, self.weight_leaves, *arguments))
+        return variant.compiled(self.weight_leaves, *arguments)
+
+    def task(self, *arguments: Any, **static: Hashable) -> CompileTask:
+        """Compile later, for arguments that may be `jax.ShapeDtypeStruct`s."""
+        return partial(self.compile, *arguments, **static)
+
+    def compile(self, *arguments: Any, **static: Hashable) -> Variant:
+        leaves, structure = jax.tree.flatten(arguments)
+        listener = self._owner.listener
+        key = (structure, tuple([(leaf.shape, leaf.dtype) for leaf in leaves]), tuple(sorted(static.items())), listener)
+        if variant := self.variants.get(key):
+            return variant
+        with self._locks.setdefault(key, threading.Lock()):
+            if key not in self.variants:
+                self.variants[key] = self._compile(arguments, static, listener)
+            return self.variants[key]
+
+    def _jit(self, static: dict[str, Hashable], **placement: Any) -> Any:
+        def run(leaves: list[jax.Array], *arguments: Any) -> Any:
+            weights = [jax.tree.unflatten(self._structure, leaves)] if self._has_weights else []
+            return self._function(*weights, *arguments, **static)
+
+        run.__name__ = self.name
+        return jax.jit(run, donate_argnums=self._donate, **placement)
+
+    def _compile(self, arguments: tuple[Any, ...], static: dict[str, Hashable], listener: Listener | None) -> Variant:
+        log.info("Compiling %s", self.name)
+        started = time.perf_counter()
+        device = self._owner.device
+        sharding = SingleDeviceSharding(device)
+        shapes = _shapes(arguments)
+        with tracing_for(Target(device.platform, listener)) as target, jax.default_device(device):
+            jitted = self._jit(static, in_shardings=sharding, out_shardings=sharding)
+            lowered = jitted.lower(_shapes(self.weight_leaves), *shapes)
+        options = _CPU_MATVEC_OPTIONS if target.has_narrow_matvec and not target.has_narrow_matmul else {}
+        try:
+            compiled = lowered.compile(options)
+        except jax.errors.JaxRuntimeError as error:
+            if "No such compile option" not in str(error):
+                raise
+            log.warning("This JAX release lacks a tuning option, so %s will be slower: %s", self.name, error)
+            compiled = lowered.compile()
+        return Variant(compiled, shapes, static, time.perf_counter() - started)
+
+    def export(self, variant: Variant, platform: str) -> jax.export.Exported:
+        """Lower `variant` for another platform, which need not be present."""
+        with tracing_for(Target("gpu" if platform == "cuda" else platform)):
+            exporter = jax.export.export(self._jit(variant.static), platforms=[platform])
+            return exporter(_shapes(self.weight_leaves), *variant.arguments)
+
+
+def _shapes(tree: Any) -> Any:
+    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), tree)
+
+
+class Programs:
+    """All the programs of one model."""
+
+    def __init__(self, device: jax.Device) -> None:
+        self.device = device
+        self.listener: Listener | None = None  # receives probed values; programs compile anew for each listener
+        self.observer: Callable[[Program, Variant, Callable[[], Any]], Any] | None = None  # makes each call
+        self._programs: list[Program] = []
+
+    def add(self, name: str, function: Callable, weights: Any = None, donate: Sequence[int] = ()) -> Program:
+        """`function` takes `weights` first, if there are any. `donate` counts the arguments after them."""
+        self._programs.append(Program(self, name, function, weights, donate))
+        return self._programs[-1]
+
+    def __iter__(self) -> Iterator[Program]:
+        return iter(self._programs)
+
+    def shapes_of(self, function: Callable[[], Any]) -> Any:
+        """What `function` would return on this device, without running it."""
+        with tracing_for(Target(self.device.platform)):
+            return jax.eval_shape(lambda: function())  # a new function each time: traces are cached by identity
+
+    @property
+    def compiled_count(self) -> int:
+        return sum(len(program.variants) for program in self)
+
+    def release(self) -> None:
+        for program in self:
+            program.variants.clear()
+
+
+def compile_all(tasks: Iterable[CompileTask]) -> None:
+    with ThreadPoolExecutor(min(12, os.cpu_count() or 1)) as pool:
+        for future in [pool.submit(task) for task in tasks]:
+            future.result()

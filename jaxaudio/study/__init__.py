@@ -1,0 +1,1 @@
+"""Instruments: comparisons with reference packs, and benchmarks."""

@@ -1,0 +1,95 @@
+"""Comparing a model with a reference pack: upstream's own outputs for the same weights and inputs."""
+
+import math
+import warnings
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxaudio.errors import JaxAudioError, JaxAudioWarning
+from jaxaudio.files import PathLike
+from jaxaudio.models.base import Model
+from jaxaudio.models.registry import open_model
+from jaxaudio.weights.checkpoint import Pack
+
+
+def snr_db(reference: np.ndarray, result: np.ndarray) -> float:
+    """20 log10(‖reference‖ / ‖result − reference‖): infinite when equal, and −inf if `result` is not finite."""
+    reference, result = np.asarray(reference, np.float64), np.asarray(result, np.float64)
+    error, signal = np.linalg.norm(result - reference), np.linalg.norm(reference)
+    if error == 0:
+        return math.inf
+    return 20 * math.log10(signal / error) if signal and math.isfinite(error) else -math.inf
+
+
+@dataclass(frozen=True)
+class CaseResult:
+    name: str
+    stage: str
+    min_snr_db: float
+    snr_db: dict[str, float]  # for each float output
+    faults: list[str]
+
+    @property
+    def passed(self) -> bool:
+        return not self.faults
+
+
+def open_pack(folder: PathLike, **options: Any) -> Model:
+    """The pack's model, loaded in float32 unless `weights` says otherwise."""
+    if not (Path(folder) / "pack.json").is_file():
+        raise JaxAudioError(f"{folder} is not a reference pack: it has no pack.json.")
+    return open_model(Path(folder), **{**options, "weights": options.get("weights") or "f32"}).load()
+
+
+def _pack_of(model: Model) -> Pack:
+    assert isinstance(model.checkpoint, Pack)
+    return model.checkpoint
+
+
+def read_case(model: Model, name: str) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
+    """A case's inputs and expected outputs."""
+    path = _pack_of(model).cases_folder / f"{name}.npz"
+    try:
+        with np.load(path, allow_pickle=False) as file:
+            arrays = dict(file)
+    except Exception as error:  # NumPy passes on the errors of zip, zlib and its own parser
+        raise JaxAudioError(f"Cannot read the case {path}: {error}") from error
+    inputs = {key.removeprefix("in."): value for key, value in arrays.items() if key.startswith("in.")}
+    return inputs, {key.removeprefix("out."): value for key, value in arrays.items() if key.startswith("out.")}
+
+
+def check_case(model: Model, case: dict[str, Any]) -> CaseResult:
+    inputs, expected = read_case(model, case["name"])
+    stages, params = model.pack_stages(), case.get("params", {})
+    if case["stage"] not in stages:
+        raise JaxAudioError(f"The case {case['name']} has the stage {case['stage']!r}, which {model.family} lacks.")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", JaxAudioWarning)
+        outputs = stages[case["stage"]](model, params, inputs)
+    ratios, faults = {}, [] if expected else ["the case has no outputs"]
+    for name, reference in expected.items():
+        result = np.asarray(outputs[name]) if name in outputs else None
+        if result is None:
+            faults.append(f"{name} was not produced")
+        elif result.shape != reference.shape:
+            faults.append(f"{name} has shape {list(result.shape)}, not {list(reference.shape)}")
+        elif reference.dtype.kind == "f":
+            ratios[name] = snr_db(reference, result)
+            bar = params.get(f"{name}_min_snr_db", case["min_snr_db"])
+            if ratios[name] < bar:
+                faults.append(f"{name} reaches {ratios[name]:.1f} dB, under {bar}")
+        elif reference.size and not np.array_equal(result, reference):
+            faults.append(f"{name} differs")
+    return CaseResult(case["name"], case["stage"], case["min_snr_db"], ratios, faults)
+
+
+def check_pack(model: Model, only: Collection[str] = ()) -> Iterator[CaseResult]:
+    """Every case of the model's pack, or those whose name or stage is in `only`."""
+    cases = [case for case in _pack_of(model).spec["cases"] if not only or {case["name"], case["stage"]} & set(only)]
+    if not cases:
+        raise JaxAudioError(f"{model.name} has no cases{' named ' + ', '.join(only) if only else ''}.")
+    return (check_case(model, case) for case in cases)

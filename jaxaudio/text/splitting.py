@@ -1,0 +1,100 @@
+"""The default splitter: cuts text into chunks within a budget, at the most natural places that allow it."""
+
+import re
+from collections.abc import Callable, Iterator
+
+from jaxaudio.errors import JaxAudioError
+
+_PICTOGRAPHS = "\U0001f000-\U0001faff\u2300-\u23ff\u2600-\u27bf\u2b00-\u2bff\ufe0f\u20e3\U000e0020-\U000e007f"
+_EMOJI = re.compile(f"[{_PICTOGRAPHS}][{_PICTOGRAPHS}\u200d]*")
+_INVISIBLE = re.compile("[\x00-\x08\x0e-\x1f\x7f\xad\u200b\ufeff\ud800-\udfff]")
+_CHINESE = re.compile("[\u4e00-\u9fff]")
+_CLOSERS = "\"'”’)\\]»」』）】"
+_ENDS_IN_MARK = re.compile(f"[.!?…,;:。！？；，、：][{_CLOSERS}]*$")
+_LEADING_MARKS = re.compile(r"^(?:[\s!?…,;:。！？；，、]|\.(?!\d))+")
+_SENTENCE_END = re.compile(f"(?<![.!?…])[.!?…]++[{_CLOSERS}]*+(?: |(?={_CHINESE.pattern}))|[。！？]+[{_CLOSERS}]* ?")
+_CLAUSE_END = re.compile(f"(?:(?<!\\d)[,;:]|[,;:](?!\\d)|[；，、：—]| –)++(?!//)[{_CLOSERS}]* ?")
+_SPACE = re.compile(" ")
+_NUMBER_OR_CHARACTER = re.compile(r"\d+(?:[.,:]\d+)*|.[\u0300-\u036f]*")
+_CHARACTER = re.compile(".")
+_TITLES = (
+    "mr|mrs|ms|dr|prof|st|mt|jr|sr|sra|rev|gen|col|capt|lt|sgt|hon|gov|sen|vs|fig|vol|approx|dept|cf|mme|mlle|dott|dhr"
+)
+# A title, an initial, or the last letter of something like "p.m" or "U.S.A".
+_ABBREVIATION = re.compile(f"(?<![\\w'’])(?:(?i:{_TITLES})|[A-HJ-Z]|(?<=\\.)[A-Za-z])$")
+
+
+def has_speech(text: str) -> bool:
+    return any(character.isalnum() for character in text)
+
+
+def is_chinese(text: str) -> bool:
+    return bool(_CHINESE.search(text))
+
+
+def check_has_speech(text: str) -> None:
+    if not has_speech(text):
+        raise JaxAudioError("The text has nothing to say: it holds no letters or digits.")
+
+
+def clean(text: str) -> str:
+    """One line without emoji. A line break is a space, and a blank line ends a sentence."""
+    text = _EMOJI.sub(" ", _INVISIBLE.sub("", text)).replace("\r\n", "\n").replace("\r", "\n")
+    paragraphs: list[list[str]] = [[]]
+    for line in text.split("\n"):
+        if words := line.split():
+            paragraphs[-1] += words
+        else:
+            paragraphs.append([])
+    spoken = [paragraph for paragraph in map(" ".join, paragraphs) if has_speech(paragraph)]
+    for index, paragraph in enumerate(spoken[:-1]):
+        if not _ENDS_IN_MARK.search(paragraph[-8:]):
+            spoken[index] += "。" if is_chinese(paragraph[-1]) else "."
+    return _LEADING_MARKS.sub("", " ".join(spoken))
+
+
+def _ends_sentence(match: re.Match[str]) -> bool:
+    if match[0].rstrip() != ".":
+        return True
+    return not _ABBREVIATION.search(match.string, max(0, match.start() - 8), match.start())
+
+
+def _cut(text: str, boundary: re.Pattern[str]) -> Iterator[str]:
+    start = 0
+    for match in boundary.finditer(text):
+        if boundary is not _SENTENCE_END or _ends_sentence(match):
+            yield text[start : match.end()]
+            start = match.end()
+    if start < len(text):
+        yield text[start:]
+
+
+def _fitting_parts(text: str, fits: Callable[[str], bool], boundaries: tuple[re.Pattern[str], ...]) -> Iterator[str]:
+    for part in _cut(text, boundaries[0]):
+        if len(boundaries) == 1 or fits(part):
+            yield part
+        else:
+            yield from _fitting_parts(part, fits, boundaries[1:])
+
+
+def split_text(text: str, size: Callable[[str], int], budget: int) -> list[str]:
+    """Clean `text` and pack it greedily into chunks whose `size` is within `budget`.
+
+    Cuts fall between sentences; inside one that is too long, between clauses, then words, then characters.
+    """
+    text = clean(text)
+    check_has_speech(text)
+
+    def fits(part: str) -> bool:
+        # No token spans 64 characters, so a long part needs no tokenising to be refused.
+        return len(part) <= 64 * budget and (not has_speech(part) or size(part.strip()) <= budget)
+
+    if fits(text):
+        return [text]
+    chunks = [""]
+    for part in _fitting_parts(text, fits, (_SENTENCE_END, _CLAUSE_END, _SPACE, _NUMBER_OR_CHARACTER, _CHARACTER)):
+        if fits(chunks[-1] + part):
+            chunks[-1] += part
+        else:
+            chunks.append(part)
+    return [chunk.strip() for chunk in chunks if has_speech(chunk)]

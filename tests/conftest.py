@@ -1,0 +1,14 @@
+import pytest
+from hypothesis import HealthCheck, settings
+
+import jaxaudio
+from jaxaudio.runtime.devices import configure_jax
+
+configure_jax()
+settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, suppress_health_check=HealthCheck)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session")
+def starter():
+    return jaxaudio.load("starter", weights="f32")
