@@ -34,6 +34,15 @@ def written_whole(path: PathLike) -> Iterator[Path]:
             temporary.unlink()
 
 
+def check_writable(path: PathLike) -> None:
+    """Refuse a place where no file can be written, before the work that would fill it."""
+    target = Path(path).absolute()
+    nearest = next(place for place in (target, *target.parents) if os.path.exists(place))
+    if (nearest == target) == nearest.is_dir() or not os.access(nearest, os.W_OK):
+        kind = "a folder" if nearest == target and nearest.is_dir() else "not a folder that can be written to"
+        raise JaxAudioError(f"Cannot write {path}: {nearest} is {kind}.")
+
+
 def write_bytes(path: PathLike, content: bytes) -> None:
     with written_whole(path) as temporary:
         temporary.write_bytes(content)
@@ -50,12 +59,19 @@ def decode_text(content: bytes, source: object) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def read_text(path: PathLike, max_bytes: int = 64 << 20) -> str:
+def read_bytes(source: PathLike | bytes, count: int) -> bytes:
+    """At most the first `count` bytes of a file, given by path or by content."""
+    if isinstance(source, bytes):
+        return source[:count]
     try:
-        with open(path, "rb") as file:
-            content = file.read(max_bytes + 1)
+        with open(source, "rb") as file:
+            return file.read(count)
     except OSError as error:
-        raise JaxAudioError(f"Cannot read {path}: {error.strerror}.") from error
+        raise JaxAudioError(f"Cannot read {source}: {error.strerror}.") from error
+
+
+def read_text(path: PathLike, max_bytes: int = 64 << 20) -> str:
+    content = read_bytes(path, max_bytes + 1)
     if len(content) > max_bytes:
         raise JaxAudioError(f"{path} is larger than the limit of {max_bytes:,} bytes.")
     return decode_text(content, path)

@@ -12,7 +12,7 @@ from jaxaudio.files import PathLike
 Recording = PathLike | bytes | Audio
 # Sound containers only: FFmpeg's playlist formats would open whatever other files or addresses they name.
 _CONTAINERS = "wav,w64,flac,mp3,ogg,mov,matroska,aac,aiff,caf,au"
-MIN_SECONDS = 0.25
+MIN_SECONDS = 0.1
 MIN_RATE, MAX_RATE = 4_000, 384_000
 _SILENT_PEAK = 10 ** (-80 / 20)
 

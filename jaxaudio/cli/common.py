@@ -11,6 +11,8 @@ import typer
 from rich.console import Console
 
 from jaxaudio.errors import JaxAudioError
+from jaxaudio.models.registry import open_model
+from jaxaudio.models.speech import SpeechModel
 
 # Users' text and file names pass through these, so nothing in them is read as markup.
 out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
@@ -28,6 +30,9 @@ _LOAD_FLAGS: dict[str, tuple[Any, str]] = {
     "batch_size": (int | None, "The most rows that decode together."),
     "memory": (str | None, "A memory budget, such as 8GiB."),
     "rungs": (str | None, 'Your own static sizes, such as "batch=1,8 capacity=512".'),
+    "rknn": (str | None, "CosyVoice3: a folder of Rockchip engines, to run the flow estimator on the NPU."),
+    "rknn_budget": (int | None, "MiB of engines kept on the NPU; 0 keeps them all."),
+    "rknn_core_mask": (int | None, "Which of the NPU's cores to use, as a bit mask."),
 }
 
 
@@ -52,6 +57,13 @@ def with_load_flags(command: Callable[..., None]) -> Callable[..., None]:
     wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return wrapper
+
+
+def open_speech_model(name: str, options: LoadOptions) -> SpeechModel:
+    model = open_model(name, **options)
+    if not isinstance(model, SpeechModel):
+        raise JaxAudioError(f"{model.name} makes songs, not speech. Use `jaxaudio sing`.")
+    return model
 
 
 def numbers(flag: str, text: str, kind: Callable[[str], Any] = int) -> list[Any]:

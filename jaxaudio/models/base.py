@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Self
 import jax
 import numpy as np
 
-from jaxaudio.errors import check_choice, check_number
+from jaxaudio.errors import check_choice, check_number, warn
 from jaxaudio.nn.storage import STORAGE_TYPES
 from jaxaudio.runtime.devices import find_device
 from jaxaudio.runtime.engine import Engine, Job
@@ -121,6 +121,10 @@ class Model(ABC):
     @property
     def is_noise(self) -> bool:
         return self.checkpoint.is_noise
+
+    def warn_if_noise(self) -> None:
+        if self.is_noise:
+            warn(f"{self.name} has random weights, so its audio is noise.")
 
     @cached_property
     def batch_size(self) -> int:

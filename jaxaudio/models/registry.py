@@ -8,7 +8,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from jaxaudio.errors import JaxAudioError, warn
+from jaxaudio.errors import JaxAudioError
 from jaxaudio.files import PathLike
 from jaxaudio.models.base import Model
 from jaxaudio.weights.checkpoint import Checkpoint, Folder, Hub, Pack, Synthetic
@@ -95,6 +95,5 @@ def load(model: PathLike = DEFAULT_MODEL, **options: Any) -> Any:
     Every model takes `weights`, `codec_weights`, `device`, `batch_size`, `memory` and `rungs`.
     """
     loaded = open_model(model, **options).load()
-    if loaded.is_noise:
-        warn(f"{loaded.name} has random weights, so its audio is noise.")
+    loaded.warn_if_noise()
     return loaded

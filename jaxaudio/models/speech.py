@@ -20,6 +20,7 @@ from jaxaudio.runtime.recent import Recent
 from jaxaudio.weights.checkpoint import Checkpoint
 
 VOICES_KEPT = 64
+TRUNCATED = "The speech reached its length limit before the model ended it, so it may be cut short."
 _COMMON_SETTINGS = {"text", "voice", "seed", "speed", "split", "force_seconds"}
 _SETTINGS = [field.name for field in fields(SpeechRequest)]
 
@@ -104,7 +105,7 @@ class SpeechModel(Model):
             raise JaxAudioError("generate_batch takes a list of texts or requests. For one text, use generate.")
         results = self.engine.run([self.prepare(_as_request(request, settings)) for request in requests])
         if any(audio.truncated for audio in results):
-            warn(_TRUNCATED)
+            warn(TRUNCATED)
         return results
 
     def stream(self, text: str | Iterable[str] | SpeechRequest = "", **settings: Any) -> Iterator[Audio]:
@@ -114,14 +115,11 @@ class SpeechModel(Model):
     def _pieces(self, job: SpeechJob) -> Iterator[Audio]:
         yield from (self.result_of(job, samples) for samples in self.engine.stream(job))
         if job.truncated:
-            warn(_TRUNCATED)
+            warn(TRUNCATED)
 
     def release(self) -> None:
         super().release()
         self._voices.clear()
-
-
-_TRUNCATED = "The speech reached its length limit before the model ended it, so it may be cut short."
 
 
 def _as_request(text: str | Iterable[str] | SpeechRequest, settings: dict[str, Any]) -> SpeechRequest:

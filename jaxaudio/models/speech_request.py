@@ -35,6 +35,7 @@ class SpeechRequest:
     voice_text: str | None = None
     instruct: str | None = None
     source: Any = None
+    normalize: bool | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.text, bytes | dict | os.PathLike) or not isinstance(self.text, Iterable):
@@ -44,6 +45,8 @@ class SpeechRequest:
         for name in ("voice_text", "instruct"):
             if not isinstance(getattr(self, name), str | None):
                 raise JaxAudioError(f"{name} must be a string.")
+        if not isinstance(self.normalize, bool | None):
+            raise JaxAudioError("normalize must be true or false.")
         for name, default in (("speed", 1.0), ("split", "default")):
             if getattr(self, name) is None:
                 object.__setattr__(self, name, default)

@@ -29,9 +29,11 @@ def _narrow_cpu_product(x: jax.Array, weight: Matrix) -> jax.Array:
         # A dot would first widen the whole matrix; a fused multiply-reduce reads it as stored.
         program.has_narrow_matvec = True
         return barrier((barrier(x) * weight.values.astype(jnp.float32)).sum(-1))[None]
-    if weight.storage != "int8":
+    if weight.storage == "f16":
         return cpu_product(x, weight.dense())
     program.has_narrow_matmul = True
+    if weight.storage == "bf16":
+        return cpu_product(x.astype(jnp.bfloat16), weight.values)
     rows = len(x)
     # JAX 0.10 has a fast integer product only from two rows up.
     whole, scale = quantise(jnp.pad(x, ((0, max(0, 2 - rows)), (0, 0))))

@@ -82,10 +82,9 @@ class Decoder(ABC, Generic[Seq]):
                     (rows, other) for other in _neighbours(self.capacities, capacity)
                 ]:
                     yield self.regroup.task(state, np.zeros(new_rows, np.int32), rows=rows, capacity=new_capacity)
-                for group in self.prefill_rows:
-                    if group <= self.prefill_rows.fit(rows):
-                        new = self.state_shapes(group, capacity)
-                        yield self.place.task(state, new, np.zeros(group, np.int32), rows=rows)
+                for group in self.prefill_rows.up_to_fit(rows):
+                    new = self.state_shapes(group, capacity)
+                    yield self.place.task(state, new, np.zeros(group, np.int32), rows=rows)
 
 
 def _neighbours(ladder: Ladder, rung: int) -> list[int]:

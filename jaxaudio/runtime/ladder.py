@@ -49,6 +49,10 @@ class Ladder:
             count = min(self.top, length - start)
             yield start, count, self.fit(count)
 
+    def up_to_fit(self, length: int) -> tuple[int, ...]:
+        """The rungs that pieces of at most `length` can use."""
+        return tuple(rung for rung in self.rungs if rung <= self.fit(length))
+
     def ending_at(self, top: int) -> "Ladder":
         return Ladder([*(rung for rung in self.rungs if rung < top), top])
 

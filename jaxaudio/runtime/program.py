@@ -128,10 +128,10 @@ class Programs:
     def __iter__(self) -> Iterator[Program]:
         return iter(self._programs)
 
-    def shapes_of(self, function: Callable[[], Any]) -> Any:
+    def shapes_of(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """What `function` would return on this device, without running it."""
         with tracing_for(Target(self.device.platform)):
-            return jax.eval_shape(lambda: function())  # a new function each time: traces are cached by identity
+            return jax.eval_shape(partial(function), *arguments)  # wrapped anew: traces are cached by identity
 
     @property
     def compiled_count(self) -> int:

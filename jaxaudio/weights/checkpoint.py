@@ -37,6 +37,10 @@ class Checkpoint(ABC):
             return path
         raise JaxAudioError(f"The model {self.label} has no file {name}. Is the download or copy complete?")
 
+    def is_at_hand(self, name: str) -> bool:
+        """Whether the file, or the hub address, can be read without a download."""
+        return bool(hub.cached(name) if hub.is_address(name) else self._locate(name))
+
     def listing(self, pattern: str) -> list[str]:
         """The names that match a glob pattern, where that needs no request."""
         return []

@@ -72,8 +72,8 @@ class Converted(Checkpoint):
         names = [name for name in [*self._files, *self._weights] if not hub.is_address(name)]
         return sorted(name for name in names if PurePosixPath("/", name).match(f"/{pattern}"))
 
-    def holds_weights(self, name: str) -> bool:
-        return name in self._weights
+    def is_at_hand(self, name: str) -> bool:
+        return name in self._weights or name in self._files
 
     def tensors(self, name: str) -> TensorFile:
         if name not in self._weights:

@@ -1,0 +1,180 @@
+"""The language model's programs: open a row from a voice, read its text, and sample frames until it ends."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxaudio.models.pocket_tts.language import LanguageModel
+from jaxaudio.models.pocket_tts.noise import Noise
+from jaxaudio.models.pocket_tts.voices import PocketVoice
+from jaxaudio.nn.attention import KeyValues
+from jaxaudio.nn.storage import compute_type
+from jaxaudio.nn.transformer import Cache
+from jaxaudio.runtime.decoder import Decoder, Sequence
+from jaxaudio.runtime.ladder import Ladder, padded, stacked
+from jaxaudio.runtime.program import CompileTask, Programs
+from jaxaudio.runtime.recent import Recent
+
+_FIRST_EOS_FRAME = 6  # the logit is unreliable before speech has begun
+
+
+class Rules(NamedTuple):
+    """A row's settings: numbers on the host, arrays [rows] on the device."""
+
+    max_frames: int
+    frames_after_eos: int
+    eos_threshold: float
+    steps: int
+
+
+_RULE_TYPES = Rules(np.int32, np.int32, np.float32, np.int32)  # type: ignore[arg-type]
+
+
+class RowState(NamedTuple):
+    cache: Cache
+    length: jax.Array  # positions filled
+    latent: jax.Array  # the next input
+    hidden: jax.Array  # of the last step
+    frame: jax.Array  # frames made
+    eos_frame: jax.Array  # −1 until the logit crosses the threshold
+    rules: Rules  # `max_frames` comes down at that crossing
+
+
+class Frames(NamedTuple):
+    latents: np.ndarray  # [rows, steps, latent], normalised
+    eos_logits: np.ndarray  # [rows, steps]
+    eos_frame: np.ndarray  # [rows]
+    max_frames: np.ndarray
+
+
+class Utterance(Sequence):
+    """One chunk of text being spoken."""
+
+    def __init__(self, voice: PocketVoice, tokens: list[int], rules: Rules, noise: Noise) -> None:
+        super().__init__(voice.length + len(tokens), rules.max_frames)
+        self.voice, self.tokens, self.rules, self.noise = voice, np.array(tokens, np.int32), rules, noise
+        self.latents = np.empty((rules.max_frames, 0), np.float32)
+        self.eos_logits = np.empty(rules.max_frames, np.float32)
+        self.frames = 0
+        self.eos_frame = -1
+
+    def receive(self, outputs: Frames) -> bool:
+        if not self.frames:
+            self.latents = np.empty((self.rules.max_frames, outputs.latents.shape[1]), np.float32)
+        start, limit = self.frames, int(outputs.max_frames)
+        self.frames = min(limit, start + len(outputs.latents))
+        self.latents[start : self.frames] = outputs.latents[: self.frames - start]
+        self.eos_logits[start : self.frames] = outputs.eos_logits[: self.frames - start]
+        self.eos_frame = int(outputs.eos_frame)
+        return self.frames == limit
+
+
+def _open(language: LanguageModel, voices: list[jax.Array], lengths: jax.Array, rules: Rules) -> RowState:
+    """`voices` are each [layers, 2, kv_heads, capacity, width]."""
+    rows = len(voices)
+    joined = jnp.concatenate(voices, axis=2)
+    return RowState(
+        tuple(KeyValues(layer[0], layer[1]) for layer in joined),
+        lengths,
+        jnp.tile(language.first_latent, (rows, 1)),
+        jnp.zeros((rows, language.hidden_width), jnp.float32),
+        jnp.zeros(rows, jnp.int32),
+        jnp.full(rows, -1, jnp.int32),
+        rules,
+    )
+
+
+def _read_text(language: LanguageModel, state: RowState, tokens: jax.Array, counts: jax.Array) -> RowState:
+    _, cache = language.backbone(language.embed_text(tokens), state.cache, state.length)
+    return state._replace(cache=cache, length=state.length + counts)
+
+
+def _speak(language: LanguageModel, state: RowState, noise: jax.Array, looped: bool) -> tuple[RowState, Frames]:
+    """One frame for each of `noise` [steps, rows, latent]. A row that has ended stands still."""
+    time = language.head.embed_time(0, jnp.ones(1))
+
+    def step(state: RowState, noise: jax.Array) -> tuple[RowState, tuple[jax.Array, jax.Array]]:
+        rules = state.rules
+        hidden, eos_logit, cache = language.step(state.latent, state.cache, state.length)
+        live = state.frame < rules.max_frames
+        with jax.named_scope("head"):
+            if looped:
+                latent = language.head.many_steps(hidden, noise, jnp.where(live, rules.steps, 1))
+            else:
+                latent = language.head.one_step(hidden, noise, time)
+        ends = live & (state.eos_frame < 0) & (state.frame >= _FIRST_EOS_FRAME) & (eos_logit > rules.eos_threshold)
+        limit = jnp.where(ends, jnp.minimum(state.frame + rules.frames_after_eos, rules.max_frames), rules.max_frames)
+        eos_frame = jnp.where(ends, state.frame, state.eos_frame)
+        rules = rules._replace(max_frames=limit)  # type: ignore[arg-type]
+        state = RowState(cache, state.length + live, latent, hidden, state.frame + live, eos_frame, rules)
+        return state, (latent, eos_logit)
+
+    state, (latents, eos_logits) = jax.lax.scan(step, state, noise)
+    return state, Frames(latents.swapaxes(0, 1), eos_logits.T, state.eos_frame, state.rules.max_frames)  # type: ignore[arg-type]
+
+
+class PocketDecoder(Decoder[Utterance]):
+    def __init__(self, programs: Programs, language: LanguageModel, ladders: dict[str, Ladder]) -> None:
+        self._on_cpu = programs.device.platform == "cpu"
+        super().__init__(programs, ladders["capacity"], ladders["prefill_rows"], 1 if self._on_cpu else 8)
+        self._language = language
+        self._text_ladder = ladders["text"]
+        self._latent_width = language.first_latent.shape[0]
+        self._cache_type = compute_type(language.backbone.blocks[0].out.weight.storage, programs.device.platform)
+        self.placed_voices: Recent[jax.Array] = Recent(4 if self._on_cpu else 64)
+        self._open = programs.add("prefill", _open, language)
+        self._read_text = programs.add("prefill", _read_text, language, donate=[0])
+        self.speak = programs.add("decode", _speak, language, donate=[0])
+
+    def blank(self, rows: int, capacity: int) -> RowState:
+        counts = jnp.zeros(rows, jnp.int32)
+        widths = (self._latent_width, self._language.hidden_width)
+        latent, hidden = (jnp.zeros((rows, width), jnp.float32) for width in widths)
+        rules = Rules(*(jnp.zeros(rows, dtype) for dtype in _RULE_TYPES))  # type: ignore[arg-type]
+        return RowState(
+            self._language.backbone.blank_cache(rows, capacity), counts, latent, hidden, counts, counts, rules
+        )
+
+    def _placed(self, voice: PocketVoice, capacity: int) -> jax.Array:
+        def place() -> jax.Array:
+            cache = padded(voice.cache.swapaxes(2, 3).astype(self._cache_type), capacity, axis=3)
+            return jax.device_put(cache, self.programs.device)
+
+        return self.placed_voices.get((voice, capacity), place)
+
+    def prefill(self, sequences: list[Utterance], rows: int, capacity: int) -> RowState:
+        filled = sequences + sequences[:1] * (rows - len(sequences))
+        columns = zip(*(sequence.rules for sequence in filled), strict=True)
+        rules = Rules(*(np.array(column, dtype) for column, dtype in zip(columns, _RULE_TYPES, strict=True)))  # type: ignore[arg-type, call-overload]
+        voices = [self._placed(sequence.voice, capacity) for sequence in filled]
+        state = self._open(voices, np.array([sequence.voice.length for sequence in filled], np.int32), rules)
+        for start, count, rung in self._text_ladder.pieces(max(len(sequence.tokens) for sequence in filled)):
+            pieces = [sequence.tokens[start : start + count] for sequence in filled]
+            state = self._read_text(state, stacked(pieces, rows, rung), np.array(list(map(len, pieces)), np.int32))
+        return state
+
+    def is_looped(self, steps: int) -> bool:
+        """A loop of varying length is free on the CPU. On an accelerator it makes every frame wait for the host."""
+        return self._language.head.takes_steps and (self._on_cpu or steps > 1)
+
+    def decode(self, state: RowState, sequences: list[Utterance], rows: int) -> tuple[RowState, Frames]:
+        noise = np.zeros((self.steps_per_call, rows, self._latent_width), np.float32)
+        for sequence in sequences:
+            noise[:, sequence.slots[0]] = sequence.noise(self.steps_per_call)
+        return self.speak(state, noise, looped=self.is_looped(max(sequence.rules.steps for sequence in sequences)))
+
+    def compile_tasks(self, batches: Ladder) -> Iterator[CompileTask]:
+        for capacity in self.capacities:
+            for rows in batches:
+                noise = np.zeros((self.steps_per_call, rows, self._latent_width), np.float32)
+                yield self.speak.task(self.state_shapes(rows, capacity), noise, looped=self.is_looped(1))
+            for rows in self.prefill_rows.up_to_fit(batches.top):
+                state = self.state_shapes(rows, capacity)
+                shape = (len(state.cache), 2, self._language.backbone.heads.key_values, *state.cache[0].keys.shape[1:])
+                yield self._open.task([jax.ShapeDtypeStruct(shape, self._cache_type)] * rows, state.length, state.rules)
+                for rung in self._text_ladder:
+                    yield self._read_text.task(state, np.zeros((rows, rung), np.int32), state.length)
+        yield from self.slot_tasks(batches)

@@ -1,0 +1,117 @@
+"""From a user's text to the token ids of each chunk."""
+
+import itertools
+import math
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from jaxaudio.errors import JaxAudioError, warn
+from jaxaudio.models.pocket_tts.config import PocketConfig
+from jaxaudio.models.pocket_tts.tokenizer import Tokenizer
+from jaxaudio.text.splitting import split_text
+
+DEFAULT_MAX_TOKENS = 50
+LONGEST_CHUNK = 1000  # tokens; only upstream's rule can leave a chunk over its budget
+_CLOSERS = " \"'”’)]»"
+_PAUSES = ",;:-–—"
+_PAUSE_AFTER_END = re.compile(r"([.!?…])\s*[,;:]")
+
+
+@dataclass(frozen=True)
+class Chunk:
+    text: str
+    tokens: list[int]
+    frames_after_eos: int
+    max_frames: int
+
+
+class Chunker:
+    def __init__(self, config: PocketConfig, tokenizer: Tokenizer) -> None:
+        self.tokenizer = tokenizer
+        self._config = config
+        self._replacements = {ord(old): new for old, new in config.replace_characters.items()}
+
+    def chunks(self, text: str, max_tokens: int | None = None, split: str = "default") -> list[Chunk]:
+        budget = max_tokens or DEFAULT_MAX_TOKENS
+        if split == "upstream":
+            return [self._chunk(part) for part in self._split_as_upstream(text, budget)]
+        made: dict[str, Chunk] = {}
+
+        def size(part: str) -> int:
+            made.clear()  # the last one measured is usually the whole text, and is worth keeping
+            made[part] = self._chunk(part)
+            return len(made[part].tokens)
+
+        return [made.get(part) or self._chunk(part) for part in split_text(text, size, budget)]
+
+    def _chunk(self, text: str) -> Chunk:
+        text, tail = self._prepare(text)
+        tokens = self.tokenizer.encode(text)
+        recommended = self._config.model_recommended_frames_after_eos
+        max_frames = math.ceil((len(tokens) / 3 + 2) * self._config.mimi.frame_rate)
+        return Chunk(text, tokens, tail if recommended is None else recommended, max_frames)
+
+    def _prepare(self, text: str) -> tuple[str, int]:
+        """The text as the model was trained to read it, and how many frames should follow its end."""
+        config = self._config
+        text = text.strip()
+        if self._replacements:
+            text = _PAUSE_AFTER_END.sub(r"\1", " ".join(text.translate(self._replacements).split()))
+        if not text:
+            raise JaxAudioError("The text has nothing to say: it is empty.")
+        text = text.replace("\n", " ").replace("\r", " ").replace("  ", " ")
+        if config.remove_semicolons:
+            text = text.replace(";", ",")
+        tail = 5 if len(text.split()) <= 4 else 3
+        if config.capitalize_first_letter:
+            text = text[0].upper() + text[1:]
+        if config.append_terminal_punctuation:
+            text = _with_end_mark(text)
+        if config.pad_with_spaces_for_short_inputs and len(text.split()) < 5:
+            text = " " * 8 + text
+        return text, tail
+
+    def _split_as_upstream(self, text: str, budget: int) -> list[str]:
+        encode, decode = self.tokenizer.encode, self.tokenizer.decode
+
+        def inside_number(ids: list[int], cut: int) -> bool:
+            before, after = decode(ids[max(0, cut - 8) : cut]), decode(ids[cut : cut + 8])
+            return before[-1:] == "." and before[-2:-1].isdigit() and after[:1].isdigit()
+
+        segments = []
+        for sentence in self._cut(encode(self._prepare(text)[0].strip()), ".!...?", inside_number):
+            clauses = self._cut(encode(decode(sentence).strip()), ",;:") if len(sentence) > budget else []
+            segments += clauses if len(clauses) > 1 else [sentence]
+        longest = max(map(len, segments))
+        if longest > LONGEST_CHUNK:
+            raise JaxAudioError(f'{longest} tokens in a row have no punctuation. Use split="default", which cuts them.')
+        if longest > budget:
+            warn(f"A chunk of {longest} tokens is over the budget of {budget}, so words may be skipped.")
+        parts: list[str] = []
+        room = 0
+        for segment in segments:
+            if parts and len(segment) <= room:
+                parts[-1] += " " + decode(segment)
+            else:
+                parts.append(decode(segment))
+                room = budget
+            room -= len(segment)
+        return parts
+
+    def _cut(
+        self, ids: list[int], probe: str, joined: Callable[[list[int], int], bool] = lambda ids, cut: False
+    ) -> list[list[int]]:
+        """Cut after each run of the marks in `probe`."""
+        marks = set(self.tokenizer.encode(probe)[1:])
+        cuts = [i for i in range(1, len(ids)) if ids[i - 1] in marks and ids[i] not in marks and not joined(ids, i)]
+        return [ids[start:end] for start, end in itertools.pairwise([0, *cuts, len(ids)])]
+
+
+def _with_end_mark(text: str) -> str:
+    core = text.rstrip(_CLOSERS)
+    if not core or core[-1] in ".!?…":
+        return text
+    if core[-1] in _PAUSES:
+        return core.rstrip(_PAUSES + " ") + "." + text[len(core) :].strip()
+    return text + "."
