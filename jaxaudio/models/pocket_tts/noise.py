@@ -1,4 +1,4 @@
-"""The sampler's noise. It is drawn on the host, so that a seed means the same draws on every device and in any batch."""
+"""The sampler's noise, drawn on the host so that a seed means the same draws on every device and in any batch."""
 
 import math
 from collections.abc import Callable
