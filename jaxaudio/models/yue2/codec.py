@@ -1,0 +1,64 @@
+"""The VAE over a whole song, in overlapping tiles whose cores join without a seam."""
+
+from collections.abc import Iterator
+from functools import reduce
+
+import jax
+import numpy as np
+
+from jaxaudio.audio.sound import check_finite
+from jaxaudio.models.yue2.acoustic import Work
+from jaxaudio.models.yue2.config import VaeConfig
+from jaxaudio.models.yue2.residency import Residency
+from jaxaudio.models.yue2.vae import VaeHalf, downsampled_length, upsampled_length
+from jaxaudio.runtime.ladder import Ladder, padded
+from jaxaudio.runtime.program import CompileTask
+
+
+class Codec:
+    def __init__(self, residency: Residency, config: VaeConfig, tiles: Ladder, core: int) -> None:
+        """A tile is `core` frames and a halo on each side."""
+        self._residency, self._config, self._tiles, self._core = residency, config, tiles, core
+        self._programs = {
+            "decoder": residency.program("audio", VaeHalf.__call__, "decoder"),
+            "encoder": residency.program("encode", VaeHalf.__call__, "encoder"),
+        }
+
+    def decode(self, latents: np.ndarray, core: int | None = None) -> Work:
+        """[frames, latent] to samples [time, channels], not clipped."""
+        config = self._config
+        length = int(reduce(upsampled_length, reversed(config.strides), len(latents)))  # type: ignore[arg-type]
+        samples = np.empty((length, config.audio_channels), np.float32)
+        return self._tiled("decoder", latents, 1, samples, config.frame_samples, core or self._core)
+
+    def encode(self, samples: np.ndarray) -> Work:
+        """[time, channels] to [frames, 2 * latent]: the mean, then the spread before its softplus."""
+        config = self._config
+        frames = int(reduce(downsampled_length, config.strides, len(samples)))  # type: ignore[arg-type]
+        moments = np.empty((frames, 2 * config.latent_dim), np.float32)
+        return self._tiled("encoder", samples, config.frame_samples, moments, 1, self._core)
+
+    def _tiled(self, half: str, source: np.ndarray, rate: int, result: np.ndarray, result_rate: int, core: int) -> Work:
+        """A rate is an array's entries per frame."""
+        halo, starts = self._config.halo, range(0, -(-len(result) // result_rate), core)
+
+        def started(start: int) -> jax.Array:
+            tile = source[max(0, start - halo) * rate : (start + core + halo) * rate].astype(np.float32)
+            rung = self._tiles.fit(-(-len(tile) // rate))
+            with self._residency.holding(half):
+                return self._programs[half](padded(tile, rung * rate), np.int32(len(tile)))
+
+        upcoming = started(0)
+        for done, start in enumerate(starts, 1):
+            tile = upcoming
+            if done < len(starts):  # an accelerator works on the next tile while the host copies this one
+                upcoming = started(start + core)
+            place = result[start * result_rate : (start + core) * result_rate]
+            place[:] = np.asarray(tile)[min(start, halo) * result_rate :][: len(place)]
+            check_finite(place)
+            yield done, len(starts)
+        return result
+
+    def compile_tasks(self) -> Iterator[CompileTask]:
+        for rung in self._tiles:
+            yield self._programs["decoder"].task(np.zeros((rung, self._config.latent_dim), np.float32), np.int32(0))
