@@ -1,1 +1,1 @@
-"""Instruments: comparisons with reference packs, and benchmarks."""
+"""Instruments: comparisons with reference packs, benchmarks and studies of numerics."""

@@ -1,0 +1,102 @@
+"""jaxaudio bench"""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+
+from jaxaudio.cli.common import Json, LoadOptions, ModelName, err, numbers, out, print_json, with_load_flags
+from jaxaudio.errors import JaxAudioError
+from jaxaudio.files import check_writable, write_json
+from jaxaudio.study.bench import plots, results, tables
+from jaxaudio.study.bench.sweep import Benchmark, Sweep
+from jaxaudio.study.common import figures
+
+_SEPARATORS = {"weights": ",", "codec_weights": ",", "rungs": "|"}  # the loading flags that can be swept
+
+
+def _show(console: Console, lines: Iterable[str]) -> None:
+    for line in lines:
+        console.print(line)
+
+
+def _measure(sweep: Sweep, console: Console, output: Path | None) -> results.Document:
+    benchmark = Benchmark(sweep)
+    console.print(results.source_label(benchmark.document))
+    for result in benchmark:
+        _show(console, tables.point_lines(result))
+        if output:
+            write_json(output, benchmark.document)
+    _show(console, tables.limit_lines(benchmark.document))
+    return benchmark.document
+
+
+def _recall(path: Path, console: Console) -> results.Document:
+    document = results.read_results(path)
+    console.print(results.source_label(document))
+    for result in document["results"]:
+        _show(console, tables.point_lines(result))
+    _show(console, tables.limit_lines(document))
+    return document
+
+
+@with_load_flags
+def bench(
+    options: LoadOptions,
+    model: ModelName = "synthetic:pocket-tts",
+    batch: Annotated[str, typer.Option(help="How many requests run at once, as in 1,8,64.")] = "1",
+    seconds: Annotated[str | None, typer.Option(help="Seconds of audio in each request, as in 5,20.")] = None,
+    runs: Annotated[int, typer.Option(help="Warm runs behind each median.")] = 3,
+    stages: Annotated[bool, typer.Option(help="Time each stage, in runs of their own.")] = True,
+    first_audio: Annotated[bool, typer.Option(help="Time the wait for a stream's first samples.")] = True,
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="Save the JSON after every point.")] = None,
+    plot: Annotated[Path | None, typer.Option(help="Draw throughput, roofline and padding in this folder.")] = None,
+    trace: Annotated[
+        Path | None, typer.Option(help="Put profiler traces in this folder; list the top kernels.")
+    ] = None,
+    saved: Annotated[
+        list[Path] | None, typer.Option("--from", help="Show or plot a result file, and run nothing; may be repeated.")
+    ] = None,
+    compare: Annotated[tuple[Path, Path] | None, typer.Option(help="Two result files: before and after.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Measure speed. --weights f32,int8 and --rungs "batch=8|batch=4,8" sweep too. Exits with 1 if a point fails."""
+    console = err if as_json else out
+    if (compare or saved) and (output or trace or (compare and saved)):
+        raise JaxAudioError("--from and --compare read saved results. Use one of them, without --output or --trace.")
+    for place in (output, plot and plot / "throughput.png", trace and trace / "trace"):
+        if place:
+            check_writable(place)
+    if plot:
+        figures()
+    if compare:
+        documents = list(map(results.read_results, compare))
+        answer: object = (comparison := results.compare(*documents))
+        _show(console, tables.comparison_lines(comparison))
+    elif saved:
+        documents = [_recall(path, console) for path in saved]
+        answer = documents if len(documents) > 1 else documents[0]
+    else:
+        sweep = Sweep(
+            model=model,
+            batches=numbers("--batch", batch),
+            seconds=[None] if seconds is None else numbers("--seconds", seconds, float),
+            options={
+                name: [part.strip() for part in value.split(_SEPARATORS[name])] if name in _SEPARATORS else [value]
+                for name, value in options.items()
+            },
+            runs=runs,
+            stages=stages,
+            first_audio=first_audio,
+            trace=trace,
+        )
+        documents = [_measure(sweep, console, output)]
+        answer = documents[0]
+    if as_json:
+        print_json(answer)
+    if plot:
+        _show(console, (f"Wrote {path}" for path in plots.draw(documents, plot)))
+    if not (compare or saved) and any("error" in result for result in documents[0]["results"]):
+        raise typer.Exit(1)

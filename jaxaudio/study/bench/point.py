@@ -1,0 +1,113 @@
+"""One point of a sweep: a batch of the model's workload, from requests to samples on the host."""
+
+import statistics
+import time
+from collections import Counter
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from jaxaudio.errors import JaxAudioError
+from jaxaudio.models.base import Model
+from jaxaudio.runtime.engine import Job
+from jaxaudio.study.bench.stages import Stopwatch, spread
+from jaxaudio.study.common import audio_of, observed
+
+T = TypeVar("T")
+
+
+class Point:
+    def __init__(self, model: Model, batch: int, seconds: float | None) -> None:
+        self.model = model
+        self.requests = [model.workload(seed, seconds) for seed in range(batch)]
+        # Points up to the model's own batch size get the engine that its users get, and so share their programs.
+        self.rows = model.options.batch_size or max(model.batch_size, batch)
+        self.engine = model.new_engine(self.rows)
+
+    def run(self) -> tuple[float, float, int]:
+        """Seconds of wall time, seconds of audio, and tokens made."""
+        started = time.perf_counter()
+        jobs = [self.model.prepare(request) for request in self.requests]
+        results = self.engine.run(jobs)
+        elapsed = time.perf_counter() - started
+        return elapsed, sum(audio_of(result).seconds for result in results), sum(job.output_tokens for job in jobs)
+
+    def waits(self) -> list[float]:
+        """Start every request as a stream, and stop when each has given samples. The seconds that each waited."""
+        started, waits = time.perf_counter(), dict[Job, float]()
+        jobs = [self.model.prepare(request, stream=True) for request in self.requests]
+        try:
+            for job in jobs:
+                self.engine.add(job)
+            while len(waits) < len(jobs):
+                for job in self.engine.step():
+                    if job.error:
+                        raise job.error
+                    if job.pieces or job.done:
+                        waits.setdefault(job, time.perf_counter() - started)
+                        job.pieces.clear()
+        finally:
+            for job in jobs:
+                self.engine.cancel(job)
+        while self.engine.busy:
+            self.engine.step()
+        return list(waits.values())
+
+    def _warm(self, measure: Callable[[], T], runs: int) -> list[T]:
+        """A run during which something compiled is discarded. There are only so many rungs, so this ends."""
+        kept: list[T] = []
+        while len(kept) < runs:
+            compiled = self.model.programs.compiled_count
+            result = measure()
+            if self.model.programs.compiled_count == compiled:
+                kept.append(result)
+        return kept
+
+    def throughput(self, runs: int) -> dict[str, Any]:
+        times, audio, tokens = zip(*self._warm(self.run, runs), strict=True)
+        median = statistics.median(times)
+        return {
+            "audio_s": audio[0],
+            "audio_s_per_s": audio[0] / median,
+            "tokens_per_s": tokens[0] / median,
+            "median_ms": 1000 * median,
+            "spread": spread(list(times)),
+            "runs_ms": [1000 * seconds for seconds in times],
+        }
+
+    def first_audio(self, runs: int) -> dict[str, Any]:
+        try:
+            self.model.prepare(self.requests[0], stream=True)
+        except JaxAudioError:  # a model that cannot stream has no such figure
+            return {}
+        waits = self._warm(self.waits, runs)
+        return {
+            "first_audio_ms": 1000 * statistics.median(map(statistics.median, waits)),
+            "slowest_first_audio_ms": 1000 * statistics.median(map(max, waits)),
+        }
+
+    def watched(self, runs: int) -> list[Stopwatch]:
+        def watch() -> Stopwatch:
+            with observed(self.model, stopwatch := Stopwatch(self.model.device)):
+                self.run()
+            return stopwatch
+
+        return self._warm(watch, runs)
+
+    def padding(self, during: Callable[[], T]) -> tuple[T, list[dict[str, Any]]]:
+        """What `during` returns, and the share of padding at each rung: the units of work in one call of a stage."""
+        usage, real, calls = self.engine.usage, Counter[tuple[str, int]](), Counter[tuple[str, int]]()
+
+        def count(stage: str, useful: int, total: int) -> None:
+            real[stage, total] += useful
+            calls[stage, total] += 1
+
+        vars(usage)["count"] = count
+        try:
+            result = during()
+        finally:
+            del vars(usage)["count"]
+        return result, [
+            {"stage": stage, "rung": rung, "padding": 1 - real[stage, rung] / (rung * number)}
+            for (stage, rung), number in sorted(calls.items())
+            if rung
+        ]

@@ -1,0 +1,115 @@
+"""Saved benchmark results: reading them, and setting two side by side."""
+
+from typing import Any
+
+from jaxaudio.errors import JaxAudioError
+from jaxaudio.files import PathLike, read_json
+
+VERSION = 1
+Document = dict[str, Any]
+Result = dict[str, Any]
+
+_NUMBER = (int, float)
+_OPTIONAL = (*_NUMBER, type(None))
+_STAGE_FIGURES = "calls compile_s median_ms spread memory_bytes bytes operations bandwidth_share arithmetic_share"
+# What the tables and plots read. A key that ends in "?" may be absent, and "*" stands for every key.
+_FORM = {
+    "model": str,
+    "device": str,
+    "synthetic": bool,
+    "limits": {"bytes_per_s?": _NUMBER, "operations_per_s?": {"*": _NUMBER}},
+    "results": [
+        {
+            "batch": int,
+            "weights": str,
+            "codec_weights": str,
+            "rungs": (str, type(None)),
+            **dict.fromkeys(("seconds", "audio_s_per_s", "first_audio_ms"), _OPTIONAL),
+            **dict.fromkeys(("median_ms?", "spread?", "peak_bytes?"), _NUMBER),
+            "stages?": [{"stage": str, **dict.fromkeys(_STAGE_FIGURES.split(), _NUMBER)}],
+            "padding?": [{"stage": str, "rung": int, "padding": _NUMBER}],
+            "trace?": {
+                "stages": {"*": {"count": _NUMBER, "total_ms": _NUMBER}},
+                "kernels": [{"stage": str, "name": str, "scope": str, "count": int, "total_ms": _NUMBER}],
+            },
+        }
+    ],
+}
+
+
+def _has_form(value: Any, form: Any) -> bool:
+    if isinstance(form, list):
+        return isinstance(value, list) and all(_has_form(entry, form[0]) for entry in value)
+    if not isinstance(form, dict):
+        return isinstance(value, form)
+    if not isinstance(value, dict):
+        return False
+    if "*" in form:
+        return _has_form(list(value.values()), [form["*"]])
+    return all(
+        _has_form(value[name], inner) if (name := key.rstrip("?")) in value else key.endswith("?")
+        for key, inner in form.items()
+    )
+
+
+def read_results(path: PathLike) -> Document:
+    document = read_json(path)
+    if _has_form(document, {"version": int}) and document["version"] > VERSION:
+        raise JaxAudioError(f"{path} is of version {document['version']}, from a later jaxaudio. Upgrade to read it.")
+    if not _has_form(document, {"version": int, **_FORM}):
+        raise JaxAudioError(f"{path} is not a result file of `jaxaudio bench`, or parts of it are missing.")
+    return document
+
+
+def setting_label(result: Result) -> str:
+    """All that sets a point apart, except its batch size."""
+    storage = result["weights"] + (f"/{result['codec_weights']}" * (result["codec_weights"] != result["weights"]))
+    return ", ".join(filter(None, [storage, result["seconds"] and f"{result['seconds']:g} s", result["rungs"]]))
+
+
+def source_label(document: Document) -> str:
+    return f"{document['model']} on {document['device']}" + " (random weights)" * document["synthetic"]
+
+
+def _speed_up(before: float | None, after: float | None) -> float | None:
+    return before / after if before and after else None
+
+
+def _pairs(before: list[Result], after: list[Result]) -> list[tuple[Result, Result]]:
+    """Points pair up by batch and length. Where several share those, storage and rungs must be the same too."""
+
+    def peers(result: Result, among: list[Result]) -> list[Result]:
+        return [other for other in among if all(other[key] == result[key] for key in ("batch", "seconds"))]
+
+    return [
+        (old, new)
+        for old in before
+        for new in peers(old, after)
+        if setting_label(old) == setting_label(new) or len(peers(old, before)) == len(peers(old, after)) == 1
+    ]
+
+
+def compare(before: Document, after: Document) -> Document:
+    """Every speed-up is above 1 where `after` is faster."""
+    measured = ([result for result in document["results"] if result["audio_s_per_s"]] for document in (before, after))
+    points = []
+    for old, new in _pairs(*measured):
+        times = {stage["stage"]: stage["median_ms"] for stage in old.get("stages", [])}
+        speed_up = new["audio_s_per_s"] / old["audio_s_per_s"]
+        points.append(
+            {
+                "batch": old["batch"],
+                "settings": [setting_label(old), setting_label(new)],
+                "audio_s_per_s": [old["audio_s_per_s"], new["audio_s_per_s"]],
+                "speed_up": speed_up,
+                "within_spread": abs(speed_up - 1) <= max(old.get("spread", 0), new.get("spread", 0)),
+                "first_audio_speed_up": _speed_up(old["first_audio_ms"], new["first_audio_ms"]),
+                "stages": {
+                    stage["stage"]: _speed_up(times.get(stage["stage"]), stage["median_ms"])
+                    for stage in new.get("stages", [])
+                },
+            }
+        )
+    if not points:
+        raise JaxAudioError("The two files have no measured point in common. Run both with the same sweep.")
+    return {"version": VERSION, "before": source_label(before), "after": source_label(after), "results": points}

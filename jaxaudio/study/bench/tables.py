@@ -1,0 +1,65 @@
+"""Benchmark results as text."""
+
+from collections.abc import Iterator
+
+from jaxaudio.runtime.memory import in_units
+from jaxaudio.study.bench.results import Document, Result, setting_label
+
+KERNELS_SHOWN = 20
+
+
+def _headline(result: Result) -> str:
+    parts = []
+    if result["audio_s_per_s"]:
+        timing = f"{result.get('median_ms', 0):,.1f} ms, spread {result.get('spread', 0):.0%}"
+        parts.append(f"{result['audio_s_per_s']:,.1f}× real time ({timing})")
+    if result["first_audio_ms"]:
+        parts.append(f"first audio {result['first_audio_ms']:,.1f} ms")
+    if "peak_bytes" in result:
+        parts.append(f"peak {in_units(result['peak_bytes'])}")
+    if "error" in result:
+        parts.append(f"FAILED: {result['error']}")
+    return f"batch {result['batch']}, {setting_label(result)}: {', '.join(parts)}"
+
+
+def point_lines(result: Result) -> Iterator[str]:
+    yield _headline(result)
+    if stages := result.get("stages"):
+        yield "  stage           calls  compile s  median ms  spread     memory        GB      GFLOP  bandw.  arith."
+        for stage in stages:
+            yield (
+                f"  {stage['stage']:14}{stage['calls']:7.0f}{stage['compile_s']:11.1f}{stage['median_ms']:11.2f}"
+                f"{stage['spread']:8.0%}{in_units(stage['memory_bytes']):>11}{stage['bytes'] / 1e9:10.2f}"
+                f"{stage['operations'] / 1e9:11.1f}{stage['bandwidth_share']:8.0%}{stage['arithmetic_share']:8.0%}"
+            )
+    if rungs := result.get("padding"):
+        yield "  padding: " + ", ".join(f"{each['stage']} at {each['rung']} {each['padding']:.0%}" for each in rungs)
+    if trace := result.get("trace"):
+        yield "  kernels: " + ", ".join(
+            f"{name or 'other'} {stage['count']:,} in {stage['total_ms']:.1f} ms"
+            for name, stage in trace["stages"].items()
+        )
+        yield "    total ms    count  stage      kernel"
+        for kernel in trace["kernels"][:KERNELS_SHOWN]:
+            place = f"{kernel['stage']:10} {kernel['name'][:60]}  {kernel['scope'][-40:]}"
+            yield f"  {kernel['total_ms']:10.2f} {kernel['count']:8}  {place}".rstrip()
+
+
+def limit_lines(document: Document) -> Iterator[str]:
+    limits = document["limits"]
+    if "bytes_per_s" in limits:
+        rates = [f"{rate / 1e9:,.0f} GFLOP/s in {dtype}" for dtype, rate in limits.get("operations_per_s", {}).items()]
+        yield "Measured limits: " + ", ".join([f"{limits['bytes_per_s'] / 1e9:,.1f} GB/s", *rates])
+
+
+def comparison_lines(comparison: Document) -> Iterator[str]:
+    yield f"Before: {comparison['before']}"
+    yield f"After:  {comparison['after']}"
+    for point in comparison["results"]:
+        before, after = point["audio_s_per_s"]
+        verdict = f"{point['speed_up']:.2f} times the speed" + " (within the spread)" * point["within_spread"]
+        settings = " to ".join(dict.fromkeys(point["settings"]))
+        yield f"batch {point['batch']}, {settings}: {before:,.1f}× to {after:,.1f}×, {verdict}"
+        parts = {"first audio": point["first_audio_speed_up"], **point["stages"]}
+        if details := ", ".join(f"{name} {ratio:.2f}" for name, ratio in parts.items() if ratio):
+            yield f"  {details}"
