@@ -1,0 +1,90 @@
+"""Choosing rungs: which engines fit together, and which lengths waste the least on padding."""
+
+import itertools
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from jaxaudio.errors import JaxAudioError
+from jaxaudio.files import PathLike, read_text
+from jaxaudio.npu.contract import FRAME_MULTIPLE, MAX_FRAMES
+from jaxaudio.npu.residency import fit_together
+
+FRAMES_PER_SECOND = 50
+MAX_ENGINES_TO_COMBINE = 16
+
+
+def always_fitting(costs_mib: Mapping[int, int], budget_mib: int) -> int:
+    """How many engines fit together, whichever they are."""
+    dearest = sorted(costs_mib.values(), reverse=True)
+    return sum(fit_together(dearest[: count + 1], budget_mib) for count in range(len(dearest)))
+
+
+def fitting_sets(costs_mib: Mapping[int, int], budget_mib: int) -> list[tuple[int, ...]] | None:
+    """The sets of rungs that fit together and have no room for another; None if there are too many to try."""
+    if len(costs_mib) > MAX_ENGINES_TO_COMBINE:
+        return None
+
+    def fits(*rungs: int) -> bool:
+        return fit_together((costs_mib[rung] for rung in rungs), budget_mib)
+
+    return [
+        rungs
+        for count in range(len(costs_mib), 0, -1)
+        for rungs in itertools.combinations(sorted(costs_mib), count)
+        if fits(*rungs) and not any(fits(*rungs, other) for other in costs_mib if other not in rungs)
+    ]
+
+
+@dataclass(frozen=True)
+class Waste:
+    rungs: list[int]
+    real_frames: int  # of the utterances that some rung holds
+    padded_frames: int
+    too_long: int  # utterances left to XLA
+
+
+def waste(lengths: np.ndarray, rungs: Sequence[int]) -> Waste:
+    ladder = np.array(sorted(rungs))
+    served = lengths[lengths <= ladder[-1]]
+    padding = ladder[np.searchsorted(ladder, served)] - served
+    return Waste(ladder.tolist(), int(served.sum()), int(padding.sum()), len(lengths) - len(served))
+
+
+def best_rungs(lengths: np.ndarray, count: int) -> list[int]:
+    """At most `count` rungs that hold every length up to MAX_FRAMES with the fewest padded frames."""
+    rounded = -(-lengths[lengths <= MAX_FRAMES] // FRAME_MULTIPLE) * FRAME_MULTIPLE
+    if not rounded.size:
+        raise JaxAudioError(f"Every length is over {MAX_FRAMES} frames, the most that an engine can hold.")
+    candidates, utterances = np.unique(rounded, return_counts=True)
+    covered = np.cumsum(utterances)
+    # added[i, j]: the frames that rung j computes when the rung below it is i.
+    added = np.where(candidates[:, None] < candidates, (covered - covered[:, None]) * candidates, np.inf)
+    least, below = covered * candidates, []
+    for _ in range(min(count, len(candidates)) - 1):
+        totals = least[:, None] + added
+        below.append(totals.argmin(axis=0))
+        least = totals.min(axis=0)
+    chosen = [len(candidates) - 1]
+    for choices in reversed(below):
+        chosen.append(choices[chosen[-1]])
+    return candidates[chosen[::-1]].tolist()
+
+
+def read_lengths(path: PathLike, in_seconds: bool = False) -> np.ndarray:
+    """Frames, from one length on each line. Above the first, lines that start with a letter are a heading."""
+    pattern = r"[0-9]{0,6}\.?[0-9]{1,20}" if in_seconds else r"[0-9]{1,9}(\.00?)?"
+    lengths: list[int] = []
+    for number, line in enumerate(read_text(path).split("\n"), 1):
+        cell = re.sub(r"""[\s"',;|]+""", " ", line).strip()
+        if re.fullmatch(pattern, cell) and 0 < float(cell) < 1e9:
+            lengths.append(math.ceil(round(float(cell) * (FRAMES_PER_SECOND if in_seconds else 1), 6)))
+        elif cell and not cell.startswith("#") and (lengths or not cell[0].isalpha()):
+            unit = "seconds, such as 3.5" if in_seconds else "frames, such as 175 (for seconds, add --seconds)"
+            raise JaxAudioError(f"Line {number} of {path} is {line.strip()!r:.60}. Write one length a line, in {unit}.")
+    if not lengths:
+        raise JaxAudioError(f"{path} holds no lengths. Write one number a line, with no other column.")
+    return np.array(lengths)
