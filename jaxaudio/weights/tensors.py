@@ -9,6 +9,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from jaxaudio.errors import JaxAudioError
+from jaxaudio.weights.torch_zip import TorchFile
 
 Shape = tuple[int, ...]
 
@@ -43,4 +44,4 @@ class SafetensorsFile:
 
 
 def open_tensors(path: Path) -> TensorFile:
-    return SafetensorsFile(path)
+    return TorchFile(path) if path.suffix.lower() == ".pt" else SafetensorsFile(path)

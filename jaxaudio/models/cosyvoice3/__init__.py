@@ -1,0 +1,5 @@
+"""FunAudioLLM's CosyVoice3."""
+
+from jaxaudio.models.cosyvoice3.model import CosyVoice3
+
+MODEL = CosyVoice3
