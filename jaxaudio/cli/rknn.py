@@ -2,12 +2,15 @@
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 import typer
 
 from jaxaudio.cli.common import Json, ModelName, err, numbers, out, print_json
 from jaxaudio.errors import JaxAudioError, check_number
+from jaxaudio.models.cosyvoice3.model import CosyVoice3
+from jaxaudio.models.cosyvoice3.npu_backend import estimator_of, open_ladder
+from jaxaudio.models.registry import open_model, resolve
 from jaxaudio.npu import compiler, planning, settings
 from jaxaudio.npu.board import Board
 from jaxaudio.npu.build import build_ladder, check_request
@@ -82,10 +85,11 @@ def _show_engines(report: dict[str, Any]) -> None:
         out.print(f"The fullest sets within {budget} MiB: {listed}{more}")
 
 
-def _open(model: str, **options: Any) -> Any:
-    from jaxaudio.models.cosyvoice3.npu_backend import open_for_npu
-
-    return open_for_npu(model, **options)
+def _open(model: str, **options: Any) -> CosyVoice3:
+    kind, _ = resolve(model)
+    if kind is not CosyVoice3:
+        raise JaxAudioError(f"Only CosyVoice3 runs on the NPU, and {model} is a {kind.family} model.")
+    return cast(CosyVoice3, open_model(model, weights="f32", **options))
 
 
 @rknn.command()
@@ -100,9 +104,7 @@ def build(
     """Compile an engine for each rung and check it against JAX. Run it again to resume, or to add rungs."""
     rungs, budget = numbers("--frames", frames), settings.budget_mib()
     check_request(rungs, chip.lower(), min_snr)
-    from jaxaudio.models.cosyvoice3.npu_backend import estimator_of
-
-    build_ladder(estimator_of(_open(model, weights="f32")), output, rungs, chip.lower(), min_snr)
+    build_ladder(estimator_of(_open(model)), output, rungs, chip.lower(), min_snr)
     (print_json if as_json else _show_engines)(_engines(output, budget))
 
 
@@ -160,7 +162,6 @@ def _rung_line(rung: RungReport) -> str:
 def check(
     folder: Annotated[Path, typer.Argument(help="A folder of engines.")],
     model: ModelName = "cosyvoice3",
-    weights: Annotated[str, typer.Option(help="Storage of the XLA estimator that serves as the reference.")] = "f32",
     min_snr: MinSnr = MIN_SNR_DB,
     repeats: Annotated[int, typer.Option(help="Timed steps for each rung and backend.")] = 3,
     budget: Budget = None,
@@ -170,9 +171,7 @@ def check(
     """On a board: measure each engine's accuracy and speed against XLA. Exits with 1 if one falls short."""
     check_number("--repeats", repeats, 1, 1000, whole=True)
     check_number("--min-snr", min_snr, 0, 200)
-    from jaxaudio.models.cosyvoice3.npu_backend import estimator_of, open_ladder
-
-    opened = _open(model, weights=weights, rknn=folder, rknn_budget=budget, rknn_core_mask=core_mask)
+    opened = _open(model, rknn=folder, rknn_budget=budget, rknn_core_mask=core_mask)
     ladder = open_ladder(opened)
     ladder.require_device()
     rungs = []
