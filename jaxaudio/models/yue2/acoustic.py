@@ -56,6 +56,7 @@ class Acoustic:
     ) -> None:
         self._residency, self._prefiller, self._attention = residency, prefiller, attention
         self._frames, self._capacities = ladders["frames"], ladders["capacity"]
+        self._latent_dim = residency.shapes["flow"].latent_dim
         self._program = residency.program("latents", self._traced_euler, "flow")
 
     def _traced_euler(
@@ -127,11 +128,11 @@ class Acoustic:
             del euler  # and its cache, before the next chunk's is made
         return np.concatenate(chunks)
 
-    def compile_tasks(self, latent_dim: int) -> Iterator[CompileTask]:
+    def task(self, rung: int, capacity: int) -> CompileTask:
+        x = jax.ShapeDtypeStruct((rung, self._latent_dim), np.float32)
+        time = np.float32(0)
+        return self._program.task(self._prefiller.cache_shapes(capacity), np.zeros(2, np.int32), x, time, time, x)
+
+    def compile_tasks(self) -> Iterator[CompileTask]:
         for lower, rung in zip((0, *self._frames), self._frames, strict=False):
-            x, time = jax.ShapeDtypeStruct((rung, latent_dim), np.float32), np.float32(0)
-            for capacity in self._capacities:
-                if capacity > lower:
-                    yield self._program.task(
-                        self._prefiller.cache_shapes(capacity), np.zeros(2, np.int32), x, time, time, x
-                    )
+            yield from (self.task(rung, capacity) for capacity in self._capacities if capacity >= lower)

@@ -199,7 +199,7 @@ class Assembly(Model):
     def compile_tasks(self, batches: Ladder) -> Iterator[CompileTask]:
         batches = with_guidance_rows(batches)
         yield from self.stages.codec.compile_tasks()
-        yield from self.stages.acoustic.compile_tasks(self.lm_config.latent_dim)
+        yield from self.stages.acoustic.compile_tasks()
         yield from self.stages.prefiller.compile_tasks(self.ladders["capacity"])
         for decoder in self.stages.decoders.values():
             yield from decoder.compile_tasks(batches)

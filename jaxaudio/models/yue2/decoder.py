@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxaudio.models.yue2.networks import TokenNetwork
-from jaxaudio.models.yue2.request import MAX_PENALTY_WINDOW, Sampling, SongRequest
+from jaxaudio.models.yue2.request import CONTEXT, MAX_PENALTY_WINDOW, Sampling, SongRequest
 from jaxaudio.models.yue2.residency import Residency
 from jaxaudio.models.yue2.sampler import Rules, distribution
 from jaxaudio.models.yue2.tokenizer import PLAN, Phase
@@ -25,7 +25,7 @@ from jaxaudio.runtime.sampling import pick
 
 _CLOSING_STEPS = 2  # one feeds the last token, and one the end
 _NOT_FINITE = -1  # in place of a choice
-_ACCELERATOR_STEPS = 16
+_CPU_STEPS, _ACCELERATOR_STEPS = 1, 16  # per call
 _LONGEST_USUAL_PLAN = 6144  # positions; longer ones compile when first met
 
 
@@ -93,7 +93,7 @@ class Prefiller:
 
 class TokenDecoder(Decoder[Tokens]):
     def __init__(self, phase: Phase, residency: Residency, prefiller: Prefiller, ladders: Mapping[str, Ladder]) -> None:
-        steps = 1 if residency.programs.device.platform == "cpu" else _ACCELERATOR_STEPS
+        steps = _CPU_STEPS if residency.programs.device.platform == "cpu" else _ACCELERATOR_STEPS
         super().__init__(residency.programs, ladders["capacity"], Ladder([1, 2]), steps)
         self.phase = phase
         self._residency, self._prefiller, self._top_ks = residency, prefiller, ladders["top_k"]
@@ -178,12 +178,14 @@ class TokenDecoder(Decoder[Tokens]):
                 rows.append(np.asarray(logits, np.float32)[0])
         return np.stack(rows)
 
+    def tasks(self, rows: int, capacity: int) -> Iterator[CompileTask]:
+        """Decoding at one pair of rungs, and taking a finished row's cache."""
+        state, draws = self.state_shapes(rows, capacity), np.zeros((self.steps_per_call, rows), np.float32)
+        for rung in self._top_ks:
+            yield self._decode.task(state, Rules.idle(rows), draws, rung=min(rung, self.phase.size + 1))
+        yield self.regroup.task(state, np.zeros(1, np.int32), rows=rows, capacity=capacity)
+
     def compile_tasks(self, batches: Ladder) -> Iterator[CompileTask]:
-        for capacity in self.capacities:
-            if self.phase is PLAN and capacity > self.capacities.fit(_LONGEST_USUAL_PLAN):
-                break
+        for capacity in self.capacities.up_to_fit(_LONGEST_USUAL_PLAN if self.phase is PLAN else CONTEXT):
             for rows in batches:
-                state, draws = self.state_shapes(rows, capacity), np.zeros((self.steps_per_call, rows), np.float32)
-                for rung in self._top_ks:
-                    yield self._decode.task(state, Rules.idle(rows), draws, rung=min(rung, self.phase.size + 1))
-                yield self.regroup.task(state, np.zeros(1, np.int32), rows=rows, capacity=capacity)
+                yield from self.tasks(rows, capacity)

@@ -16,6 +16,7 @@ from jaxaudio.models.yue2.request import SongRequest
 from jaxaudio.models.yue2.song import SongResult
 
 Start = SongRequest | SongResult | Mapping[str, Any] | None
+TRUNCATED = "The score or the song reached max_tokens before the model ended it, so it may be cut short."
 
 
 class YuE2(Assembly):
@@ -29,7 +30,7 @@ class YuE2(Assembly):
         """Many songs together, with `settings` applied to each. Results come in the same order."""
         songs = self.engine.run([self._job(start, settings) for start in starts])
         if any(song.truncated for song in songs):
-            warn("A score or song reached max_tokens before the model ended it, so it may be cut short.")
+            warn(TRUNCATED)
         return songs
 
     def plan(self, start: Start = None, **settings: Any) -> SongResult:

@@ -71,7 +71,7 @@ class FlowNetwork(nnx.Module):
         self.time_out = Linear.load(weights["time_embedder.mlp.2"], width, width, "f32", bias=True)
         self.transformer = _stack("flow", weights, config, storage, packed, _FLOW_PARTS)
         self.norm = RMSNorm(weights["model.norm"], width, config.rms_norm_eps)
-        self.shift = config.timestep_shift
+        self.shift, self.latent_dim = config.timestep_shift, config.latent_dim
 
     def _embed_time(self, time: jax.Array) -> jax.Array:
         angles = self.shift * time / (1 + (self.shift - 1) * time) * _TIME_FREQUENCIES
@@ -113,7 +113,8 @@ def _attend_beside(
 ) -> tuple[jax.Array, None]:
     def joined(old: jax.Array, new: jax.Array) -> jax.Array:
         """The real keys come first and without a gap, so that one length hides all the padding."""
-        both = jnp.concatenate([old.swapaxes(0, 1)[None], new := new.astype(old.dtype)], axis=1)
+        new = new.astype(old.dtype)
+        both = jnp.concatenate([old.swapaxes(0, 1)[None], new], axis=1)
         return jax.lax.dynamic_update_slice_in_dim(both, new, cached, axis=1)
 
     keys, values = joined(memory.keys, keys), joined(memory.values, values)

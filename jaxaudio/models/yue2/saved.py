@@ -62,9 +62,12 @@ def write_progress(song: "SongResult", folder: Path) -> None:
 
 def write_stage(song: "SongResult", stage: str, folder: Path) -> None:
     """The folder's files from `stage` on are removed first, so that it never mixes two songs."""
+    stale = [folder / name for later in STAGES[STAGES.index(stage) :] for name in _FILES[later]]
     try:
-        for name in reversed([name for later in STAGES[STAGES.index(stage) :] for name in _FILES[later]]):
-            (folder / name).unlink(missing_ok=True)
+        if not holds_song(folder) and (other := next(filter(Path.exists, stale), None)):
+            raise JaxAudioError(f"{other} is not part of a saved song, and would be replaced. Use another folder.")
+        for path in reversed(stale):
+            path.unlink(missing_ok=True)
     except OSError as error:
         raise JaxAudioError(f"Cannot write to {folder}: {error.strerror}.") from error
     write_progress(song, folder)

@@ -1,0 +1,113 @@
+"""YuE2 beyond the standard workload: the speed of score planning, and the peak memory of a six-minute song.
+
+A device's peak cannot be reset, so each mode needs a process of its own. It prints one line of JSON.
+
+    python benchmarks/yue2_limits.py planning
+    python benchmarks/yue2_limits.py saver     # bf16 with the memory saver
+    python benchmarks/yue2_limits.py int8
+"""
+
+import argparse
+import json
+import statistics
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from jaxaudio.models.registry import open_model
+from jaxaudio.runtime.devices import device_name
+from jaxaudio.runtime.ladder import Ladder
+from jaxaudio.runtime.memory import peak_memory
+from jaxaudio.runtime.program import CompileTask, compile_all
+
+MODES: dict[str, dict[str, Any]] = {
+    "planning": {},
+    "saver": {"weights": "bf16", "memory_saver": True},
+    "int8": {"weights": "int8", "memory_saver": False},
+}
+
+
+def peak_gib(model: Any) -> float:
+    return round(peak_memory(model.device) / 2**30, 3)
+
+
+def compile_seconds(model: Any) -> float:
+    return sum(variant.compile_seconds for program in model.programs for variant in program.variants.values())
+
+
+def tasks_for(model: Any, job: Any, phase: str, tokens: int) -> Iterator[CompileTask]:
+    """Only the large programs that this one job runs."""
+    stages, capacities = model.stages, model.ladders["capacity"]
+    first, last = capacities.fit(job.input_tokens), capacities.fit(job.input_tokens + tokens + 1)
+    yield from stages.prefiller.compile_tasks(Ladder([first]))
+    for capacity in capacities:
+        if first <= capacity <= last:
+            yield from stages.decoders[phase].tasks(1, capacity)
+    if phase == "semantic":
+        yield stages.acoustic.task(stages.acoustic.rung(tokens), last)
+        yield from stages.codec.compile_tasks()
+
+
+def planning(model: Any, tokens: int) -> dict[str, Any]:
+    """Warm, from request to score, so the prompt's prefill is included."""
+    request = replace(model.workload(0), abc=None, abc_sampling={"min_tokens": tokens, "max_tokens": tokens})
+    job = model.prepare(replace(request, stop_after="plan"))
+    compile_all(tasks_for(model, job, "plan", tokens))
+    model.load()
+    seconds = []
+    for _ in range(4):
+        started = time.perf_counter()
+        (song,) = model.engine.run([model.prepare(job.request)])
+        seconds.append(time.perf_counter() - started)
+    return {"tokens": len(song.abc_ids), "tokens_per_second": len(song.abc_ids) / statistics.median(seconds[1:])}
+
+
+def long_song(model: Any, seconds: float, steps: int) -> dict[str, Any]:
+    """Programs compile before the weights load, so that the compiler's trial buffers do not add to them."""
+    job = model.prepare(replace(model.workload(0, seconds), steps=steps))
+    compile_all(tasks_for(model, job, "semantic", job.size.frames))
+    peaks = {"compile": peak_gib(model)}
+    model.load()
+    peaks["load"] = peak_gib(model)
+    compiling, started = compile_seconds(model), time.perf_counter()
+    model.engine.add(job)
+    while not job.done:
+        stage = job.stage
+        model.engine.step()
+        peaks[job.stage if stage == "waiting" else stage] = peak_gib(model)
+    if job.error:
+        raise job.error
+    return {
+        "codes": len(job.result.codes),
+        "steps": steps,
+        "audio_seconds": job.result.audio.seconds,
+        "seconds": time.perf_counter() - started,
+        "stage_seconds": job.result.timing,
+        "peak_gib": peak_gib(model),
+        "peak_gib_so_far": peaks,
+        "planned_gib": round(model.plan_for_size(job.size).peak / 2**30, 3),
+        "of_which_compiling": compile_seconds(model) - compiling,
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("mode", choices=MODES)
+    parser.add_argument("--model", default="synthetic:yue2")
+    parser.add_argument("--rungs")
+    parser.add_argument("--tokens", type=int, default=1000, help="the score's length, when planning")
+    parser.add_argument("--seconds", type=float, default=360)
+    parser.add_argument("--steps", type=int, default=32)
+    arguments = parser.parse_args()
+    model = open_model(arguments.model, batch_size=1, rungs=arguments.rungs, **MODES[arguments.mode])
+    if arguments.mode == "planning":
+        figures = planning(model, arguments.tokens)
+    else:
+        figures = long_song(model, arguments.seconds, arguments.steps)
+    about = {"model": model.name, "device": device_name(model.device), "weights": model.weights}
+    print(json.dumps({"mode": arguments.mode, **about, "codec_weights": model.codec_weights, **figures}))
+
+
+if __name__ == "__main__":
+    main()

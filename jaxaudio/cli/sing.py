@@ -1,0 +1,159 @@
+"""jaxaudio sing"""
+
+import json
+import os
+import re
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+from jaxaudio.cli.common import Json, LoadOptions, ModelName, Seed, err, print_json, with_load_flags
+from jaxaudio.errors import JaxAudioError, warn
+from jaxaudio.files import read_json, read_text
+from jaxaudio.models.registry import open_model
+from jaxaudio.models.yue2.engine import SongJob
+from jaxaudio.models.yue2.model import TRUNCATED, YuE2
+from jaxaudio.models.yue2.request import SongRequest
+from jaxaudio.models.yue2.takes import Take, new_takes, record, saved_takes
+
+_SAMPLING_HELP = "such as temperature=0.8,top_k=50."
+
+
+def _loading(help: str, *names: str) -> Any:
+    return typer.Option(*names, help=help, rich_help_panel="Loading")
+
+
+def _lyrics(given: str | None, file: Path | None) -> str | None:
+    if given is not None and file is not None:
+        raise JaxAudioError("Give --lyrics or --lyrics-file, not both.")
+    # A mistyped file name must be an error, and not a song.
+    if given and (os.path.isfile(given) or re.fullmatch(r"[^\n]*\.(txt|lrc|md)", given, re.IGNORECASE)):
+        return read_text(given)
+    return read_text(file) if file else given
+
+
+def _sampling(flag: str, text: str | None) -> dict[str, Any]:
+    try:
+        pairs = (setting.split("=") for setting in (text or "").replace(",", " ").split())
+        return {name: json.loads(value) for name, value in pairs}
+    except ValueError as error:
+        raise JaxAudioError(f"{flag} takes settings {_SAMPLING_HELP}") from error
+
+
+def _adapter(text: str) -> tuple[str, float]:
+    scaled = re.fullmatch(r"(.+):(-?\d*\.?\d+)", text)
+    return (scaled[1], float(scaled[2])) if scaled else (text, 1.0)
+
+
+def _overridden(mapping: Any, flags: dict[str, Any], base: Path | None) -> SongRequest:
+    if isinstance(mapping, dict):
+        replaced = {other for name, other in (("style", "tags"), ("abc", "abc_path")) if name in flags}
+        mapping = {key: value for key, value in mapping.items() if key not in replaced}
+        for name, value in flags.items():
+            before = mapping.get(name)
+            mapping[name] = before | value if isinstance(before, dict) and isinstance(value, dict) else value
+    return SongRequest.from_json(mapping, base)
+
+
+def _make(model: YuE2, takes: dict[SongJob, Take]) -> None:
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+    with Progress(*columns, console=err, transient=True, disable=not err.is_terminal) as progress:
+        bars = {job: progress.add_task(job.request.id, total=None) for job in takes}
+        for job, stages in record(model.engine, takes):
+            done, most = job.progress
+            progress.update(bars[job], description=f"{job.request.id}: {job.stage}", completed=done, total=most or None)
+            for stage in stages:
+                err.print(f"{takes[job].folder}: saved the {stage} stage ({job.song.timing.get(stage, 0):.1f} s).")
+
+
+def _summary(job: SongJob, take: Take) -> dict[str, Any]:
+    song = job.song
+    facts = {name: getattr(song, name) for name in ("stages", "abc_truncated", "semantic_truncated", "is_noise")}
+    seconds = song.audio and song.audio.seconds
+    return {"path": str(take.folder), "id": job.request.id, "seed": job.request.seed, "seconds": seconds, **facts}
+
+
+@with_load_flags
+def sing(
+    options: LoadOptions,
+    request: Annotated[Path | None, typer.Argument(help="A request as JSON. Flags override its keys.")] = None,
+    output: Annotated[
+        Path, typer.Option("--output", "-o", help="Each song gets a folder here, named by its id.")
+    ] = ...,  # type: ignore[assignment]
+    model: ModelName = "yue2",
+    style: Annotated[str | None, typer.Option(help="Language, genre, instruments, voice, tempo.")] = None,
+    lyrics: Annotated[str | None, typer.Option(help="The lyrics, or a file that holds them.")] = None,
+    lyrics_file: Annotated[Path | None, typer.Option(help="A UTF-8 file of lyrics.")] = None,
+    abc: Annotated[Path | None, typer.Option("--abc", "--abc-file", help="A file with your own score.")] = None,
+    cot: Annotated[str | None, typer.Option(help="The score to plan: full, melody or off.")] = None,
+    seed: Seed = None,
+    id: Annotated[str | None, typer.Option(help="The song's name; by default, song.")] = None,
+    cfg_scale: Annotated[float | None, typer.Option(help="Guidance, from 0 to 20; 1 turns it off.")] = None,
+    abc_sampling: Annotated[str | None, typer.Option(help=f"For the score, {_SAMPLING_HELP}")] = None,
+    semantic_sampling: Annotated[str | None, typer.Option(help=f"For the codes, {_SAMPLING_HELP}")] = None,
+    steps: Annotated[int | None, typer.Option(help="Steps of the acoustic solver; by default 32.")] = None,
+    force_seconds: Annotated[float | None, typer.Option(help="Turn the stop rule off and fix the length.")] = None,
+    count: Annotated[int, typer.Option(help="Make this many takes as one batch, with consecutive seeds.")] = 1,
+    stop_after: Annotated[str | None, typer.Option(help="plan, semantic or latents.")] = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Continue what the output folder holds.")] = False,
+    vae: Annotated[str | None, _loading("Another VAE: a folder or hub id.")] = None,
+    lora: Annotated[list[str] | None, _loading("An adapter, as FILE or FILE:SCALE; may be repeated.")] = None,
+    attention: Annotated[str | None, _loading("Of the acoustic stage: auto, flash or eager.")] = None,
+    attention_tile_rows: Annotated[int | None, _loading("Query rows at a time in eager attention.")] = None,
+    packed_projections: Annotated[bool | None, _loading("One matrix for Q, K and V, and one for gate and up.")] = None,
+    cache_alignment: Annotated[int | None, _loading("Round cache capacities up to this multiple.")] = None,
+    vae_tile_frames: Annotated[int | None, _loading("Frames that the VAE decodes at a time.")] = None,
+    memory_saver: Annotated[bool | None, _loading("Keep only the running stage's weights on the device.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Turn a style and lyrics into a song."""
+    flags = {
+        "style": style,
+        "lyrics": _lyrics(lyrics, lyrics_file),
+        "abc": abc and read_text(abc),
+        "cot": cot,
+        "seed": seed,
+        "id": id,
+        "cfg_scale": cfg_scale,
+        "abc_sampling": _sampling("--abc-sampling", abc_sampling),
+        "semantic_sampling": _sampling("--semantic-sampling", semantic_sampling),
+        "steps": steps,
+        "force_seconds": force_seconds,
+        "stop_after": stop_after,
+    }
+    flags = {name: value for name, value in flags.items() if value not in (None, {})}
+    if resume and request is None and not {"style", "lyrics"} <= flags.keys():
+        flags.pop("id", None)
+        takes = saved_takes(output, id, lambda saved: _overridden(saved.to_json(), flags, None))
+    else:
+        wanted = _overridden(read_json(request) if request else {}, flags, request.parent if request else None)
+        takes = new_takes(output, wanted, count, resume)
+    controls = {
+        "vae": vae,
+        "lora": dict(map(_adapter, lora)) if lora else None,
+        "attention": attention,
+        "attention_tile_rows": attention_tile_rows,
+        "packed_projections": packed_projections,
+        "cache_alignment": cache_alignment,
+        "vae_tile_frames": vae_tile_frames,
+        "memory_saver": memory_saver,
+    }
+    singer = open_model(model, **options, **controls)
+    if not isinstance(singer, YuE2):
+        raise JaxAudioError(f"{singer.name} makes speech, not songs. Use `jaxaudio speak`.")
+    jobs = {singer.prepare(take.request, earlier=take.earlier): take for take in takes}
+    if any(job.song.stages_left for job in jobs):
+        singer.load()
+        singer.warn_if_noise()
+    _make(singer, jobs)
+    for job, take in jobs.items():
+        if job.song.truncated:
+            warn(f"{take.folder}: {TRUNCATED}")
+        if audio := job.song.audio:
+            err.print(f"The song is {take.folder / 'audio.flac'}: {audio.seconds:.1f} s, seed {job.request.seed}.")
+    if as_json:
+        print_json({"model": singer.name, "songs": [_summary(job, take) for job, take in jobs.items()]})
+    if errors := [job.error for job in jobs if job.error]:
+        raise errors[0]

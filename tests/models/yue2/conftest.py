@@ -1,0 +1,9 @@
+import pytest
+
+from jaxaudio.study.packs import open_pack
+from tests.models.yue2.support import RUNGS, TINY
+
+
+@pytest.fixture(scope="session")
+def yue():
+    return open_pack(TINY, rungs=RUNGS, vae_tile_frames=16)

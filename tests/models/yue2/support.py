@@ -1,0 +1,31 @@
+import json
+import shutil
+from base64 import b64encode
+
+import numpy as np
+from safetensors.numpy import save_file
+
+from jaxaudio.models.yue2.request import SongRequest
+from jaxaudio.weights import synth
+from tests.support import PACKS
+
+TINY = PACKS / "yue2" / "tiny"
+RUNGS = "batch=1,2 capacity=128 prompt=64 frames=32 tile=48"
+
+
+def short_song(**settings):
+    """A request that fits the first rung of every ladder."""
+    defaults = {"cot": "off", "cfg_scale": 1, "force_seconds": 0.4, "steps": 2}
+    return SongRequest("folk", "[Verse]\nrain on the road", **defaults | settings)
+
+
+def published_copy(folder):
+    """The tiny pack as upstream would save it: real weight files, and every rank of the vocabulary."""
+    shutil.copytree(TINY / "checkpoint", folder, copy_function=shutil.copyfile)
+    for name in json.loads((TINY / "pack.json").read_text())["weights"]:
+        save_file({key: np.ascontiguousarray(value) for key, value in synth.tensors(TINY, name)}, folder / name)
+    ranks = folder / "YuE2-3B" / "qwen.tiktoken"
+    lines = ranks.read_bytes().splitlines()
+    lines += [b"%s %d" % (b64encode(b"\xff%d" % rank), rank) for rank in range(len(lines), 151_643)]
+    ranks.write_bytes(b"\n".join(lines))
+    return folder
