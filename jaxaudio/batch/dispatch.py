@@ -1,0 +1,126 @@
+"""Handing rows to workers, here or on other machines, and taking back what they make."""
+
+import itertools
+import logging
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+from typing import NamedTuple, Protocol
+
+from jaxaudio.batch.outputs import CannotWrite, Outcome
+from jaxaudio.batch.rows import Row
+from jaxaudio.errors import JaxAudioError
+from jaxaudio.runtime.engine import Usage
+
+log = logging.getLogger(__name__)
+MAX_LOSSES = 4  # of workers, while they held one row
+_GATHER_SECONDS = 0.02  # rows that end within this are recorded together, which costs far less than one by one
+
+
+class Worker(Protocol):
+    name: str
+    depth: int  # how many rows it can hold; 0 until its model is loaded
+    usages: list[Usage]
+
+    def submit(self, rows: list[Row]) -> None: ...
+
+    def stop(self) -> None: ...
+
+    def join(self) -> None: ...
+
+
+class Report(NamedTuple):
+    """A worker's first report announces it. One with a `failure` is its last."""
+
+    worker: Worker
+    outcomes: Sequence[Outcome] = ()
+    failure: BaseException | None = None
+
+
+def describe(error: BaseException) -> str:
+    return str(error) if isinstance(error, JaxAudioError) else f"{type(error).__name__}: {error!s:.500}"
+
+
+def gather(reports: "SimpleQueue[Report]", patience: float) -> list[Report]:
+    """All the reports there are, having waited at most `patience` seconds for the first."""
+    gathered = []
+    with suppress(Empty):
+        gathered.append(reports.get(timeout=patience))
+        time.sleep(_GATHER_SECONDS)
+        gathered += [reports.get() for _ in range(reports.qsize())]
+    return gathered
+
+
+class Dispatcher:
+    """Each row is with one worker at a time, and only that worker's outcome counts, so none is delivered twice."""
+
+    def __init__(self, rows: Iterator[Row], count: int) -> None:
+        self.reports: SimpleQueue[Report] = SimpleQueue()
+        self.made: Counter[str] = Counter()  # by worker
+        self._rows, self._unfinished = rows, count
+        self._returned: deque[Row] = deque()
+        self._losses: Counter[int] = Counter()  # by line
+        self._workers: dict[Worker, None] = {}
+        self._held: dict[Worker, dict[int, Row]] = {}  # by living worker and line
+
+    def run(self, deliver: Callable[[list[tuple[Row, Outcome]]], None]) -> None:
+        """Calls `deliver` at least once a second, with the rows that have ended since."""
+        while self._unfinished:
+            ended: list[tuple[Row, Outcome]] = []
+            failure = None
+            for report in gather(self.reports, 1.0):
+                ended += self._receive(report)
+                failure = failure if isinstance(failure, CannotWrite) else report.failure or failure
+            self._unfinished -= len(ended)
+            self._top_up()
+            deliver(ended)
+            if failure and self._unfinished and (isinstance(failure, CannotWrite) or not self._held):
+                raise failure
+
+    def close(self) -> None:
+        while not self.reports.empty():
+            self._workers[self.reports.get().worker] = None
+        for worker in self._workers:
+            worker.stop()
+        for worker in self._workers:
+            worker.join()
+
+    def padding_shares(self) -> dict[str, float]:
+        everyone = Usage()
+        for usage in (usage for worker in self._workers for usage in worker.usages):
+            for stage, total in usage.total.items():
+                everyone.count(stage, usage.useful[stage], total)
+        return everyone.padding_shares()
+
+    def _receive(self, report: Report) -> list[tuple[Row, Outcome]]:
+        worker = report.worker
+        if worker not in self._workers:
+            self._workers[worker], self._held[worker] = None, {}
+        if worker not in self._held:
+            return []
+        ended = [(self._held[worker].pop(outcome.line), outcome) for outcome in report.outcomes]
+        self.made[worker.name] += sum(not outcome.error for outcome in report.outcomes)
+        return ended + self._lose(worker, report.failure) if report.failure else ended
+
+    def _lose(self, worker: Worker, failure: BaseException) -> list[tuple[Row, Outcome]]:
+        """Its rows go to the others, except any that seems to be what kills workers."""
+        worker.stop()
+        rows = self._held.pop(worker).values()
+        if self._held and not isinstance(failure, CannotWrite):
+            log.warning("%s has stopped; others take its %d rows. %s", worker.name, len(rows), describe(failure))
+        self._losses.update(row.line for row in rows)
+        self._returned += (row for row in rows if self._losses[row.line] < MAX_LOSSES)
+        error = f"{MAX_LOSSES} workers stopped while they held this row. {describe(failure)}"
+        return [(row, Outcome(row.line, error)) for row in rows if self._losses[row.line] >= MAX_LOSSES]
+
+    def _top_up(self) -> None:
+        """Near the end each worker holds only its share, so that they finish together."""
+        for worker, held in self._held.items():
+            room = min(worker.depth, -(-self._unfinished // len(self._held))) - len(held)
+            rows = [self._returned.popleft() for _ in range(min(room, len(self._returned)))]
+            rows += itertools.islice(self._rows, max(0, room - len(rows)))
+            if rows:
+                held.update((row.line, row) for row in rows)
+                worker.submit(rows)

@@ -1,0 +1,174 @@
+"""A batch job from start to end: read the manifest, see what is missing, have it made, and record it."""
+
+import os
+import re
+import sqlite3
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Any
+
+from jaxaudio.batch import cluster, local
+from jaxaudio.batch.dispatch import Dispatcher
+from jaxaudio.batch.fingerprints import model_fingerprint
+from jaxaudio.batch.folder import OutputFolder, failure_record
+from jaxaudio.batch.ledger import Ledger
+from jaxaudio.batch.manifest import Entry, read_manifest
+from jaxaudio.batch.outputs import Outcome
+from jaxaudio.batch.rows import Row, RowMaker, id_of
+from jaxaudio.batch.summary import Summary
+from jaxaudio.errors import JaxAudioError, check_choice, check_number
+from jaxaudio.files import PathLike
+from jaxaudio.models.base import Model
+from jaxaudio.models.registry import DEFAULT_MODEL, open_model
+from jaxaudio.models.speech import SpeechModel
+from jaxaudio.models.speech_request import MAX_SEED
+
+FORMATS = ("wav", "flac", "mp3", "opus")
+
+
+def run_batch(
+    manifest: PathLike,
+    output: PathLike | None = None,
+    model: Model | PathLike = DEFAULT_MODEL,
+    *,
+    format: str | None = None,
+    seed: int = 0,
+    settings: Mapping[str, Any] | None = None,
+    shard: str | tuple[int, int] | None = None,
+    ray: str | None = None,
+    dry_run: bool = False,
+    on_progress: Callable[[Summary], None] | None = None,
+    **options: Any,
+) -> Summary:
+    """Make every row of `manifest` that the folder `output` lacks. A bad row is recorded, and the others go on.
+
+    `model` is what `load` takes, with its `options`, or what it returned. `settings` are request fields for the rows
+    that leave them out. `shard` is "I/N", counted from 0, and `ray` the address of a cluster.
+    """
+    check_choice("format", format, FORMATS)
+    check_number("seed", seed, 0, MAX_SEED, whole=True)
+    if output is None and not dry_run:
+        raise JaxAudioError("Give the folder for the audio, as in: jaxaudio batch rows.csv -o out")
+    job = _Job(Path(manifest), _parse_shard(shard), on_progress)
+    opened = _without_weights(model, options, on_cluster=ray is not None)
+    format = format or ("wav" if isinstance(opened, SpeechModel) else "flac")
+    salt = "" if dry_run else model_fingerprint(opened)
+    maker = RowMaker(opened, job.manifest.absolute().parent, format, seed or 0, settings or {}, salt)
+    entries = read_manifest(job.manifest, maker.columns)
+    job.summary.is_noise = opened.is_noise
+    try:
+        with closing(job.ledger), ExitStack() as stack:
+            if output is None or dry_run:
+                job.read(entries, maker, opened, None)
+                return job.progress()
+            folder = OutputFolder(Path(output).absolute(), job.shard, job.ledger, opened.is_noise)
+            job.summary.results = str(folder.results)
+            stack.enter_context(folder.opened())
+            job.read(entries, maker, opened, folder)
+            if count := job.ledger.pending_count:
+                opened.warn_if_noise()
+                connection = None if ray is None else stack.enter_context(cluster.connected(ray))
+                dispatcher = stack.enter_context(closing(Dispatcher(job.ledger.pending(), count)))
+                if connection is None:
+                    local.start_workers(model, options, count, folder.staging, format, dispatcher.reports)
+                else:
+                    assert not isinstance(model, Model)
+                    assignment = cluster.Assignment(model, options, count, folder.staging, format, os.getcwd())
+                    need = opened.plan_for(opened.ladders["batch"].top).peak
+                    stack.enter_context(cluster.staffed(connection, assignment, need, dispatcher.reports))
+                job.make(dispatcher, folder)
+    except sqlite3.OperationalError as error:
+        raise JaxAudioError(f"Cannot keep the job's temporary file: {error}. Free space, or set TMPDIR.") from error
+    return job.progress()
+
+
+def _parse_shard(shard: str | tuple[int, int] | None) -> tuple[int, int] | None:
+    if shard is None:
+        return None
+    written = "/".join(map(str, shard)) if isinstance(shard, tuple | list) else str(shard)
+    match = re.fullmatch(r"(\d{1,9})/(\d{1,9})", written.strip())
+    if not match or int(match[1]) >= int(match[2]):
+        raise JaxAudioError(f"A shard is I/N with I from 0 to N - 1, such as 0/8, not {written!r:.60}.")
+    return int(match[1]), int(match[2])
+
+
+def _without_weights(model: Model | PathLike, options: dict[str, Any], on_cluster: bool) -> Model:
+    """What checks the rows."""
+    if not isinstance(model, Model):
+        device = "cpu" if on_cluster else local.local_devices(options.get("device"))[0]
+        return open_model(model, **options | {"device": device})
+    if on_cluster or options:
+        raise JaxAudioError("A loaded model has its device and options already. Pass the model's name instead.")
+    return model
+
+
+class _Job:
+    def __init__(
+        self, manifest: Path, shard: tuple[int, int] | None, on_progress: Callable[[Summary], None] | None
+    ) -> None:
+        self.manifest, self.shard, self._on_progress = manifest, shard, on_progress
+        self.summary, self.ledger = Summary(), Ledger()
+        self._started = time.perf_counter()
+
+    def progress(self) -> Summary:
+        self.summary.wall_seconds = time.perf_counter() - self._started
+        return self.summary
+
+    def read(self, entries: Iterator[Entry], maker: RowMaker, model: Model, folder: OutputFolder | None) -> None:
+        """Sort this shard's rows into bad, made and pending. Without a folder, only check them."""
+        index, count = self.shard or (0, 1)
+        position = -1
+        for position, entry in enumerate(entries):
+            id = id_of(entry)
+            first = entry.line if entry.problem else self.ledger.claim(id, entry.line)
+            if position % count != index:
+                continue
+            self.summary.rows += 1
+            row = None
+            try:
+                row = maker.row(entry)
+                if first != entry.line:
+                    raise JaxAudioError(
+                        f"The id {id} is a duplicate of the one on line {first}. Give each row its own."
+                    )
+                if folder and folder.is_made(row):
+                    self.summary.skipped += 1
+                    continue
+                if not self.ledger.pending_count:  # workers check the rest; bad rows alone should load no weights
+                    model.check(row.request)
+                if folder:
+                    self.ledger.add_pending(row)
+            except JaxAudioError as error:
+                record = self._failure(id, entry.line, str(error), row)
+                if folder:
+                    folder.append([record])
+        if position < 0:
+            raise JaxAudioError(f"{self.manifest} has no rows.")
+
+    def _failure(self, id: str, line: int, error: str, row: Row | None) -> str:
+        message = f"Line {line}: {error}"
+        self.summary.count_failure(message)
+        return failure_record(id, line, message, row.request.seed if row else None)
+
+    def make(self, dispatcher: Dispatcher, folder: OutputFolder) -> None:
+        summary = self.summary
+
+        def record(ended: list[tuple[Row, Outcome]]) -> None:
+            staged = [(row, outcome) for row, outcome in ended if not outcome.error]
+            failures = [(row, outcome.error) for row, outcome in ended if outcome.error]
+            for (row, outcome), error in zip(staged, folder.commit(staged), strict=True):
+                if error:
+                    failures.append((row, error))
+                else:
+                    summary.made += 1
+                    summary.truncated += outcome.truncated
+                    summary.audio_seconds += outcome.seconds
+            folder.append(self._failure(row.id, row.line, error, row) for row, error in failures)
+            summary.workers = dict(dispatcher.made)
+            if self._on_progress:
+                self._on_progress(self.progress())
+
+        dispatcher.run(record)
+        summary.padding = dispatcher.padding_shares()

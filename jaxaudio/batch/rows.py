@@ -1,0 +1,166 @@
+"""From a manifest's entries to checked requests, each with its id, its seed and its place in the output folder."""
+
+import functools
+import hashlib
+import json
+import os
+import re
+import typing
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from jaxaudio.batch.fingerprints import digest_of, digest_of_file, settings_made
+from jaxaudio.batch.manifest import Entry, column_name
+from jaxaudio.errors import JaxAudioError
+from jaxaudio.models.base import Model
+from jaxaudio.models.speech import SpeechModel
+
+_MAX_NAME_BYTES, _MAX_ID_BYTES = 240, 1000
+FILE_FIELDS = ("voice", "source")
+_SONG_COLUMNS = ("tags", "abc_path", "prompt", "lang", "eval_index", "clip_id")  # upstream's, besides the fields
+_TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_WHOLE_NUMBER = re.compile(r"([+-]?\d{1,30})(?:[.,]00?)?")
+_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
+_CHARACTERS_SPOKEN, _CHARACTERS_SUNG = 15, 6  # in a second; only the order of rows depends on them
+
+
+@dataclass(slots=True)
+class Row:
+    line: int
+    id: str
+    path: str  # within the output folder
+    request: Any
+    fingerprint: str
+    voice: str  # rows with the same one share an encoded voice
+    expected_seconds: float
+    revision: int = 1  # how many times its path will have been written
+    replaces: bool = False  # something is at its path now
+
+
+def default_seed(job_seed: int, id: str) -> int:
+    return int.from_bytes(hashlib.sha256(f"{job_seed}:{id}".encode()).digest()[:4], "big")
+
+
+def id_of(entry: Entry) -> str:
+    written = entry.values.get("id")
+    return str(entry.line) if written in (None, "") else str(written).strip()
+
+
+def _check_id(entry: Entry, id: str) -> None:
+    if type(entry.values.get("id")) not in (str, int, type(None)):
+        raise JaxAudioError(f"id must be text or a whole number, not {id:.60}.")
+    parts = id.split("/")
+    if "\\" in id or not id.isprintable() or not all(part and part[0] != "." for part in parts):
+        raise JaxAudioError(
+            f"The id {id!r:.100} cannot name a file inside the output folder. "
+            "No part of it may be empty, start with a dot, or hold a backslash or a control character."
+        )
+    if len(id.encode()) > _MAX_ID_BYTES or any(len(part.encode()) > _MAX_NAME_BYTES for part in parts):
+        raise JaxAudioError(f"The id is too long for a file name. The limit is {_MAX_NAME_BYTES} bytes.")
+
+
+def _from_cell(name: str, kind: Any, cell: str) -> Any:
+    """A cell's text as its field's type. What cannot be read stays text, for the request to refuse."""
+    try:
+        if kind is bool:
+            return _TRUTH.get(cell.lower(), cell)
+        if kind is int:
+            return int(whole[1]) if (whole := _WHOLE_NUMBER.fullmatch(cell)) else cell
+        if kind is float:
+            if _THOUSANDS.fullmatch(cell):
+                raise JaxAudioError(f"{name} is {cell}, which can be read in two ways. Use a decimal point.")
+            return float(cell.replace(",", "."))
+        return json.loads(cell) if kind is Mapping else cell
+    except (ValueError, RecursionError):
+        return cell
+
+
+def _plain_type(hint: Any) -> Any:
+    """`int` for `int | None`, and `Mapping` for any mapping."""
+    return Mapping if typing.get_origin(hint) is Mapping else next(iter(typing.get_args(hint)), hint)
+
+
+class RowMaker:
+    """`settings` apply to the rows that leave them out. `salt` is what all the rows' fingerprints share."""
+
+    def __init__(
+        self, model: Model, base: Path, format: str | None, seed: int, settings: Mapping[str, Any], salt: str
+    ) -> None:
+        self._model, self._base, self._format, self._seed, self._salt = model, base, format, seed, salt
+        self._speaker = model if isinstance(model, SpeechModel) else None
+        self._voice_names = self._speaker.voice_names() if self._speaker else []
+        hints = typing.get_type_hints(model.request_type)
+        self._types = {field.name: _plain_type(hints[field.name]) for field in fields(model.request_type)}
+        self.columns = dict.fromkeys(["id", *self._types, *(() if self._speaker else _SONG_COLUMNS)])
+        self._file_digest = functools.lru_cache(4096)(digest_of_file)
+        self._settings = self._read({column_name(name): value for name, value in settings.items()}, True, Path.cwd())
+        if self._settings.keys() & {"id", "seed"}:
+            raise JaxAudioError("Rows cannot share an id or a seed. Give the job's seed as --seed.")
+        trial = self._request({"text": "Hi."} if self._speaker else {"style": "", "lyrics": ""})
+        if self._speaker:
+            SpeechModel.check(self._speaker, trial)  # one message for a bad setting, and not one for every row
+
+    def row(self, entry: Entry) -> Row:
+        if entry.problem:
+            raise JaxAudioError(entry.problem)
+        id = id_of(entry)
+        _check_id(entry, id)
+        values = self._read(entry.values, entry.are_cells, self._base)
+        if "seed" not in values:
+            values["seed"] = default_seed(self._seed, id)
+        if not self._speaker:
+            request = self._request({**values, "id": id})
+            seconds = request.force_seconds or len(request.lyrics) / _CHARACTERS_SUNG
+            return Row(entry.line, id, id, request, self._fingerprint(request), "", seconds)
+        values.pop("id", None)
+        if entry.is_seed_tts and "voice_text" not in self._speaker.settings:
+            values.pop("voice_text", None)
+        request = self._request(values)
+        seconds = request.force_seconds or len(request.text) / _CHARACTERS_SPOKEN
+        path = f"{id}.{self._format}"
+        return Row(entry.line, id, path, request, self._fingerprint(request), request.voice or "", seconds)
+
+    def _read(self, written: Mapping[str, Any], are_cells: bool, base: Path) -> dict[str, Any]:
+        values = {}
+        for name, value in written.items():
+            if value is None or name.startswith("_") or (value == "" and name not in ("style", "lyrics")):
+                continue
+            if name not in self.columns:
+                known = ", ".join(self.columns)
+                raise JaxAudioError(f"There is no field {name!r:.60}. There are {known}; _names are ignored.")
+            if name in FILE_FIELDS or name == "abc_path":
+                value = self._located(name, value, base)
+            elif are_cells and isinstance(value, str):
+                value = _from_cell(name, self._types.get(name), value)
+            values[name] = value
+        return values
+
+    def _located(self, name: str, value: Any, base: Path) -> str:
+        if not isinstance(value, str | os.PathLike):
+            raise JaxAudioError(f"{name} must be a name or a path, not {value!r:.60}.")
+        if name == "voice" and value in self._voice_names:
+            return str(value)
+        return os.path.join(base, os.fspath(value).replace("\\", "/"))
+
+    def _request(self, values: dict[str, Any]) -> Any:
+        kind: Any = self._model.request_type
+        settings = self._settings
+        if not self._speaker:
+            overridden = {"style", "tags"} if values.keys() & {"style", "tags"} else set()
+            overridden |= {"abc", "abc_path"} if values.keys() & {"abc", "abc_path"} else set()
+            shared = {name: value for name, value in settings.items() if name not in overridden}
+            return kind.from_json(shared | values, self._base)
+        if "voice" in values:  # a transcript belongs to its recording
+            settings = {name: value for name, value in settings.items() if name != "voice_text"}
+        if not isinstance(values.get("text", ""), str):
+            raise JaxAudioError(f"text must be a string, not {values['text']!r:.60}.")
+        return kind(**settings | values)
+
+    def _fingerprint(self, request: Any) -> str:
+        made = settings_made(request)
+        for name in FILE_FIELDS:
+            if name in made and made[name] not in self._voice_names and os.path.isfile(made[name]):
+                made[name] = self._file_digest(made[name])
+        return digest_of([self._salt, self._format, made])

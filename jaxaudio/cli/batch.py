@@ -1,0 +1,116 @@
+"""jaxaudio batch"""
+
+import time
+from collections import deque
+from dataclasses import asdict
+from datetime import timedelta
+from pathlib import Path
+from typing import Annotated
+
+import jax
+import typer
+from rich.progress import BarColumn, Progress, TextColumn
+
+from jaxaudio.batch import Summary, run_batch
+from jaxaudio.batch.job import FORMATS
+from jaxaudio.cli.common import Json, LoadOptions, ModelName, err, print_json, with_load_flags
+from jaxaudio.errors import JaxAudioError
+from jaxaudio.models.registry import DEFAULT_MODEL
+
+_LOG_SECONDS = 30  # between lines, where standard error is a file and can show no bar
+_RATE_SECONDS = 300  # rates look back this far at most, so that loading and compiling soon stop counting
+
+
+class _Meter:
+    def __init__(self, progress: Progress) -> None:
+        self._progress = progress
+        self._bar = progress.add_task("Reading the manifest", total=None)
+        self._marks: deque[tuple[float, int, float]] = deque(maxlen=_RATE_SECONDS)  # time, rows, seconds of audio
+        self._logged = time.monotonic()
+
+    def update(self, summary: Summary) -> None:
+        now, done = time.monotonic(), summary.made + summary.skipped + summary.failed
+        if not self._marks or now - self._marks[-1][0] >= 1:
+            self._marks.append((now, done, summary.audio_seconds))
+        then, done_then, audio_then = self._marks[0]
+        text = f"{done:,} of {summary.rows:,} rows" + f", {summary.failed:,} failed" * bool(summary.failed)
+        if done > done_then:
+            rate, speed = (done - done_then) / (now - then), (summary.audio_seconds - audio_then) / (now - then)
+            left = timedelta(seconds=round((summary.rows - done) / rate))
+            text += f", {rate:,.2f} rows/s, {speed:,.1f}× real time, {left} left"
+        self._progress.update(self._bar, description=text, completed=done, total=summary.rows)
+        if self._progress.disable and now - self._logged >= _LOG_SECONDS:
+            self._logged = now
+            err.print(text)
+
+
+def _settings(voice: str | None, assignments: list[str]) -> dict[str, str]:
+    settings = {} if voice is None else {"voice": voice}
+    for assignment in assignments:
+        name, equals, value = assignment.partition("=")
+        if not equals:
+            raise JaxAudioError(f"--set takes NAME=VALUE, such as speed=1.2, not {assignment!r}.")
+        settings[name] = value
+    return settings
+
+
+def _report(summary: Summary, dry_run: bool) -> None:
+    for error in summary.errors:
+        err.print(error, style="red")
+    if unshown := summary.failed - len(summary.errors):
+        err.print(f"... and {unshown:,} more.", style="red")
+    if dry_run:
+        err.print(f"Checked {summary.rows:,} rows: {summary.rows - summary.failed:,} good, {summary.failed:,} bad.")
+        return
+    counts = f"{summary.made:,} made, {summary.skipped:,} already done, {summary.failed:,} failed"
+    err.print(f"{summary.rows:,} rows: {counts}. Results: {summary.results}")
+    if summary.made:
+        audio, wall = summary.audio_seconds, summary.wall_seconds
+        err.print(f"{audio:,.1f} s of audio in {wall:,.1f} s, start-up included: {audio / wall:,.1f}× real time.")
+        shares = ", ".join(f"{stage} {share:.0%}" for stage, share in summary.padding.items())
+        err.print(f"Compute spent on padding: {shares}.")
+    if summary.truncated:
+        err.print(f"{summary.truncated:,} rows reached a length limit; their records say `truncated`.", style="yellow")
+
+
+@with_load_flags
+def batch(
+    options: LoadOptions,
+    manifest: Annotated[Path, typer.Argument(help="JSON Lines, CSV, TSV, a Seed-TTS list, or a text on each line.")],
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="The folder for audio and results.")] = None,
+    model: ModelName = DEFAULT_MODEL,
+    format: Annotated[str | None, typer.Option(help=f"{', '.join(FORMATS)}; wav for speech by default.")] = None,
+    seed: Annotated[int, typer.Option(help="With a row's id, gives the seed of each row that has none.")] = 0,
+    voice: Annotated[str | None, typer.Option(help="The voice of each row that has none.")] = None,
+    assignments: Annotated[
+        list[str] | None, typer.Option("--set", metavar="NAME=VALUE", help="A field for each row that lacks it.")
+    ] = None,
+    shard: Annotated[str | None, typer.Option(metavar="I/N", help="Do every Nth row; I counts from 0.")] = None,
+    ray: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run on a Ray cluster: HOST:PORT or auto.")] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Check every row, and load no weights.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Make every row of a manifest, on all devices. Run it again to finish what is missing."""
+    if ray is not None:
+        jax.config.update("jax_platforms", "cpu")  # this machine's accelerators are for its actors
+    with Progress(
+        BarColumn(), TextColumn("{task.description}"), console=err, transient=True, disable=not err.is_terminal
+    ) as progress:
+        summary = run_batch(
+            manifest,
+            output,
+            model,
+            format=format,
+            seed=seed,
+            settings=_settings(voice, assignments or []),
+            shard=shard,
+            ray=ray,
+            dry_run=dry_run,
+            on_progress=_Meter(progress).update,
+            **options,
+        )
+    _report(summary, dry_run)
+    if as_json:
+        print_json(asdict(summary))
+    if summary.failed:
+        raise typer.Exit(1)
