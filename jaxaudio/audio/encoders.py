@@ -99,7 +99,8 @@ class StreamEncoder:
     def __init__(self, format: str, rate: int, channels: int = 1) -> None:
         check_choice("The audio format", format, FORMATS)
         self._pipe = _Pipe()
-        self._compressor = _Compressor(self._pipe, format, rate, channels) if format in _CODECS else None
+        self.compresses = format in _CODECS
+        self._compressor = _Compressor(self._pipe, format, rate, channels) if self.compresses else None
         if format == "wav":
             self._pipe.write(_wav_header(rate, channels, None))
 

@@ -1,0 +1,52 @@
+"""jaxaudio serve"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from jaxaudio.cli.common import LoadOptions, with_load_flags
+from jaxaudio.errors import JaxAudioError
+from jaxaudio.models.registry import DEFAULT_MODEL
+from jaxaudio.server.guard import Guard, open_served
+from jaxaudio.server.settings import Settings, default_data_folder
+
+
+@with_load_flags
+def serve(
+    options: LoadOptions,
+    models: Annotated[
+        list[str] | None,
+        typer.Option("--model", "-m", help="Repeat it to serve several.", show_default=DEFAULT_MODEL),
+    ] = None,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = Settings.host,
+    port: Annotated[int, typer.Option(help="0 picks a free port.")] = Settings.port,
+    api_key: Annotated[str | None, typer.Option(envvar="JAXAUDIO_API_KEY", help="Require this bearer token.")] = None,
+    queue: Annotated[int, typer.Option(help="Requests that may wait for a model, beyond its batch.")] = Settings.queue,
+    max_characters: Annotated[int, typer.Option(help="The longest text.")] = Settings.max_characters,
+    max_upload_mib: Annotated[int, typer.Option(help="The largest upload.")] = Settings.max_upload_mib,
+    data: Annotated[
+        Path | None,
+        typer.Option(help="Where voices and songs are kept.", show_default="~/.local/share/jaxaudio/server"),
+    ] = None,
+) -> None:
+    """Serve models over HTTP: OpenAI's speech protocol, songs as jobs, and a page to try them."""
+    settings = Settings(
+        host=host,
+        port=port,
+        api_key=api_key,
+        queue=queue,
+        max_characters=max_characters,
+        max_upload_mib=max_upload_mib,
+        data=data or default_data_folder(),
+    )
+    try:
+        import python_multipart  # noqa: F401  (FastAPI would miss it only at the first upload)
+
+        from jaxaudio.server.process import Server
+    except ModuleNotFoundError as error:
+        raise JaxAudioError(
+            f"The server needs {error.name}. Install jaxaudio with its `serve` extra: pip install 'jaxaudio[serve]'"
+        ) from error
+    guard = Guard(*open_served(models or [DEFAULT_MODEL], options), settings.queue)
+    Server(guard, settings).run_until_stopped()

@@ -1,0 +1,1 @@
+"""The HTTP server: its routes, the load guard and the page."""

@@ -1,0 +1,95 @@
+"""The table of routes."""
+
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import FileResponse
+from fastapi.staticfiles import StaticFiles
+from starlette.exceptions import HTTPException
+
+from jaxaudio.server.exchange import json_reply
+from jaxaudio.server.gate import Gate
+from jaxaudio.server.guard import Guard, Served
+from jaxaudio.server.metrics import Metrics
+from jaxaudio.server.refusal import Refusal
+from jaxaudio.server.settings import Settings
+from jaxaudio.server.songs import Songs
+from jaxaudio.server.speech import Speech
+from jaxaudio.server.voices import Voices
+
+_PAGE = Path(__file__).parent / "page"
+
+
+class _Overview:
+    def __init__(self, guard: Guard) -> None:
+        self._guard, self._started = guard, int(time.time())
+
+    async def page(self) -> Response:
+        return FileResponse(_PAGE / "index.html")
+
+    async def health(self) -> Response:
+        return json_reply({"status": self._guard.state}, 200 if self._guard.state == "healthy" else 503)
+
+    async def models(self) -> Response:
+        return json_reply({"object": "list", "data": list(map(self._describe, self._guard.models.values()))})
+
+    async def model(self, name: str) -> Response:
+        return json_reply(self._describe(self._guard.models.get(name) or self._guard.find(name, "speech")))
+
+    def _describe(self, served: Served) -> dict[str, Any]:
+        settings = served.model.settings if served.kind == "speech" else ()
+        return {
+            "id": served.name,
+            "object": "model",
+            "created": self._started,
+            "owned_by": "jaxaudio",
+            "kind": served.kind,
+            "loaded": bool(served.worker),
+            "memory_bytes": served.needs,
+            "sample_rate": served.model.sample_rate,
+            "takes_instructions": "instruct" in settings,
+            "takes_transcript": "voice_text" in settings,
+            "is_noise": served.model.is_noise,
+        }
+
+
+async def _in_our_shape(request: Request, error: Any) -> Response:
+    """For the framework's own refusals: an unknown route, a wrong method, a broken form."""
+    message = f"{request.method} {request.scope['path']!r:.100}: {error.detail}"
+    code = "unknown_url" if error.status_code == 404 else "invalid_request"
+    return json_reply(Refusal(message, error.status_code, code).body, error.status_code, error.headers)
+
+
+def create_app(guard: Guard, settings: Settings) -> FastAPI:
+    metrics, overview, voices = Metrics(guard), _Overview(guard), Voices(guard, settings)
+    speech, songs = Speech(guard, voices, metrics, settings), Songs(guard, metrics, settings)
+    routes: dict[str, Callable[..., Any]] = {
+        "POST /v1/audio/speech": speech.openai,
+        "POST /tts": speech.pocket,
+        "GET /v1/audio/voices": voices.listing,
+        "POST /v1/audio/voices": voices.upload,
+        "DELETE /v1/audio/voices/{voice_id}": voices.delete,
+        "POST /v1/songs": songs.submit,
+        "GET /v1/songs": songs.listing,
+        "GET /v1/songs/{song_id}": songs.status,
+        "POST /v1/songs/{song_id}/cancel": songs.cancel,
+        "DELETE /v1/songs/{song_id}": songs.delete,
+        "GET /v1/songs/{song_id}/score": songs.score,
+        "GET /v1/songs/{song_id}/audio": songs.audio,
+        "GET /v1/models": overview.models,
+        "GET /v1/models/{name:path}": overview.model,
+        "GET /health": overview.health,
+        "GET /metrics": metrics.report,
+        "GET /": overview.page,
+    }
+    app = FastAPI(openapi_url=None)  # the generated documentation loads its scripts from another site
+    for route, handler in routes.items():
+        method, path = route.split()
+        app.add_api_route(path, handler, methods=[method])
+    app.mount("/page", StaticFiles(directory=_PAGE))
+    app.add_exception_handler(HTTPException, _in_our_shape)
+    app.add_middleware(Gate, settings=settings, metrics=metrics)
+    return app

@@ -1,0 +1,73 @@
+"""The server's life: listen, warm up, serve, and finish what is running before it stops."""
+
+import asyncio
+import logging
+import signal
+import socket
+from types import FrameType
+
+import uvicorn
+
+from jaxaudio.errors import JaxAudioError, warn
+from jaxaudio.server.app import create_app
+from jaxaudio.server.guard import Guard
+from jaxaudio.server.settings import Settings, is_loopback
+
+log = logging.getLogger(__name__)
+_LAST_DOWNLOADS_SECONDS = 30
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except (OSError, TypeError) as error:
+        raise JaxAudioError(
+            f"Cannot listen on {host}, port {port}: {error}. Choose another --host or --port."
+        ) from error
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # inherited: a stream's small pieces leave at once
+    return listener
+
+
+class Server(uvicorn.Server):
+    """It listens from the start, so that /health can answer while the models warm up and while work drains."""
+
+    def __init__(self, guard: Guard, settings: Settings) -> None:
+        app = create_app(guard, settings)
+        patience = _LAST_DOWNLOADS_SECONDS
+        super().__init__(
+            uvicorn.Config(app, lifespan="off", ws="none", log_level="warning", timeout_graceful_shutdown=patience)
+        )
+        self.guard = guard
+        self._listener = _listen(settings.host, settings.port)
+        host = f"[{settings.host}]" if ":" in settings.host else settings.host
+        self.url = f"http://{host}:{self._listener.getsockname()[1]}"
+        self._stop_asked = False
+        if not is_loopback(settings.host) and not settings.api_key:
+            warn(f"Anyone who can reach {self.url} can use this server. Set --api-key to prevent that.")
+
+    def stop(self) -> None:
+        """Safe on any thread."""
+        self._stop_asked = True
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        if self._stop_asked or self.guard.state == "starting":  # a download or a compilation cannot be interrupted
+            signal.signal(sig, signal.SIG_DFL)
+            signal.raise_signal(sig)
+        self.stop()
+
+    def run_until_stopped(self) -> None:
+        asyncio.run(self._live())
+
+    async def _live(self) -> None:
+        serving = asyncio.create_task(self.serve([self._listener]))
+        log.info("Listening on %s", self.url)
+        try:
+            await self.guard.start()
+            log.info("Ready on %s", self.url)
+            while not self._stop_asked and not serving.done():
+                await asyncio.sleep(0.05)
+            log.info("Finishing what is running. Interrupt again to quit at once.")
+        finally:
+            await self.guard.stop()
+            self.should_exit = True
+            await serving

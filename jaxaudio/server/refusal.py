@@ -1,0 +1,38 @@
+"""Errors as OpenAI's clients expect them."""
+
+import logging
+from typing import Any
+
+from jaxaudio.errors import JaxAudioError
+
+log = logging.getLogger(__name__)
+_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
+
+
+class Refusal(JaxAudioError):
+    """Clients try again after 408, 409, 429 and 5xx, so a request that can never succeed gets none of those."""
+
+    def __init__(self, message: str, status: int = 400, code: str = "invalid_value", param: str | None = None) -> None:
+        super().__init__(message)
+        self.status, self.code, self.param = status, code, param
+
+    @property
+    def body(self) -> dict[str, Any]:
+        kind = _TYPES.get(self.status, "invalid_request_error")
+        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+
+    @property
+    def headers(self) -> dict[str, str]:
+        if self.status == 401:
+            return {"WWW-Authenticate": "Bearer"}
+        return {"Retry-After": "1" if self.status == 429 else "5"} if self.status in (429, 503) else {}
+
+
+def as_refusal(error: BaseException) -> Refusal:
+    """What the client is told. The details of a fault of ours go to the log."""
+    if isinstance(error, Refusal):
+        return error
+    if isinstance(error, JaxAudioError):
+        return Refusal(str(error))
+    log.error("A request failed.", exc_info=error)
+    return Refusal("The server failed. Its log has the details.", 500, "internal_error")

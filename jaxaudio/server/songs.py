@@ -1,0 +1,165 @@
+"""Songs take minutes, so they are jobs: submitted, watched, and fetched when they are done."""
+
+import asyncio
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from fastapi import Request, Response
+from fastapi.responses import FileResponse
+
+from jaxaudio.audio.encoders import FORMATS, encode
+from jaxaudio.errors import check_choice
+from jaxaudio.files import write_bytes
+from jaxaudio.models.yue2.engine import SongJob
+from jaxaudio.models.yue2.request import SongRequest
+from jaxaudio.models.yue2.song import SongResult
+from jaxaudio.server.exchange import MEDIA_TYPES, blaming, json_reply, long_work, read_object, text_field, warnings_into
+from jaxaudio.server.guard import Guard, Served, result_of
+from jaxaudio.server.metrics import Metrics
+from jaxaudio.server.refusal import Refusal, as_refusal
+from jaxaudio.server.settings import SONGS_KEPT, Settings
+from jaxaudio.server.shelf import Record, Shelf
+
+_AUDIO, _SCORE = "audio.flac", "score.abc"
+
+
+@dataclass
+class _Unfinished:
+    record: Record
+    job: SongJob | None = None  # none until its model is loaded
+    making: asyncio.Task[SongResult] = field(init=False)
+    keeping: asyncio.Task[None] = field(init=False)
+
+    @property
+    def score(self) -> str | None:
+        return self.job.song.abc if self.job else None
+
+    def state(self) -> Record:
+        stage, (done, total) = (self.job.stage, self.job.progress) if self.job else ("loading", (0, 0))
+        status = "queued" if stage in ("loading", "waiting") else "running"
+        progress = {"done": int(done), "total": int(total)}
+        return self.record | {"status": status, "stage": stage, "progress": progress, "has_score": bool(self.score)}
+
+
+class Songs:
+    def __init__(self, guard: Guard, metrics: Metrics, settings: Settings) -> None:
+        self._guard, self._metrics, self._settings = guard, metrics, settings
+        self._shelf = Shelf(settings.data, "song")
+        self._unfinished: dict[str, _Unfinished] = {}
+
+    async def submit(self, request: Request) -> Response:
+        body = await read_object(request)
+        served = self._guard.find(body.pop("model", None), "song")
+        if "stop_after" in body:
+            raise Refusal("The server makes whole songs. Leave stop_after out.", param="stop_after")
+        for name in ("style", "tags", "lyrics"):
+            text_field(body, name, self._settings.max_characters)
+        notes = [f"{served.name} has random weights, so its audio is noise."] * served.model.is_noise
+        with ExitStack() as place:
+            place.enter_context(self._guard.admitted(served))
+            with warnings_into(notes):
+                wanted = SongRequest.from_json(body, base=None)  # without a base it opens no files
+                await asyncio.to_thread(served.model.check, wanted)
+            song = _Unfinished(self._shelf.new_record(served.name, object="song", seed=wanted.seed, warnings=notes))
+            song.making = asyncio.create_task(self._make(served, wanted, song))
+            song.keeping = asyncio.create_task(self._keep(song, place.pop_all()))
+        self._unfinished[song.record["id"]] = song
+        return json_reply(song.state(), 202, {"Location": f"/v1/songs/{song.record['id']}"})
+
+    async def _make(self, served: Served, wanted: SongRequest, song: _Unfinished) -> SongResult:
+        await self._guard.load(served)
+        song.job = job = await asyncio.to_thread(served.model.prepare, wanted)
+        with self._metrics.counting_outcome(served, job), served.running(job) as news:
+            result = await result_of(job, news)
+        self._metrics.count_audio(served, len(result.audio.samples))
+        return result
+
+    async def _keep(self, song: _Unfinished, place: ExitStack) -> None:
+        """The song holds its place until it is on disk, so that a server that is stopping waits for it."""
+        with place:
+            try:
+                await asyncio.wait([song.making])
+                if song.making.cancelled():
+                    self._shelf.remember(song.record | {"status": "cancelled"})
+                else:
+                    await long_work(self._save, song.record, song.making.result())
+            except Exception as error:
+                self._shelf.remember(song.record | {"status": "failed", **as_refusal(error).body})
+            finally:
+                del self._unfinished[song.record["id"]]
+            await long_work(self._forget_oldest)
+
+    def _save(self, record: Record, result: SongResult) -> None:
+        audio = result.audio
+        assert audio is not None
+
+        def write_files(folder: Path) -> None:
+            audio.save(folder / _AUDIO)
+            if result.abc:
+                write_bytes(folder / _SCORE, result.abc.encode(errors="replace"))
+
+        facts = {"seconds": audio.seconds, "has_score": bool(result.abc), "truncated": result.truncated}
+        self._shelf.put(record | {"status": "completed", **facts}, write_files)
+
+    def _forget_oldest(self) -> None:
+        """Songs that failed or were cancelled are counted apart, so that they never push out one with audio."""
+        with self._shelf.lock:
+            for completed in (True, False):
+                alike = [record for record in self._shelf.records() if (record["status"] == "completed") == completed]
+                for record in alike[:-SONGS_KEPT]:
+                    self._shelf.delete(record["id"])
+
+    def _state(self, song_id: str) -> Record:
+        return song.state() if (song := self._unfinished.get(song_id)) else self._shelf.get(song_id)
+
+    async def listing(self) -> Response:
+        songs = {record["id"]: record for record in self._shelf.records()}
+        songs |= {id_: song.state() for id_, song in self._unfinished.items()}
+        return json_reply({"object": "list", "data": [songs[id_] for id_ in sorted(songs, reverse=True)]})
+
+    async def status(self, song_id: str) -> Response:
+        return json_reply(self._state(song_id))
+
+    async def cancel(self, song_id: str) -> Response:
+        """A song that has ended stays as it is."""
+        if song := self._unfinished.get(song_id):
+            song.making.cancel()
+            await asyncio.wait([song.keeping])
+        return await self.status(song_id)
+
+    async def delete(self, song_id: str) -> Response:
+        await self.cancel(song_id)
+        await asyncio.to_thread(self._shelf.delete, song_id)
+        return json_reply({"id": song_id, "object": "song.deleted", "deleted": True})
+
+    def _file(self, song_id: str, name: str) -> Path:
+        status = self._state(song_id)["status"]
+        if status != "completed":
+            raise Refusal(f"The song's status is {status}, so there is nothing to fetch.", code="song_not_completed")
+        path = self._shelf.folder(song_id) / name
+        if not path.is_file():
+            raise Refusal(f"The song has no {path.stem}.", 404, "file_not_found")
+        return path
+
+    async def score(self, song_id: str) -> Response:
+        """It can be read as soon as it is planned."""
+        if (song := self._unfinished.get(song_id)) and song.score:
+            return Response(song.score.encode(errors="replace"), media_type="text/plain")
+        return FileResponse(self._file(song_id, _SCORE), media_type="text/plain")
+
+    async def audio(self, song_id: str, response_format: str = "flac") -> Response:
+        with blaming("response_format"):
+            check_choice("response_format", response_format, FORMATS)
+        path, kind = self._file(song_id, _AUDIO), MEDIA_TYPES[response_format]
+        headers = {"Content-Disposition": f'attachment; filename="{song_id}.{response_format}"'}
+        if response_format == "flac":
+            return FileResponse(path, headers=headers, media_type=kind)
+        return Response(await long_work(_converted, path, response_format), headers=headers, media_type=kind)
+
+
+def _converted(path: Path, format: str) -> bytes:
+    import soundfile
+
+    samples, rate = soundfile.read(path, dtype="float32")
+    return encode(samples, rate, format)

@@ -1,0 +1,145 @@
+"""The routes that speak."""
+
+import asyncio
+import base64
+import json
+import time
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+from fastapi import Request, Response
+
+from jaxaudio.audio.encoders import StreamEncoder
+from jaxaudio.models.speech import TRUNCATED, SpeechJob
+from jaxaudio.server.exchange import (
+    MEDIA_TYPES,
+    Form,
+    Reply,
+    WhileConnected,
+    blaming,
+    header_text,
+    long_work,
+    read_object,
+    warnings_into,
+)
+from jaxaudio.server.guard import Guard, result_of
+from jaxaudio.server.metrics import Metrics
+from jaxaudio.server.refusal import as_refusal
+from jaxaudio.server.settings import Settings
+from jaxaudio.server.speech_order import SpeechOrder, from_form, from_openai
+from jaxaudio.server.voices import KnownVoice, Voices, read_upload
+
+Parts = AsyncGenerator[bytes, None]
+_PART_BYTES = 1 << 16
+
+
+class Speech:
+    def __init__(self, guard: Guard, voices: Voices, metrics: Metrics, settings: Settings) -> None:
+        self._guard, self._voices, self._metrics = guard, voices, metrics
+        self._max_characters = settings.max_characters
+
+    async def openai(self, request: Request) -> Response:
+        order = from_openai(await read_object(request), self._guard, self._voices, self._max_characters)
+        return WhileConnected(partial(self._speak, order))
+
+    async def pocket(self, form: Form) -> Response:
+        return WhileConnected(partial(self._speak, from_form(form, self._guard, self._voices, self._max_characters)))
+
+    async def _speak(self, order: SpeechOrder, reply: Reply) -> None:
+        with self._guard.admitted(order.served):
+            job = await self._prepare(order)
+            with self._metrics.counting_outcome(order.served, job), order.served.running(job) as news:
+                parts = self._streamed(order, job, news) if order.stream else self._whole(order, job, news)
+                async with aclosing(parts):
+                    await self._send(order, job, parts, reply)
+
+    async def _prepare(self, order: SpeechOrder) -> SpeechJob:
+        served, wanted = order.served, order.voice
+        if not served.worker:  # a request that will be refused must not push another model out
+            source = wanted.source if isinstance(wanted, KnownVoice) else b""
+            await asyncio.to_thread(served.model.check, replace(order.request, voice=source))
+            await self._guard.load(served)
+        with warnings_into(order.notes):
+            if isinstance(wanted, KnownVoice):
+                with blaming("voice"):
+                    voice = await asyncio.to_thread(served.model.voice, wanted.source)
+            else:
+                voice = await read_upload(served, wanted, order.transcript, "voice_wav")
+            return await asyncio.to_thread(served.model.prepare, replace(order.request, voice=voice), order.stream)
+
+    async def _streamed(self, order: SpeechOrder, job: SpeechJob, news: asyncio.Event) -> Parts:
+        """Pieces stay in the job until the client has taken the last, so a slow reader pauses only its own stream."""
+        served = order.served
+        encoder = StreamEncoder(order.format, served.model.sample_rate)
+        done = False
+        while not done:
+            await news.wait()
+            news.clear()
+            done = job.done  # read first: a job that is done gains no more pieces
+            if job.error:
+                raise job.error
+            if pieces := [job.pieces.popleft() for _ in range(len(job.pieces))]:
+                assert served.worker
+                served.worker.wake()
+                samples = np.concatenate(pieces)
+                self._metrics.count_audio(served, len(samples))
+                yield await asyncio.to_thread(encoder.write, samples) if encoder.compresses else encoder.write(samples)
+        yield encoder.close()
+
+    async def _whole(self, order: SpeechOrder, job: SpeechJob, news: asyncio.Event) -> Parts:
+        audio = await result_of(job, news)
+        self._metrics.count_audio(order.served, len(audio.samples))
+        if audio.truncated:
+            order.notes.append(TRUNCATED)
+        yield await long_work(audio.encode, order.format)
+
+    async def _send(self, order: SpeechOrder, job: SpeechJob, parts: Parts, reply: Reply) -> None:
+        """The headers wait for the first audio, so that an early failure still gets its own status."""
+        try:
+            async for part in parts:
+                if not reply.started:
+                    self._metrics.first_audio.labels(order.served.name).observe(time.perf_counter() - order.arrived)
+                    length = {} if order.stream or order.as_events else {"Content-Length": str(len(part))}
+                    await reply.start(_headers(order, job) | length)
+                for start in range(0, len(part), _PART_BYTES):
+                    content = part[start : start + _PART_BYTES]
+                    await reply.write(_delta(content) if order.as_events else content)
+        except TimeoutError:
+            return  # the reader has stalled; an unfinished response closes its connection
+        except Exception as error:
+            if not (reply.started and order.as_events):
+                raise
+            return await reply.write(_event({"type": "error", **as_refusal(error).body}), is_last=True)
+        await reply.write(_closing_events(job) if order.as_events else b"", is_last=True)
+
+
+def _headers(order: SpeechOrder, job: SpeechJob) -> dict[str, str]:
+    model = order.served.model
+    notes = order.notes + [f"{model.name} has random weights, so its audio is noise."] * model.is_noise
+    return {
+        "Content-Type": "text/event-stream" if order.as_events else MEDIA_TYPES[order.format],
+        "Cache-Control": "no-store",
+        "X-Accel-Buffering": "no",  # nginx would hold the stream back
+        "X-Model": header_text(order.served.name),
+        "X-Voice": header_text(order.voice.id) if isinstance(order.voice, KnownVoice) else "voice_wav",
+        "X-Seed": str(job.request.seed),
+        "X-Sample-Rate": str(model.sample_rate),
+    } | ({"X-Warning": header_text(" ".join(notes))} if notes else {})
+
+
+def _event(content: object) -> bytes:
+    return f"data: {json.dumps(content)}\n\n".encode()
+
+
+def _delta(audio: bytes) -> bytes:
+    return _event({"type": "speech.audio.delta", "audio": base64.b64encode(audio).decode()})
+
+
+def _closing_events(job: SpeechJob) -> bytes:
+    read, made = int(job.input_tokens), int(job.output_tokens)
+    usage = {"input_tokens": read, "output_tokens": made, "total_tokens": read + made}
+    cut_short = {"truncated": True} if job.truncated else {}
+    return _event({"type": "speech.audio.done", "usage": usage, **cut_short}) + b"data: [DONE]\n\n"

@@ -1,0 +1,110 @@
+"""The voices that clients can name: a model's own, OpenAI's aliases, and uploads."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from fastapi import Request, Response
+from starlette.datastructures import UploadFile
+
+from jaxaudio.models.speech import Voice
+from jaxaudio.server.exchange import (
+    Form,
+    blaming,
+    file_field,
+    json_reply,
+    long_work,
+    required_text,
+    text_field,
+    warnings_into,
+)
+from jaxaudio.server.guard import Guard, Served
+from jaxaudio.server.refusal import Refusal
+from jaxaudio.server.settings import MAX_NAME_CHARACTERS, MAX_VOICES, Settings
+from jaxaudio.server.shelf import Record, Shelf
+
+OPENAI_VOICES = frozenset(
+    {"alloy", "ash", "ballad", "cedar", "coral", "echo", "fable", "marin", "nova", "onyx", "sage", "shimmer", "verse"}
+)
+_FILE = "voice.safetensors"
+
+
+class KnownVoice(NamedTuple):
+    id: str
+    source: str | Path  # one of the model's own names, or a file on the shelf: safe to give to `model.voice`
+
+
+async def read_upload(served: Served, upload: UploadFile, transcript: str | None, param: str) -> Voice:
+    with blaming(param):
+        return await long_work(lambda: served.model.read_voice(upload.file.read(), transcript))
+
+
+class Voices:
+    def __init__(self, guard: Guard, settings: Settings) -> None:
+        self._guard, self._settings = guard, settings
+        self._shelf = Shelf(settings.data, "voice")
+
+    def _of(self, served: Served) -> list[Record]:
+        """The default comes first."""
+        own = [
+            {"id": name, "object": "audio.voice", "type": "built_in", "name": name, "model": served.name}
+            for name in served.model.voice_names()
+        ]
+        return own + [record for record in self._shelf.records() if record["model"] == served.name]
+
+    def find(self, served: Served, wanted: object, param: str) -> KnownVoice:
+        """By id or name. An upload that is called `alloy` wins over the alias."""
+        name = wanted.get("id", wanted) if isinstance(wanted, dict) else wanted
+        if not isinstance(name, str | None):
+            raise Refusal(f'{param} must be a name, or an object such as {{"id": "voice_1234"}}.', param=param)
+        voices = self._of(served)
+        found = [voice for voice in voices if name in (voice["id"], voice["name"])]
+        if found := found or (voices if name is None or name in OPENAI_VOICES else []):
+            id_ = found[0]["id"]
+            return KnownVoice(id_, id_ if found[0]["type"] == "built_in" else self._shelf.folder(id_) / _FILE)
+        message = (
+            f"{served.name} has no voice called {name!r:.100}. GET /v1/audio/voices lists them; "
+            "the server opens no paths or addresses."
+            if voices
+            else f"{served.name} has no voice yet. Upload a recording on the page, or to POST /v1/audio/voices."
+        )
+        raise Refusal(message, code="voice_not_found", param=param)
+
+    async def listing(self, request: Request) -> Response:
+        name = request.query_params.get("model")
+        models = [self._guard.find(name, "speech")] if name else self._guard.models.values()
+        voices = [voice for served in models if served.kind == "speech" for voice in self._of(served)]
+        return json_reply({"object": "list", "data": voices})
+
+    async def upload(self, form: Form) -> Response:
+        served = self._guard.find(form.get("model") or None, "speech")
+        name = required_text(form, "name", MAX_NAME_CHARACTERS).strip()
+        transcript = text_field(form, "transcript", self._settings.max_characters)
+        sample = file_field(form, "audio_sample")
+        if sample is None:
+            message = "Upload a recording or a voice file as audio_sample."
+            raise Refusal(message, code="missing_required_parameter", param="audio_sample")
+        self._check_place(served, name)
+        notes: list[str] = []
+        with self._guard.admitted(served):
+            await self._guard.load(served)
+            with warnings_into(notes):
+                voice = await read_upload(served, sample, transcript, "audio_sample")
+            record = self._shelf.new_record(served.name, object="audio.voice", type="audio_sample", name=name)
+            await long_work(self._keep, served, record, voice)
+        return json_reply({**record, "warnings": notes})
+
+    def _check_place(self, served: Served, name: str) -> None:
+        if any(name in (voice["id"], voice["name"]) for voice in self._of(served)):
+            message = f"{served.name} has a voice called {name!r} already. Choose another name, or delete that one."
+            raise Refusal(message, code="voice_exists", param="name")
+        if len(self._shelf.records()) >= MAX_VOICES:
+            raise Refusal(f"The server keeps at most {MAX_VOICES} voices. Delete one first.", code="too_many_voices")
+
+    def _keep(self, served: Served, record: Record, voice: Voice) -> None:
+        with self._shelf.lock:
+            self._check_place(served, record["name"])  # again: another upload may have ended meanwhile
+            self._shelf.put(record, lambda folder: voice.save(folder / _FILE))
+
+    def delete(self, voice_id: str) -> Response:
+        self._shelf.delete(voice_id)
+        return json_reply({"id": voice_id, "object": "audio.voice.deleted", "deleted": True})
