@@ -1,6 +1,5 @@
 """Comparing a model with a reference pack: upstream's own outputs for the same weights and inputs."""
 
-import math
 import warnings
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -13,16 +12,8 @@ from jaxaudio.errors import JaxAudioError, JaxAudioWarning
 from jaxaudio.files import PathLike
 from jaxaudio.models.base import Model
 from jaxaudio.models.registry import open_model
+from jaxaudio.runtime.snr import snr_db
 from jaxaudio.weights.checkpoint import Pack
-
-
-def snr_db(reference: np.ndarray, result: np.ndarray) -> float:
-    """20 log10(‖reference‖ / ‖result − reference‖): infinite when equal, and −inf if `result` is not finite."""
-    reference, result = np.asarray(reference, np.float64), np.asarray(result, np.float64)
-    error, signal = np.linalg.norm(result - reference), np.linalg.norm(reference)
-    if error == 0:
-        return math.inf
-    return 20 * math.log10(signal / error) if signal and math.isfinite(error) else -math.inf
 
 
 @dataclass(frozen=True)

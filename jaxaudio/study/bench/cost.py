@@ -10,8 +10,7 @@ from typing import Any
 
 from jax.extend.core import Literal
 
-from jaxaudio.nn.target import Target, tracing_for
-from jaxaudio.runtime.program import Program, Variant, _shapes
+from jaxaudio.runtime.program import Variant
 
 _VIEWS = {"reshape", "squeeze", "copy", "optimization_barrier"}
 _PARTIAL_READS = {"gather", "dynamic_slice", "slice"}
@@ -112,12 +111,6 @@ def jaxpr_cost(jaxpr: Any) -> Cost:
     origins = tally.loop(jaxpr, list(range(len(jaxpr.jaxpr.invars))), 1)
     written = sum(_bytes(result) for result, at in zip(jaxpr.jaxpr.outvars, origins, strict=True) if at is None)
     return Cost(dict(tally.operations), tally.bytes + written)
-
-
-def call_cost(program: Program, variant: Variant, platform: str) -> Cost:
-    with tracing_for(Target(platform)):
-        traced = program._jit(variant.static).trace(_shapes(program.weight_leaves), *variant.arguments)
-    return jaxpr_cost(traced.jaxpr)
 
 
 def call_memory(variant: Variant) -> tuple[int, int]:

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 
 from jaxaudio.runtime.program import Program, Variant
-from jaxaudio.study.bench.cost import Cost, call_cost, call_memory
+from jaxaudio.study.bench.cost import Cost, call_memory, jaxpr_cost
 from jaxaudio.study.bench.limits import Limits
 
 
@@ -59,15 +59,15 @@ def _shape_label(variant: Variant) -> str:
 class StageTable:
     """Turns stopwatches into figures. It serves one model, whose costs it counts once."""
 
-    def __init__(self, limits: Limits, platform: str) -> None:
-        self._limits, self._platform = limits, platform
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
         self._costs: dict[int, Cost] = {}
 
     def _program(self, key: int, watches: list[Stopwatch]) -> dict[str, Any]:
         seen = [watch.calls[key] for watch in watches if key in watch.calls]
         program, variant = seen[0].program, seen[0].variant
         if key not in self._costs:
-            self._costs[key] = call_cost(program, variant, self._platform)
+            self._costs[key] = jaxpr_cost(program.jaxpr(variant))
         cost, seconds = self._costs[key], [each for calls in seen for each in calls.seconds]
         bandwidth, arithmetic = self._limits.least_seconds(cost)
         return {

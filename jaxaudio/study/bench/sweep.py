@@ -91,7 +91,7 @@ class Benchmark:
             shared |= {"load_s": loaded - started, "warm_up_s": time.perf_counter() - loaded}
         except Exception as error:
             shared["error"] = _reason(error)
-        table = StageTable(self._limits, model.device.platform)
+        table = StageTable(self._limits)
         for seconds, batch in places:
             result = {"batch": batch, "seconds": seconds, "audio_s_per_s": None, "first_audio_ms": None, **shared}
             try:

@@ -1,0 +1,49 @@
+"""Layer by layer: how well two captures of one stage agree, and where they first part."""
+
+import itertools
+import math
+from typing import Any
+
+import numpy as np
+
+from jaxaudio.models.forcing import EQUAL_DB
+from jaxaudio.study.capture import Captured
+from jaxaudio.study.numerics.metrics import agreement_db, pooled_db
+
+# A layer diverges if it falls under what its storage type's rounding explains, or falls this far within one layer.
+FLOOR_DB = {"f32": EQUAL_DB, "f16": 40.0, "bf16": 25.0, "int8": 15.0}
+SUDDEN_DROP_DB = 15.0
+_VALUES_KEPT = 1 << 17
+
+
+def thinned(value: np.ndarray) -> np.ndarray:
+    """Evenly spaced positions of one call's output, each whole, since a few channels can hold most of the energy."""
+    positions = value.reshape(-1, value.shape[-1])
+    kept = positions[:: -(-value.size // _VALUES_KEPT)].copy()
+    return kept if np.isfinite(value).all() else np.full_like(kept, np.nan)
+
+
+def _shared_calls(reference: Captured, result: Captured) -> dict[str, list[tuple[np.ndarray, np.ndarray]]]:
+    """A stage that fails makes fewer calls, and one on another backend may show no layers."""
+    calls = {name: list(zip(reference[name], result.get(name, []), strict=False)) for name in reference}
+    return {name: pairs for name, pairs in calls.items() if pairs and all(a.shape == b.shape for a, b in pairs)}
+
+
+def layer_figures(reference: Captured, result: Captured) -> dict[str, float]:
+    return {name: pooled_db(*zip(*pairs, strict=True)) for name, pairs in _shared_calls(reference, result).items()}
+
+
+def first_divergence(reference: Captured, result: Captured, storage: str) -> dict[str, Any] | None:
+    """Calls are taken in the order they ran: a solver feeds a late layer's fault back to the early ones."""
+    calls = _shared_calls(reference, result)
+    for number, pairs in enumerate(itertools.zip_longest(*calls.values())):
+        before: dict[str, float] = {}  # of the last layer of each network
+        for name, pair in zip(calls, pairs, strict=True):
+            if pair is None:
+                continue
+            network, ratio = name.rpartition(".")[0], agreement_db(*pair)
+            if ratio < max(FLOOR_DB[storage], min(before.get(network, -math.inf), EQUAL_DB) - SUDDEN_DROP_DB):
+                return {"layer": name, "call": number, "snr_db": ratio, "snr_db_before": before.get(network)}
+            if name.rpartition(".")[2].isdigit():
+                before[network] = ratio
+    return None

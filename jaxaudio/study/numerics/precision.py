@@ -1,0 +1,132 @@
+"""A storage type, backend or checkpoint against a float32 reference, teacher-forced."""
+
+import math
+from collections.abc import Iterator
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from jaxaudio.errors import JaxAudioError
+from jaxaudio.models.base import Model
+from jaxaudio.models.forcing import Outputs, Study, Take
+from jaxaudio.runtime.devices import device_name
+from jaxaudio.study.capture import Captured, capture
+from jaxaudio.study.numerics.layers import first_divergence, layer_figures, thinned
+from jaxaudio.study.numerics.metrics import output_figures
+from jaxaudio.study.numerics.subject import Subject
+
+END_TO_END = "end to end"
+
+
+def _listening(model: Model, with_layers: bool) -> Any:
+    return capture(model, reduce=thinned) if with_layers else nullcontext({})
+
+
+def _discarding(model: Model, with_layers: bool) -> Any:
+    """Keeps nothing, but runs the programs that `_listening` compiles."""
+    return capture(model, pattern="") if with_layers else nullcontext()
+
+
+@dataclass
+class Reference:
+    """What the float32 model made of one request. It outlives the model, so only one is in memory at a time."""
+
+    label: str
+    take: Take
+    with_layers: bool
+    outputs: dict[str, Outputs] = field(default_factory=dict)
+    layers: dict[str, Captured] = field(default_factory=dict)
+
+    @classmethod
+    def record(cls, model: Model, study: Study, request: Any, with_layers: bool = False) -> "Reference":
+        with _discarding(model, with_layers):
+            take = study.sample(model, request)
+        reference = cls(f"{model.name} in f32 on {device_name(model.device)}", take, with_layers)
+        for name, stage in study.stages.items():
+            with _listening(model, with_layers) as reference.layers[name]:
+                (reference.outputs[name],) = stage.run(model, [take])
+            take |= reference.outputs[name]
+        return reference
+
+
+@dataclass
+class Comparison:
+    weights: str
+    codec_weights: str
+    device: str
+    is_reduced: bool
+    outputs: list[dict[str, Any]] = field(default_factory=list)
+    layers: list[dict[str, Any]] = field(default_factory=list)
+    first_divergence: dict[str, Any] | None = None
+    faults: list[str] = field(default_factory=list)
+    audio: np.ndarray | None = None  # end to end
+
+    @property
+    def label(self) -> str:
+        return self.weights if self.weights == self.codec_weights else f"{self.weights}, codec {self.codec_weights}"
+
+    def to_json(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "audio"}
+
+    def add(self, stage: str, expected: Outputs, made: Outputs, least_db: float) -> None:
+        for name, reference in expected.items():
+            figures = output_figures(name, reference, made[name])
+            self.outputs.append({"stage": stage, "output": name, **figures})
+            if made[name].shape != reference.shape:
+                self.faults.append(f"{stage}: {name} has shape {list(made[name].shape)}, not {list(reference.shape)}")
+            elif not (np.isfinite(made[name]).all() and np.isfinite(reference).all()):
+                self.faults.append(f"{stage}: {name} is not finite")
+            elif figures["snr_db"] < least_db:
+                self.faults.append(f"{stage}: {name} reaches {figures['snr_db']:.1f} dB, under {least_db:g}")
+
+    def add_layers(self, stage: str, expected: Captured, made: Captured, storage: str) -> None:
+        figures = layer_figures(expected, made)
+        self.layers += [{"stage": stage, "layer": name, "snr_db": ratio} for name, ratio in figures.items()]
+        if self.first_divergence is None and (found := first_divergence(expected, made, storage)):
+            self.first_divergence = {"stage": stage, **found}
+
+
+def compare(
+    model: Model, study: Study, reference: Reference, min_snr: float | None = None, has_backend: bool = False
+) -> Comparison:
+    """Without `min_snr`, float32 has to equal the reference, and reduced precision only has to stay finite."""
+    is_reduced = has_backend or (model.weights, model.codec_weights) != ("f32", "f32")
+    comparison = Comparison(model.weights, model.codec_weights, device_name(model.device), is_reduced)
+    for name, stage in study.stages.items():
+        least_db = min_snr if min_snr is not None else -math.inf if is_reduced else stage.equal_db
+        with _listening(model, reference.with_layers) as layers:
+            try:
+                comparison.add(name, reference.outputs[name], stage.run(model, [reference.take])[0], least_db)
+            except JaxAudioError as error:  # a stage may itself refuse values that are not finite
+                comparison.faults.append(f"{name}: {error}")
+        storage = model.codec_weights if stage.is_codec else model.weights
+        as_computed = "f16" if has_backend and storage == "f32" else storage  # an NPU has no float32
+        comparison.add_layers(name, reference.layers[name], layers, as_computed)
+    with _discarding(model, reference.with_layers), suppress(JaxAudioError):  # a stage's refusal is recorded above
+        take = dict(reference.take)
+        for stage in study.stages.values():
+            take |= stage.run(model, [take])[0]
+        comparison.add(END_TO_END, {"audio": reference.take["audio"]}, take, -math.inf)
+        comparison.audio = take["audio"]
+    return comparison
+
+
+def compare_storages(
+    subject: Subject, reference: Reference, min_snr: float | None, **changes: Any
+) -> Iterator[Comparison]:
+    for weights, codec_weights in subject.storages:
+        model = subject.load(weights=weights, codec_weights=codec_weights, **changes)
+        comparison = compare(model, subject.study, reference, min_snr, subject.has_backend)
+        del model
+        yield comparison
+
+
+def study_layers(subject: Subject, min_snr: float | None = None) -> tuple[Reference, list[Comparison]]:
+    """Unless the user has chosen rungs, nothing is padded, so that every captured value is a real one."""
+    chosen = {name: ladder.rungs for name, ladder in subject.unloaded.ladders.items()}
+    # A cache's spare room is never captured, and sampling would compile again for each position that it gains.
+    rungs = chosen if subject.options.get("rungs") else subject.exact_rungs(apart_from="capacity")
+    reference = Reference.record(subject.load_reference(rungs=rungs), subject.study, subject.request(), True)
+    return reference, list(compare_storages(subject, reference, min_snr, rungs=rungs))
