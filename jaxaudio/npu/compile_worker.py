@@ -10,6 +10,9 @@ import sys
 
 import numpy as np
 
+# These search for transposes to remove, in a time that grows faster than the depth cubed. Ours cancel anyway.
+SLOW_RULES = ["reduce_tp_in_mesh_forward", "reduce_tp_in_mesh_backward"]
+
 
 def _require(status: int, action: str) -> None:
     if status != 0:
@@ -23,7 +26,7 @@ def main(chip: str) -> None:
     from rknn.api import RKNN
 
     toolkit = RKNN(verbose=True)  # only the verbose log has the memory sizes and each operation's target
-    _require(toolkit.config(target_platform=chip), "config")
+    _require(toolkit.config(target_platform=chip, disable_rules=SLOW_RULES), "config")
     _require(toolkit.load_onnx("graph.onnx"), "load_onnx")
     _require(toolkit.build(do_quantization=False), "build")
     _require(toolkit.export_rknn("engine.rknn"), "export_rknn")

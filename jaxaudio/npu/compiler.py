@@ -136,7 +136,7 @@ class Compiled:
 @contextmanager
 def compiled(graph: "Graph", chip: str) -> Iterator[Compiled]:
     require_installed()
-    command = [environment() / "bin" / "python", "-I", Path(__file__).with_name("compile_worker.py"), chip]
+    command = [str(environment() / "bin" / "python"), "-I", str(Path(__file__).with_name("compile_worker.py")), chip]
     # The compiler drops copies of the graph in its working and temporary folders.
     with tempfile.TemporaryDirectory(prefix="jaxaudio-rknn-") as name, open(Path(name) / "log", "wb") as errors:
         try:

@@ -1,7 +1,7 @@
 """Writing ONNX in the forms that Rockchip's compiler keeps on the NPU and computes correctly.
 
 Activations are [batch, channels, 1, time] and products are 1 × 1 convolutions, as on the NPU itself. Given any other
-form, the compiler gets there one rewrite at a time, which takes several times as long.
+form, the compiler gets there through ten times as many rewrites.
 """
 
 import math
