@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from jaxaudio.errors import JaxAudioError
+from jaxaudio.errors import JaxAudioError, warn
 from jaxaudio.files import PathLike, read_text
 from jaxaudio.npu.contract import FRAME_MULTIPLE, MAX_FRAMES
 from jaxaudio.npu.residency import fit_together
@@ -74,17 +74,32 @@ def best_rungs(lengths: np.ndarray, count: int) -> list[int]:
     return candidates[chosen[::-1]].tolist()
 
 
+def _frames_in(cell: str, in_seconds: bool) -> int | None:
+    if not re.fullmatch(r"(?i)\d{0,9}\.?\d{1,20}(e[-+]?\d\d?)?", cell) or not 0 < float(cell) < 1e9:
+        return None
+    if in_seconds:
+        return math.ceil(round(float(cell) * FRAMES_PER_SECOND, 6)) or 1
+    could_be_thousands = re.fullmatch(r"\d{1,3}\.\d{3}", cell)
+    return int(float(cell)) if float(cell).is_integer() and not could_be_thousands else None
+
+
 def read_lengths(path: PathLike, in_seconds: bool = False) -> np.ndarray:
     """Frames, from one length on each line. Above the first, lines that start with a letter are a heading."""
-    pattern = r"[0-9]{0,6}\.?[0-9]{1,20}" if in_seconds else r"[0-9]{1,9}(\.00?)?"
     lengths: list[int] = []
+    heading: list[str] = []
     for number, line in enumerate(read_text(path).split("\n"), 1):
         cell = re.sub(r"""[\s"',;|]+""", " ", line).strip()
-        if re.fullmatch(pattern, cell) and 0 < float(cell) < 1e9:
-            lengths.append(math.ceil(round(float(cell) * (FRAMES_PER_SECOND if in_seconds else 1), 6)))
-        elif cell and not cell.startswith("#") and (lengths or not cell[0].isalpha()):
+        if cell.partition(" ")[0] in ("", "#"):
+            continue
+        if frames := _frames_in(cell, in_seconds):
+            lengths.append(frames)
+        elif cell[0].isalpha() and not lengths:
+            heading.append(line.strip())
+        else:
             unit = "seconds, such as 3.5" if in_seconds else "frames, such as 175 (for seconds, add --seconds)"
             raise JaxAudioError(f"Line {number} of {path} is {line.strip()!r:.60}. Write one length a line, in {unit}.")
     if not lengths:
         raise JaxAudioError(f"{path} holds no lengths. Write one number a line, with no other column.")
+    if len(heading) > 1:
+        warn(f"The {len(heading)} lines down to {heading[-1]!r:.60} in {path} were taken for a heading.")
     return np.array(lengths)

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxaudio import JaxAudioError
+from jaxaudio import JaxAudioError, JaxAudioWarning
 from jaxaudio.npu import planning
 from jaxaudio.npu.manifest import Manifest
 from tests.npu.fakes import PUBLISHED_MIB, record, write_engines
@@ -41,7 +41,8 @@ def test_which_rungs_fit_together():
     "content",
     [
         b"118\n250\n",
-        b'\xef\xbb\xbfLengths, May 2026\r\n\r\nframes;\r\n"118";\r\n;\r\n 250.0 ;',
+        b"1.180000000000000000e+02\n2.5E+02\n",
+        b'\xef\xbb\xbf\r\nframes;\r\n"118";\r\n;\r\n 250.0 ;',
         b"118\r# a long one\r250",
     ],
 )
@@ -50,7 +51,7 @@ def test_lengths_are_read_as_people_save_them(tmp_path, content):
     assert planning.read_lengths(tmp_path / "lengths").tolist() == [118, 250]
 
 
-@pytest.mark.parametrize("line", ["1,200", "1.200", "3.5", "-4", "0", "a.wav,120", "12O", "1 200"])
+@pytest.mark.parametrize("line", ["1,200", "1.200", "2.000", "#DIV/0!", "3.5", "-4", "0", "a.wav,120", "12O", "1 200"])
 def test_a_line_that_is_not_one_length_is_named(tmp_path, line):
     (tmp_path / "lengths").write_text(f"frames\n100\n{line}\n")
     with pytest.raises(JaxAudioError, match="Line 3"):
@@ -62,6 +63,12 @@ def test_a_mistake_in_the_first_length_is_not_taken_for_a_heading(tmp_path, line
     (tmp_path / "lengths").write_text(f"{line}\n100\n")
     with pytest.raises(JaxAudioError, match="Line 1"):
         planning.read_lengths(tmp_path / "lengths")
+
+
+def test_a_longer_heading_is_reported_since_it_may_hide_a_length(tmp_path):
+    (tmp_path / "lengths").write_text("Lengths, May 2026\nframes\nabout 90\n100\n")
+    with pytest.warns(JaxAudioWarning, match="3 lines down to 'about 90'"):
+        assert planning.read_lengths(tmp_path / "lengths").tolist() == [100]
 
 
 def test_the_plan_command(tmp_path, capsys):
