@@ -4,7 +4,7 @@ import asyncio
 import gc
 import logging
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import fields
 from functools import partial
@@ -56,10 +56,18 @@ class Served:
         self.model, self.worker = model, Worker(model.new_engine())
         log.info("Loaded %s in %.1f s.", self.name, time.perf_counter() - started)
 
-    def unload(self, worker: Worker) -> None:
-        worker.stop()
-        self.model.release()
-        self.model = self._open()
+    def begin_unloading(self) -> Callable[[], None]:
+        """It counts as unloaded at once. Returns the slow part, to be run on a thread."""
+        worker, self.worker = self.worker, None
+
+        def finish() -> None:
+            assert worker
+            log.info("Unloading %s.", self.name)
+            worker.stop()
+            self.model.release()
+            self.model = self._open()
+
+        return finish
 
     @contextmanager
     def running(self, job: Job) -> Iterator[asyncio.Event]:
@@ -139,11 +147,12 @@ class Guard:
 
     async def start(self) -> None:
         """Load, in order, the models that fit together. The others load when they are asked for."""
-        for served in self.models.values():
-            if served.worker or served.needs <= self._room():
-                await self.load(served)
-            else:
-                log.info("%s does not fit beside the others, so it will load when it is asked for.", served.name)
+        async with self._swapping:
+            for served in self.models.values():
+                if served.needs <= self._room():
+                    await asyncio.to_thread(served.load)
+                else:
+                    log.info("%s does not fit beside the others, so it will load when it is asked for.", served.name)
         self.state = "healthy"
 
     async def stop(self) -> None:
@@ -179,9 +188,9 @@ class Guard:
     async def _swap_in(self, served: Served) -> None:
         try:
             async with self._swapping:
-                await self._make_room(served)
-                await asyncio.to_thread(gc.collect)  # programs and weights refer to each other
-                await asyncio.to_thread(served.load)
+                if not served.worker:  # `start` may have loaded it meanwhile
+                    await self._make_room(served)
+                    await asyncio.to_thread(served.load)
         except Refusal:
             raise
         except JaxAudioError as error:
@@ -190,9 +199,9 @@ class Guard:
             served.loading = None
 
     async def _make_room(self, wanted: Served) -> None:
-        leaving = {served: served.worker for served in self._to_unload(wanted) if served.worker}
-        for served in leaving:
-            served.worker = None  # before any wait, so that a new request finds it unloaded
-        for served, worker in leaving.items():
-            log.info("Unloading %s to make room for %s.", served.name, wanted.name)
-            await asyncio.to_thread(served.unload, worker)
+        # All are marked before any wait, so that a new request finds them unloaded.
+        steps = [served.begin_unloading() for served in self._to_unload(wanted)]
+        if steps:
+            while steps:
+                await asyncio.to_thread(steps.pop())
+            await asyncio.to_thread(gc.collect)  # programs and weights refer to each other

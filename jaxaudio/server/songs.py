@@ -88,7 +88,7 @@ class Songs:
                 self._shelf.remember(song.record | {"status": "failed", **as_refusal(error).body})
             finally:
                 del self._unfinished[song.record["id"]]
-            await long_work(self._forget_oldest)
+            await asyncio.to_thread(self._forget_oldest)
 
     def _save(self, record: Record, result: SongResult) -> None:
         audio = result.audio

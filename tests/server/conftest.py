@@ -1,0 +1,32 @@
+from contextlib import ExitStack
+
+import pytest
+
+from jaxaudio.server import guard
+from tests.server.serving import POCKET, YUE, serving, tiny
+from tests.server.stand_in import MIB, stand_in_family
+
+
+@pytest.fixture(scope="session")
+def client(tmp_path_factory):
+    """Of a server with the tiny Pocket TTS and YuE2 packs."""
+    with serving([tiny(POCKET), tiny(YUE)], tmp_path_factory.mktemp("data"), max_upload_mib=4) as client:
+        yield client
+
+
+@pytest.fixture
+def controls(monkeypatch):
+    open_model, controls = stand_in_family()
+    monkeypatch.setattr(guard, "open_model", open_model)
+    return controls
+
+
+@pytest.fixture
+def serve_stand_ins(controls, tmp_path):
+    """Starts a server of stand-in models, with a budget of 100 MiB."""
+    with ExitStack() as servers:
+        yield lambda *names, **settings: servers.enter_context(
+            serving([guard.Served(name, {}) for name in names], tmp_path, 100 * MIB, **settings)
+        )
+        controls.go_on.set()
+        controls.may_load.set()

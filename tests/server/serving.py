@@ -1,0 +1,110 @@
+"""Real servers on loopback, and clients for them."""
+
+import io
+import json
+import socket
+import threading
+import time
+from contextlib import contextmanager
+from urllib.parse import urlsplit
+
+import av
+import httpx2
+import numpy as np
+import openai
+from prometheus_client.parser import text_string_to_metric_families
+
+from jaxaudio import Audio
+from jaxaudio.server.guard import Guard, Served
+from jaxaudio.server.process import Server
+from jaxaudio.server.settings import Settings
+from tests.support import PACKS
+
+POCKET, COSY, YUE = (str(PACKS / family / "tiny") for family in ("pocket_tts", "cosyvoice3", "yue2"))
+_RUNGS = {
+    POCKET: "batch=4 capacity=320 text=56 codec_frames=4",
+    COSY: "batch=1 capacity=256 prefill=64 frames=128 stream_frames=200 vocoder_frames=64",
+    YUE: "batch=2 capacity=256 prompt=64 frames=32 tile=48",
+}
+SHORT_SONG = {"force_seconds": 0.4, "steps": 2, "abc_sampling": {"min_tokens": 6, "max_tokens": 6}}
+
+
+def tiny(name):
+    own = {"vae_tile_frames": 16} if name == YUE else {}
+    return Served(name, {"weights": "f32", "rungs": _RUNGS[name], "memory": "8GiB", **own})
+
+
+def eventually(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.01)
+    return result
+
+
+class Client:
+    def __init__(self, url, key="unused"):
+        self.url = url
+        self.http = httpx2.Client(base_url=url, timeout=120, trust_env=False)
+        self.openai = openai.OpenAI(base_url=f"{url}/v1", api_key=key, max_retries=0, http_client=self.http)
+
+    def speak(self, text="Go on.", **fields):
+        return self.http.post("/v1/audio/speech", json={"input": text, "response_format": "pcm", "seed": 1, **fields})
+
+    def upload(self, name, content, file_name="clip.wav", **fields):
+        files = {"audio_sample": (file_name, content)}
+        return self.http.post("/v1/audio/voices", data={"name": name, **fields}, files=files)
+
+    def metric(self, name, **labels):
+        """Summed over the labels that are not given."""
+        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        samples = [sample for family in families for sample in family.samples if sample.name == name]
+        return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
+
+    @contextmanager
+    def unread(self, **body):
+        """A request for speech on a socket that reads nothing unless the test does."""
+        content = json.dumps({"response_format": "pcm", **body}).encode()
+        head = f"POST /v1/audio/speech HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(content)}\r\n"
+        with socket.socket() as connection:
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 32_768)
+            connection.settimeout(120)
+            connection.connect(("127.0.0.1", urlsplit(self.url).port))
+            connection.sendall(f"{head}Connection: close\r\n\r\n".encode() + content)
+            yield connection
+
+
+@contextmanager
+def serving(models, data, budget=1 << 40, wait=True, **chosen):
+    settings = Settings(port=0, data=data, **chosen)
+    server = Server(Guard(models, budget, settings.queue), settings)
+    thread = threading.Thread(target=server.run_until_stopped, daemon=True)
+    thread.start()
+    client = Client(server.url, settings.api_key or "unused")
+    client.server, client.thread = server, thread
+    try:
+        if wait:
+            eventually(lambda: server.guard.state != "starting", 600)
+        yield client
+    finally:
+        client.http.close()
+        server.stop()
+        thread.join(120)
+    assert not thread.is_alive()
+
+
+def assert_refused(response, status, says="", **fields):
+    assert response.status_code == status, response.text
+    error = response.json()["error"]
+    assert set(error) == {"message", "type", "param", "code"}
+    assert says in error["message"] and fields.items() <= error.items(), error
+
+
+def seconds_in(content):
+    with av.open(io.BytesIO(content)) as media:
+        return sum(frame.samples / frame.sample_rate for frame in media.decode(audio=0))
+
+
+def recording(seconds=1.0, format="wav", seed=0, level=0.1, rate=16_000):
+    samples = level * np.random.default_rng(seed).standard_normal(round(rate * seconds), np.float32)
+    return Audio(samples, rate).encode(format)

@@ -1,0 +1,97 @@
+"""The real command, with the starter."""
+
+import random
+import re
+import signal
+import statistics
+import subprocess
+import sys
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from jaxaudio.audio.encoders import FORMATS
+from jaxaudio.models.pocket_tts.voices import PocketVoice
+from jaxaudio.models.registry import open_model
+from tests.server.serving import Client, assert_refused, eventually, recording, seconds_in
+from tests.support import ROOT, SENTENCES
+
+pytestmark = pytest.mark.soak
+REQUESTS, VOICES = 2000, 50
+MALFORMED = [{"input": "?!"}, {"voice": "nobody"}, {"speed": 0}, {"model": 7}, {"input": "a" * 30_000}, {"seed": "x"}]
+
+
+@pytest.fixture
+def command(tmp_path):
+    log = tmp_path / "log"
+    arguments = [sys.executable, "-m", "jaxaudio", "serve", "--model", "starter", "--port", "0", "--data", tmp_path]
+    with log.open("w") as errors, subprocess.Popen(arguments, cwd=ROOT, stderr=errors) as process:
+        try:
+            eventually(lambda: "Ready" in log.read_text() or process.poll() is not None, 600)
+            assert process.poll() is None, log.read_text()
+            yield process, Client(re.search(r"Ready on (\S+)", log.read_text())[1])
+        finally:
+            process.kill()
+    assert "Traceback" not in log.read_text()
+
+
+def upload_voices(client, folder):
+    cache = open_model("starter").voice().cache
+    for index in range(VOICES):
+        PocketVoice(cache[:, :, : cache.shape[2] - index]).save(folder / "voice.safetensors")
+        assert client.upload(f"v{index}", (folder / "voice.safetensors").read_bytes()).status_code == 200
+
+
+def one_request(client, index):
+    """Returns its kind and status. Most are cut to a few frames, since it is the count that matters."""
+    draw = random.Random(index)
+    words = draw.choice(SENTENCES).split()
+    text, voice = " ".join(words[: draw.randint(1, len(words))]), f"v{draw.randrange(VOICES)}"
+    if index % 20 == 0:
+        return "malformed", client.speak(**draw.choice(MALFORMED)).status_code
+    if index % 20 == 10:
+        with client.unread(
+            input=" ".join(SENTENCES), voice=voice, response_format=draw.choice(["wav", "mp3", "opus"])
+        ) as socket:
+            return "abandoned", draw.random() < 0.5 and int(socket.recv(4096).split()[1])
+    if index % 100 == 1:
+        return "valid", client.http.post("/tts", data={"text": text, "voice_url": voice}).status_code
+    fields = {
+        "response_format": draw.choice(FORMATS),
+        "stream_format": draw.choice(["audio", "sse"]),
+        "stream": draw.random() < 0.8,
+        "speed": draw.choice([1, 1, 0.5, 1.5]),
+        "temperature": draw.random(),
+        "force_seconds": draw.choice([0.08, 0.16, 0.4]),
+    }
+    return "valid", client.speak(text, voice=voice, seed=index, **fields).status_code
+
+
+def test_2000_mixed_requests_and_then_sigterm(command, tmp_path):
+    process, client = command
+    compiled = client.metric("jaxaudio_compilations_total")
+    assert compiled > 0
+    assert_refused(client.upload("me", recording()), 400, "cannot clone")
+    upload_voices(client, tmp_path)
+
+    outcomes, resident = Counter(), []
+    with ThreadPoolExecutor(8) as pool:
+        for start in range(0, REQUESTS, 100):
+            outcomes.update(pool.map(lambda index: one_request(client, index), range(start, start + 100)))
+            eventually(lambda: client.metric("jaxaudio_active_requests") == 0)
+            resident.append(client.metric("process_resident_memory_bytes") / 2**20)
+    print(dict(outcomes), [round(size) for size in resident])
+    assert outcomes["valid", 200] == 0.9 * REQUESTS
+    assert {status for kind, status in outcomes if kind == "malformed"} == {400, 404, 413}
+    assert client.metric("jaxaudio_responses_total", status="500") == 0
+    assert client.metric("jaxaudio_jobs_total", outcome="failed") == 0
+    assert client.metric("jaxaudio_compilations_total") == compiled
+    if sys.platform == "linux":  # the only system whose memory Prometheus reports
+        assert 0 < statistics.median(resident[15:]) < 1.03 * statistics.median(resident[10:15])
+
+    body = {"input": " ".join(SENTENCES[:3]), "response_format": "wav", "force_seconds": 16}
+    with client.http.stream("POST", "/v1/audio/speech", json=body) as running:
+        process.send_signal(signal.SIGTERM)
+        assert seconds_in(running.read()) == pytest.approx(16)
+    assert process.wait(60) == 0

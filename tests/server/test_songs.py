@@ -1,0 +1,88 @@
+import io
+
+import numpy as np
+import pytest
+import soundfile
+
+from jaxaudio.server import songs
+from tests.server.serving import POCKET, SHORT_SONG, YUE, assert_refused, eventually
+
+SLOW = {"steps": 1024}
+
+
+def submit(client, **fields):
+    return client.http.post("/v1/songs", json={"style": "folk", "lyrics": "la", "seed": 3, **SHORT_SONG, **fields})
+
+
+def once(client, response, **wanted):
+    assert response.status_code == 202, response.text
+
+    def reached():
+        song = client.http.get(response.headers["location"]).json()
+        return wanted.items() <= song.items() and song
+
+    return eventually(reached)
+
+
+def test_a_song_is_the_librarys_song(client):
+    song = once(client, submit(client), status="completed")
+    expected = client.server.guard.models[YUE].model
+    with pytest.warns(UserWarning, match="cut short"):
+        expected = expected.run(style="folk", lyrics="la", seed=3, **SHORT_SONG)
+    assert (song["seed"], song["truncated"], song["seconds"]) == (3, True, expected.audio.seconds)
+    assert client.http.get(f"/v1/songs/{song['id']}/score").text == expected.abc
+    for format in ("flac", "wav"):
+        content = client.http.get(f"/v1/songs/{song['id']}/audio", params={"response_format": format}).content
+        np.testing.assert_allclose(soundfile.read(io.BytesIO(content))[0], expected.audio.samples, atol=2e-4)
+    assert_refused(client.http.get(f"/v1/songs/{song['id']}/audio?response_format=wma"), 400, "one of")
+    assert client.http.get("/v1/songs").json()["data"][0] == song
+    assert client.http.delete(f"/v1/songs/{song['id']}").json()["deleted"]
+    assert_refused(client.http.get(f"/v1/songs/{song['id']}"), 404, code="song_not_found")
+
+
+def test_a_running_song_shows_its_stage_and_score_and_can_be_cancelled(client):
+    response = submit(client, abc="X:1\nK:C\nCDE", **SLOW)
+    place = response.headers["location"]
+    once(client, response, status="running", stage="latents")
+    assert eventually(lambda: client.http.get(place).json()["progress"]["done"]) < 1024
+    assert client.http.get(f"{place}/score").text == "X:1\nK:C\nCDE"
+    assert_refused(client.http.get(f"{place}/audio"), 400, "running")
+    assert client.http.post(f"{place}/cancel").json()["status"] == "cancelled"
+    assert client.metric("jaxaudio_active_requests") == 0
+    eventually(lambda: not client.server.guard.models[YUE].worker.engine.jobs)
+
+
+def test_the_oldest_songs_go_but_never_for_a_cancelled_one(client, monkeypatch):
+    def listed():
+        return [song["id"] for song in client.http.get("/v1/songs").json()["data"]]
+
+    monkeypatch.setattr(songs, "SONGS_KEPT", 1)
+    _, newest = (once(client, submit(client, cot="off"), status="completed")["id"] for _ in range(2))
+    assert_refused(client.http.get(f"/v1/songs/{newest}/score"), 404, "no score")
+    cancelled = client.http.post(f"{submit(client, **SLOW).headers['location']}/cancel").json()["id"]
+    assert listed() == [cancelled, newest]
+
+
+def test_a_song_that_cannot_be_saved_says_so(client, monkeypatch):
+    def full_disk(*_):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(songs, "write_bytes", full_disk)
+    assert "No space left" in once(client, submit(client), status="failed")["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("fields", "status", "says"),
+    [
+        ({"abc_path": f"{YUE}/pack.json"}, 400, "abc_path cannot be used"),
+        ({"lyrics": None}, 400, "needs lyrics"),
+        ({"lyrics": "a" * 20_001}, 413, "limit"),
+        ({"tempo": 90}, 400, "no key tempo"),
+        ({"stop_after": "plan"}, 400, "whole songs"),
+        ({"cot": "off", "abc": "X:1"}, 400, "no score"),
+        ({"model": POCKET}, 404, "no song model"),
+    ],
+)
+def test_a_bad_song_is_refused_at_once(client, fields, status, says):
+    assert_refused(submit(client, **fields), status, says)
+    assert client.metric("jaxaudio_active_requests") == 0
