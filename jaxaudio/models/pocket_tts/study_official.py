@@ -2,7 +2,6 @@
 
 import importlib.util
 import tempfile
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,6 @@ import safetensors.numpy
 import yaml
 
 from jaxaudio.audio.sound import Audio
-from jaxaudio.errors import JaxAudioError
 from jaxaudio.files import read_text
 from jaxaudio.models.forcing import Pairs, Take, Unavailable
 from jaxaudio.models.pocket_tts.model import PocketTTS
@@ -83,7 +81,7 @@ def official_take(model: PocketTTS, text: str, seed: int) -> tuple[Take, Pairs]:
             "audio": audio.numpy(),
         }
         pairs = {"tokens": (tokens, np.array(model.chunker.chunks(text, None, "upstream")[0].tokens))}
-        with suppress(JaxAudioError):  # the open weights cannot clone
+        if model._has_encoder(model.contents()[1][0]):  # the open weights have none
             ours = model.read_voice(Audio(take["audio"], model.sample_rate))
             package.export_model_state(official.get_state_for_audio_prompt(audio[None]), folder / "clone.safetensors")
             pairs["cloned voice"] = model.read_voice(folder / "clone.safetensors").cache, ours.cache

@@ -47,14 +47,18 @@ def _multiply_adds(equation: Any, products: set[Any]) -> int:
     return 0
 
 
+def _kernel_operations(equation: Any) -> int:
+    """A Pallas kernel that does not state its cost is taken to multiply a vector by its operands."""
+    stated = equation.params["cost_estimate"]
+    return stated.flops if stated else 2 * sum(map(_size, equation.invars))
+
+
 def _body(equation: Any) -> tuple[Any, int]:
     """The jaxpr that an equation runs, if any, and how many times. A loop of unknown length counts once."""
     params = equation.params
     if "branches" in params:
         return max(params["branches"], key=lambda branch: len(branch.eqns)), 1
     body = next((params[key] for key in ("body_jaxpr", "jaxpr", "call_jaxpr") if params.get(key) is not None), None)
-    if equation.primitive.name == "pallas_call":
-        return body, math.prod(size for size in params["grid_mapping"].grid if isinstance(size, int))
     return body, params["length"] if equation.primitive.name == "scan" else 1
 
 
@@ -84,7 +88,9 @@ class _Tally:
             reads = {index: _bytes(equation.invars[index]) for index, at in enumerate(sources) if at is not None}
             results: list[Origin] = []
             if name == "pallas_call":
-                self.loop(body, [], turns * repeats)
+                updated = {result: sources[operand] for operand, result in equation.params["input_output_aliases"]}
+                results = [updated.get(index) for index in range(len(equation.outvars))]
+                self.operations["float32"] += _kernel_operations(equation) * turns
             elif body is not None and repeats == 1:
                 results, reads = self._walk(body, sources, turns, touched), {}
             elif body is not None:
