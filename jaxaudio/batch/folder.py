@@ -25,6 +25,7 @@ from jaxaudio.errors import JaxAudioError
 from jaxaudio.models.yue2.saved import holds_song
 
 VERSION = 1
+_MOVERS = 4  # threads; on shared storage, each rename is a round trip
 _OPENING = '{"version": '
 _RESULTS_NAME = re.compile(r"\.?results(-\d+-of-\d+)?(\.earlier)?\.jsonl", re.IGNORECASE)
 _FAULTS_OF_A_NAME = {errno.EEXIST, errno.EISDIR, errno.ENOTDIR, errno.ENOTEMPTY, errno.ENAMETOOLONG, errno.EINVAL}
@@ -64,7 +65,7 @@ class OutputFolder:
         self.staging = root / f".{name}.partial"
         self._earlier = root / f".{name}.earlier.jsonl"
         self._is_inside = functools.lru_cache(1024)(self._resolves_inside)
-        self._movers = ThreadPoolExecutor(4, "move")  # on shared storage, each rename is a round trip
+        self._movers = ThreadPoolExecutor(_MOVERS, "move")
 
     @contextmanager
     def opened(self) -> Iterator[None]:
@@ -125,7 +126,8 @@ class OutputFolder:
             raise JaxAudioError(f"The id {row.id} is the name of a results file. Choose another.")
         if "/" in row.path and not self._is_inside(row.path.rpartition("/")[0]):
             raise JaxAudioError(f"The id {row.id} leads out of the output folder through a link. Choose another.")
-        earlier = json.loads(self._ledger.earlier_record(row.path) or "{}")
+        record = self._ledger.earlier_record(row.path)
+        earlier = json.loads(record) if record else {}
         row.revision = earlier.get("revision", 0) + 1
         try:
             found = os.stat(target)
@@ -157,7 +159,10 @@ class OutputFolder:
                 if row.replaces:  # first, or a kill could leave the old file under the new record
                     self._discard(row.path, f"{outcome.staged}.old")
             self.append(self._success_record(row, outcome) for row, outcome in finished)
-            return list(self._movers.map(self._move, finished))
+            size = len(finished) // _MOVERS + 1
+            shares = [finished[start : start + size] for start in range(0, len(finished), size)]
+            moved = self._movers.map(lambda share: [self._move(*pair) for pair in share], shares)
+            return [error for errors in moved for error in errors]
 
     def _discard(self, path: str, name: str) -> None:
         with suppress(FileNotFoundError):
@@ -172,8 +177,7 @@ class OutputFolder:
         identity = {"bytes": outcome.size, "fingerprint": row.fingerprint, "revision": row.revision}
         return _record(row.id, row.line, "ok", **facts, is_noise=self._is_noise, **identity)
 
-    def _move(self, finished: tuple[Row, Outcome]) -> str | None:
-        row, outcome = finished
+    def _move(self, row: Row, outcome: Outcome) -> str | None:
         target = f"{self.root}/{row.path}"
         try:
             if "/" in row.path:

@@ -68,7 +68,8 @@ def run_batch(
             stack.enter_context(folder.opened())
             job.read(entries, maker, opened, folder)
             if count := job.ledger.pending_count:
-                opened.warn_if_noise()
+                if opened is not model:
+                    opened.warn_if_noise()
                 connection = None if ray is None else stack.enter_context(cluster.connected(ray))
                 dispatcher = stack.enter_context(closing(Dispatcher(job.ledger.pending(), count)))
                 if connection is None:

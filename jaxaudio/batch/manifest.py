@@ -1,6 +1,7 @@
 """Reading a manifest, a line at a time, in any of its formats."""
 
 import csv
+import functools
 import itertools
 import json
 import re
@@ -30,6 +31,7 @@ class Entry(NamedTuple):
     is_seed_tts: bool = False
 
 
+@functools.lru_cache(256)
 def column_name(written: str) -> str:
     return re.sub(r"[\s-]+", "_", written.strip().lower())
 

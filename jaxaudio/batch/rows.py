@@ -7,7 +7,7 @@ import os
 import re
 import typing
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -98,9 +98,13 @@ class RowMaker:
         self._settings = self._read({column_name(name): value for name, value in settings.items()}, True, Path.cwd())
         if self._settings.keys() & {"id", "seed"}:
             raise JaxAudioError("Rows cannot share an id or a seed. Give the job's seed as --seed.")
+        self._check_settings()
+
+    def _check_settings(self) -> None:
+        """One message for a bad setting, and not one for every row."""
         trial = self._request({"text": "Hi."} if self._speaker else {"style": "", "lyrics": ""})
-        if self._speaker:
-            SpeechModel.check(self._speaker, trial)  # one message for a bad setting, and not one for every row
+        if self._speaker:  # the rows may bring their own voices, so the model needs no default one
+            SpeechModel.check(self._speaker, replace(trial, voice=trial.voice or b""))
 
     def row(self, entry: Entry) -> Row:
         if entry.problem:

@@ -1,7 +1,9 @@
 """jaxaudio batch"""
 
+import sys
 import time
 from collections import deque
+from contextlib import redirect_stdout
 from dataclasses import asdict
 from datetime import timedelta
 from pathlib import Path
@@ -93,9 +95,9 @@ def batch(
     """Make every row of a manifest, on all devices. Run it again to finish what is missing."""
     if ray is not None:
         jax.config.update("jax_platforms", "cpu")  # this machine's accelerators are for its actors
-    with Progress(
-        BarColumn(), TextColumn("{task.description}"), console=err, transient=True, disable=not err.is_terminal
-    ) as progress:
+    columns = BarColumn(), TextColumn("{task.description}")
+    progress = Progress(*columns, console=err, transient=True, disable=not err.is_terminal)
+    with redirect_stdout(sys.stderr), progress:  # Ray prints its notices where --json goes
         summary = run_batch(
             manifest,
             output,

@@ -1,0 +1,145 @@
+import csv
+import io
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from jaxaudio import JaxAudioError
+from jaxaudio.batch.ledger import in_running_order
+from jaxaudio.batch.manifest import read_manifest
+from jaxaudio.batch.rows import Row, RowMaker, default_seed
+from jaxaudio.models.registry import open_model
+from tests.support import PACKS
+
+CLEAN = 'id,text,speed,seed\na,"Hello, café.",1.5,7\nb,"Say ""go""; now.",,\n'
+EXPECTED = [("a", "Hello, café.", 1.5, 7), ("b", 'Say "go"; now.', 1.0, default_seed(0, "b"))]
+
+
+@pytest.fixture(scope="module")
+def read(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("manifests")
+    starter = open_model("starter")
+
+    def read(name, content, model=starter, **settings):
+        (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        maker = RowMaker(model, folder, "wav", 0, settings, "")
+        return [maker.row(entry) for entry in read_manifest(folder / name, maker.columns)]
+
+    read.folder = folder
+    return read
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("clean.csv", CLEAN),
+        ("windows.CSV", "\ufeff" + CLEAN.replace("\n", "\r\n")),
+        ("mac.csv", CLEAN.replace("\n", "\r")),
+        ("german.csv", 'sep=;\nID;Text;Speed;Seed\na;Hello, café.;1,5;7\nb;"Say ""go""; now.";;\n'),
+        ("titled.csv", "Text,,,\n,,,\n" + CLEAN.replace("\nb", "\n,,,\n\nb") + ",,,\n"),
+        ("spaced.csv", ' Id , TEXT, speed,seed,,_notes\na, "Hello, café.", 1.50, 7.0,,x\nb ,"Say ""go""; now."'),
+        ("joined.csv", CLEAN.replace("\nb", "\nid,text,speed,seed\nb")),
+        ("tabs.tsv", 'id\ttext\tspeed\tseed\na\tHello, café.\t1.5\t7\nb\tSay "go"; now.\n'),
+        ("table.txt", CLEAN),
+        (
+            "rows.jsonl",
+            '\ufeff{"ID": "a", "Text": "Hello, café.", "speed": 1.5, "seed": 7}\r\n\r\n'
+            '{"id": "b", "text": "Say \\"go\\"; now.", "seed": null, "voice": ""}',
+        ),
+    ],
+)
+def test_a_manifest_as_people_save_it_gives_the_same_rows(read, name, content):
+    rows = read(name, content)
+    assert [(row.id, row.request.text, row.request.speed, row.request.seed) for row in rows] == EXPECTED
+    assert [row.fingerprint for row in rows] == [row.fingerprint for row in read("clean.csv", CLEAN)]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("a.csv", CLEAN.encode("cp1252"), "not UTF-8"),
+        ("a.csv", CLEAN.encode("utf-16-le"), "not UTF-8"),
+        ("a.csv", "a,Hello.\n", "no header with a column named text"),
+        ("a.csv", "id,text,vioce\na,Hi.,x\n", "unknown column vioce"),
+        ("a.csv", "text,Text\nHi.,Ho.\n", "column text twice"),
+        ("a.csv", "id,text\na,Hello, you.\n", "no column name"),
+        ("a.csv", 'id,text\na,"Hi\nb,Ho\n', "on line 2 .* not closed"),
+        ("a.csv", 'id,text\na,"Hi" she said\n', "closing mark"),
+        ("a.csv", "text;force_seconds\nHi.;1,250\n", "two ways"),
+        ("a.csv", "text,seed\nHi.,1.2E+11\n", "seed must be a whole number"),
+        ("a.json", json.dumps([{"text": "Hi."}], indent=1), "not JSON Lines"),
+        ("a.jsonl", '{"text": "Hi.", "sped": 2}', "no field 'sped'"),
+        ("a.jsonl", '{"text": ["Hi."]}', "text must be a string"),
+        ("a.jsonl", '{"text": "Hi.", "voice": 3}', "voice must be"),
+        ("a.lst", "a|Hi.|b\n", "Seed-TTS"),
+    ],
+)
+def test_what_cannot_be_read_names_the_cause(read, name, content, cause):
+    with pytest.raises(JaxAudioError, match=cause):
+        read(name, content)
+
+
+@pytest.mark.parametrize("id", ["../a", "/tmp/a", "a/../../b", "a//b", ".a", "..\\a", "a\0", "\ud800", "é" * 121, 1.5])
+def test_an_id_that_names_no_file_in_the_folder_is_refused(read, id):
+    with pytest.raises(JaxAudioError, match=r"\bid\b"):
+        read("a.jsonl", json.dumps({"id": id, "text": "Hi."}))
+
+
+def test_plain_text_takes_its_ids_from_line_numbers(read):
+    rows = read("a.txt", '\ntext\n\n"Well, text, then," she said.\r\n')
+    assert [(row.id, row.request.text) for row in rows] == [("2", "text"), ("4", '"Well, text, then," she said.')]
+
+
+def test_a_table_with_one_column_keeps_its_commas(read):
+    rows = read("a.csv", 'text\nOne, two.\n"Three, four."\n"Five," he said.\n')
+    assert [row.request.text for row in rows] == ["One, two.", "Three, four.", '"Five," he said.']
+
+
+def test_a_seed_tts_list_gives_its_transcript_to_the_models_that_take_one(read):
+    line = "u1|What was said.|clips/a.wav|What to say.|truth.wav\n"
+    for model, transcript in (("starter", None), (PACKS / "cosyvoice3" / "tiny", "What was said.")):
+        (row,) = read("meta.lst", line, open_model(model))
+        assert (row.id, row.request.text, row.request.voice_text) == ("u1", "What to say.", transcript)
+        assert row.request.voice == str(read.folder / "clips" / "a.wav")
+
+
+def test_songs_come_from_upstreams_lines_or_from_a_table(read):
+    model = open_model(PACKS / "yue2" / "tiny")
+    (read.folder / "tune.abc").write_text("X:1\n")
+    song = {"id": "s", "tags": "folk", "lyrics": "la\nla", "abc_path": "tune.abc", "lang": "en"}
+    (line,) = read("songs.jsonl", json.dumps(song | {"semantic_sampling": {"top_k": 5}}), model, style="rock")
+    table = 'id,style,lyrics,abc_path,semantic_sampling\r\ns,folk,"la\r\nla",tune.abc,"{""top_k"": 5}"\r\n'
+    assert read("songs.csv", table, model)[0].request == line.request
+    assert (line.request.style, line.request.abc, line.request.seed) == ("folk", "X:1\n", default_seed(0, "s"))
+
+
+def test_settings_fill_only_what_a_row_leaves_out(read):
+    assert [row.request.speed for row in read("a.csv", CLEAN, speed="2")] == [1.5, 2.0]
+    with pytest.raises(JaxAudioError, match="has no setting instruct"):
+        read("a.csv", CLEAN, instruct="Whisper.")
+
+
+def test_seeds_and_fingerprints_stay_what_results_files_hold(read):
+    (row,) = read("a.csv", "id,text,force_seconds\na,Hi.,2\n")
+    assert (row.request.seed, row.fingerprint) == (2649998842, "23df4a75e5bd0d1f4ff88d133800e6ee")
+
+
+@given(
+    st.lists(st.text('ab ,;\t"\n|é', min_size=1).map(str.strip).filter(bool), min_size=1),
+    st.sampled_from(",;\t"),
+)
+def test_no_text_is_lost_from_a_table(read, texts, separator):
+    file = io.StringIO()
+    csv.writer(file, delimiter=separator).writerows([("id", "text"), *enumerate(texts)])
+    assert [row.request.text for row in read("any.csv", file.getvalue())] == texts
+
+
+def test_rows_run_longest_first_unless_voices_would_be_encoded_again():
+    def ordered(voices):
+        return in_running_order([Row(n, "", "", None, "", f"v{n % voices}", n) for n in range(300)])
+
+    assert [row.line for row in ordered(3)] == list(range(299, -1, -1))
+    voices = [row.voice for row in ordered(100)]
+    assert voices == sorted(voices)

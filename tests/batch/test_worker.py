@@ -1,0 +1,89 @@
+from queue import SimpleQueue
+
+import jax
+import pytest
+
+from jaxaudio import JaxAudioError
+from jaxaudio.batch import run_batch
+from jaxaudio.batch.dispatch import MAX_LOSSES, Dispatcher, Report
+from jaxaudio.batch.outputs import Outcome
+from jaxaudio.batch.rows import Row
+from jaxaudio.models.pocket_tts.engine import PocketEngine
+from tests.batch.jobs import assert_complete, records_in, short_rows, write_manifest
+
+
+def fail_steps(monkeypatch, fails, message):
+    advance = PocketEngine._advance
+
+    def advance_or_fail(engine):
+        advance(engine)
+        if fails(engine):
+            raise jax.errors.JaxRuntimeError(message)
+
+    monkeypatch.setattr(PocketEngine, "_advance", advance_or_fail)
+
+
+def test_out_of_memory_steps_down_a_rung_and_goes_on(tiny, tmp_path, monkeypatch):
+    sizes = set()
+
+    def is_too_large(engine):
+        sizes.add(engine._batches.top)
+        return engine._batches.top > 1
+
+    fail_steps(monkeypatch, is_too_large, "RESOURCE_EXHAUSTED: Out of memory while trying to allocate 9 bytes.")
+    run_batch(write_manifest(tmp_path, short_rows(20)), tmp_path / "out", tiny)
+    assert_complete(tmp_path / "out", short_rows(20))
+    assert sizes == {2, 1}
+
+
+def test_a_row_that_breaks_the_engine_fails_alone(tiny, tmp_path, monkeypatch):
+    rows = short_rows(9)
+    rows[3]["seed"] = 13
+    fail_steps(monkeypatch, lambda engine: any(job.request.seed == 13 for job in engine.jobs), "INTERNAL: broken")
+    assert run_batch(write_manifest(tmp_path, rows), tmp_path / "out", tiny).made == 8
+    assert "broken" in records_in(tmp_path / "out")[3]["error"]
+
+
+def test_a_broken_device_stops_the_job(tiny, tmp_path, monkeypatch):
+    fail_steps(monkeypatch, lambda engine: True, "INTERNAL: broken")
+    with pytest.raises(JaxAudioError, match=r"one row after another.*broken"):
+        run_batch(write_manifest(tmp_path, short_rows(12)), tmp_path / "out", tiny)
+
+
+def test_each_voice_is_read_once(tiny, tmp_path, monkeypatch):
+    for name in "abc":
+        tiny.voice().save(tmp_path / f"{name}.safetensors")
+    read, sources = tiny.read_voice, []
+    monkeypatch.setattr(tiny, "read_voice", lambda source, text: sources.append(source.stem) or read(source, text))
+    rows = [row | {"voice": f"{'abc'[number % 3]}.safetensors"} for number, row in enumerate(short_rows(12))]
+    assert run_batch(write_manifest(tmp_path, rows), tmp_path / "out", tiny).made == 12
+    assert sorted(sources) == ["a", "b", "c"]
+
+
+class Mortal:
+    """Dies of line 0, and is replaced. It reports its rows all the same, as a worker cut off from the job may."""
+
+    name, depth, usages = "mortal", 1, ()
+
+    def __init__(self, reports: SimpleQueue):
+        self.reports = reports
+        reports.put(Report(self))
+
+    def submit(self, rows):
+        if rows[0].line == 0:
+            Mortal(self.reports)
+            self.reports.put(Report(self, failure=JaxAudioError("It died.")))
+        self.reports.put(Report(self, [Outcome(row.line) for row in rows]))
+
+    def stop(self):
+        pass
+
+
+def test_a_row_that_kills_every_worker_is_given_up_and_none_is_delivered_twice():
+    dispatcher = Dispatcher((Row(line, "", "", None, "", "", 1) for line in range(5)), 5)
+    Mortal(dispatcher.reports)
+    ended = []
+    dispatcher.run(ended.extend)
+    errors = {row.line: outcome.error for row, outcome in ended}
+    assert len(ended) == len(errors) == 5
+    assert errors.pop(0).startswith(f"{MAX_LOSSES} workers stopped") and not any(errors.values())
