@@ -115,7 +115,7 @@ class Acoustic:
             raise JaxAudioError("The lyrics and score leave no room for music in the context. Shorten them.")
         starts = range(0, len(codes), size)
         cache = cache if len(starts) == 1 else None
-        chunks = []
+        chunks: list[np.ndarray] = []
         for start in starts:
             chunk = slice(start, start + size)
             euler, x = self._conditioned(prefix, codes[chunk], cache), self._on_rung(noise[chunk])

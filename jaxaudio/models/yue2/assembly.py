@@ -93,7 +93,7 @@ class Assembly(Model):
         return "bf16", "f16" if self.device.platform == "gpu" else "f32"
 
     def default_rungs(self) -> dict[str, tuple[int, ...]]:
-        return dict(defaults.CPU_RUNGS if self.on_cpu else defaults.ACCELERATOR_RUNGS)
+        return dict(defaults.RUNGS.get(self.device.platform, defaults.ACCELERATOR_RUNGS))
 
     def contents(self) -> tuple[list[str], list[str]]:
         self.sources.state_licence()
@@ -160,7 +160,7 @@ class Assembly(Model):
     def _load(self) -> None:
         adapters = Adapters(self.options.lora, self.weight_files[0][2].shapes)
         self.sources.state_licence()
-        builders = {}
+        builders: dict[str, Callable[[], Any]] = {}
         with ThreadPoolExecutor() as pool:
             checks = []
             for source, parts, surveyed in self.weight_files:

@@ -106,7 +106,7 @@ def _require(values: Any, label: str, **supported: Any) -> None:
 
 
 def _from_numbers(kind: type[Config], values: dict[str, Any], label: str) -> Config:
-    chosen = {}
+    chosen: dict[str, Any] = {}
     for field in fields(kind):
         if (value := values.get(field.name)) is None:
             continue

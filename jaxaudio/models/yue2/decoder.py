@@ -33,7 +33,7 @@ class Slots(NamedTuple):
     cache: Cache
     length: jax.Array  # [rows], the position of the pending token
     pending: jax.Array  # [rows], a vocabulary id
-    count: jax.Array  # [rows], tokens drawn
+    drawn: jax.Array  # [rows], how many tokens
     history: jax.Array  # [rows, window], the latest choices, newest first
 
 
@@ -152,15 +152,15 @@ class TokenDecoder(Decoder[Tokens]):
         def step(state: Slots, uniform: jax.Array) -> tuple[Slots, jax.Array]:
             state, logits = self._predict(networks, state)
             with jax.named_scope("sample"):
-                choices, weights = distribution(logits, state.history, state.count, rules, rung)
+                choices, weights = distribution(logits, state.history, state.drawn, rules, rung)
                 choice = jnp.take_along_axis(choices, pick(weights, uniform)[:, None], axis=1, mode="clip")[:, 0]
-                is_over = (state.pending == phase.end) | (state.count >= rules.max_tokens)
+                is_over = (state.pending == phase.end) | (state.drawn >= rules.max_tokens)
                 choice = jnp.where(is_over, phase.size, choice)
                 pending = jnp.where(choice == phase.size, phase.end, choice + phase.first)
                 history = jnp.concatenate([choice[:, None], state.history[:, :-1]], axis=1)
                 # An overflow anywhere in the stack reaches every logit.
                 reported = jnp.where(jnp.isfinite(logits[:, 0]), choice, _NOT_FINITE)
-            return state._replace(pending=pending, count=state.count + 1, history=history), reported
+            return state._replace(pending=pending, drawn=state.drawn + 1, history=history), reported
 
         with jax.named_scope(phase.name):
             if len(draws) == 1:

@@ -15,7 +15,6 @@ CPU_RUNGS = {
     "tile": (16, 64),
     "top_k": (128,),
 }
-# Compiling is the dearer cost here, and flash attention skips the padded keys.
 ACCELERATOR_RUNGS = {
     "batch": (1, 2, 4, 8, 16),
     "capacity": (2048, 3072, 6144, 12288, 16384),
@@ -24,6 +23,9 @@ ACCELERATOR_RUNGS = {
     "tile": (544,),
     "top_k": (128,),
 }
+# A GPU's attention kernels skip the padded positions, so more capacities would only cost compile time.
+GPU_RUNGS = ACCELERATOR_RUNGS | {"capacity": (3072, 12288, 16384)}
+RUNGS = {"cpu": CPU_RUNGS, "gpu": GPU_RUNGS}
 CPU_TILE_FRAMES, ACCELERATOR_TILE_FRAMES = 128, 512
 
 

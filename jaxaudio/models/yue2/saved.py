@@ -102,8 +102,8 @@ def _write_run(song: "SongResult", folder: Path) -> None:
     soundfile.write(flac, song.audio.samples, song.audio.sample_rate, format="FLAC", subtype="PCM_24")
     write_bytes(folder / "audio.flac", flac.getvalue())
     request = song.request
-    generation = {"abc": request.abc_sampling, "semantic": request.semantic_sampling, "ode_steps": request.steps}
-    generation |= {"ode_method": "midpoint", "context": CONTEXT, "version": PROTOCOL}
+    generation: dict[str, Any] = {"abc": request.abc_sampling, "semantic": request.semantic_sampling}
+    generation |= {"ode_steps": request.steps, "ode_method": "midpoint", "context": CONTEXT, "version": PROTOCOL}
     config = {"generation": generation, "cot": request.cot, "cfg_scale": request.guidance, "backend": "jaxaudio"}
     write_json(folder / "request.json", _upstream_request(song))
     write_json(folder / "config.json", config)

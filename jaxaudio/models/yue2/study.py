@@ -67,6 +67,10 @@ def _tiled(model: YuE2, take: Take) -> Pairs:
 STUDY = Study(
     example=_example,
     sample=_sample,
-    stages={"semantic": Stage(_semantic), "acoustic": Stage(_acoustic), "vae": Stage(_vae, is_codec=True)},
+    stages={
+        "semantic": Stage(_semantic),
+        "acoustic": Stage(_acoustic),
+        "vae": Stage(_vae, follows=True, is_codec=True),
+    },
     streamed=_tiled,
 )
