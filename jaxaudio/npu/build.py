@@ -95,9 +95,11 @@ def build_ladder(
         log.info("Compiling %s for %s (%d of %d)", path.name, chip, position, len(rungs))
         with compiler.compiled(estimator.graph(frames), chip) as engine:
             log.info("Checking %s in the simulator", path.name)
-            manifest.engines[path.name] = _checked(engine, frames, estimator, min_snr_db)
+            record = _checked(engine, frames, estimator, min_snr_db)
             with written_whole(path) as temporary:
                 shutil.move(engine.path, temporary)
+                manifest = read_manifest(folder) or manifest  # another build may have added a rung meanwhile
+                manifest.engines[path.name] = record
                 # The record goes first: one without its file is built again, but a file without one looks foreign.
                 manifest.write(folder)
     return manifest

@@ -54,6 +54,15 @@ def test_an_interrupted_build_resumes(tmp_path, fake):
     assert 55 < min(record.snr_db.values()) < 65
 
 
+def test_two_builds_into_one_folder_keep_each_others_rungs(tmp_path, fake):
+    def graph_while_another_builds(frames):
+        build_ladder(ESTIMATOR, tmp_path, [16], "rk3588")
+        return frames
+
+    build_ladder(replace(ESTIMATOR, graph=graph_while_another_builds), tmp_path, [8], "rk3588")
+    assert len(read_manifest(tmp_path).engines) == 2
+
+
 def test_a_missing_or_changed_engine_is_built_again(tmp_path, fake):
     build_ladder(ESTIMATOR, tmp_path, [8, 16, 24], "rk3588")
     engine_paths(tmp_path)[8].unlink()
