@@ -113,7 +113,8 @@ class _RemoteWorker:
                 self._cluster.reports.put(Report(self, outcomes, failure))
         except Exception as error:
             if isinstance(error, ray.exceptions.RayError) and self._deaths < MAX_LOSSES:
-                self._cluster.hire(self._deaths + 1)
+                with suppress(Exception):  # the loss must be reported even if the cluster is gone
+                    self._cluster.hire(self._deaths + 1)
             reason = str(error).strip().splitlines()[-1:]
             self._cluster.reports.put(Report(self, failure=JaxAudioError(f"Ray reports: {''.join(reason):.500}")))
         finally:

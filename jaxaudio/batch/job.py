@@ -77,7 +77,7 @@ def run_batch(
                 else:
                     assert not isinstance(model, Model)
                     assignment = cluster.Assignment(model, options, count, folder.staging, format, os.getcwd())
-                    need = opened.plan_for(opened.ladders["batch"].top).peak
+                    need = opened.plan_for(opened.options.batch_size or opened.ladders["batch"].top).peak
                     stack.enter_context(cluster.staffed(connection, assignment, need, dispatcher.reports))
                 job.make(dispatcher, folder)
     except sqlite3.OperationalError as error:

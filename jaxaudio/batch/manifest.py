@@ -1,6 +1,7 @@
 """Reading a manifest, a line at a time, in any of its formats."""
 
 import csv
+import difflib
 import functools
 import itertools
 import json
@@ -9,7 +10,7 @@ from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jaxaudio.errors import JaxAudioError
+from jaxaudio.errors import JaxAudioError, warn
 
 MAX_LINE = 32_000_000  # characters; the longest text fits even when JSON escapes all of it
 _HEAD_LINES = 30  # how far down a header can be
@@ -27,7 +28,6 @@ class Entry(NamedTuple):
     line: int
     values: dict[str, Any]
     problem: str | None = None  # why it cannot be read
-    are_cells: bool = False  # the values are a table's text, whatever types their fields have
     is_seed_tts: bool = False
 
 
@@ -50,7 +50,7 @@ def read_manifest(path: Path, columns: Collection[str]) -> Iterator[Entry]:
     header = _find_header(head, columns)
     if header and (ending in _TABLE_ENDINGS or header.is_unmistakable(columns)):
         header.check(path, columns)
-        return _table_entries(path, header, itertools.chain(head[header.position + 1 :], lines))
+        return _table_entries(path, header, columns, itertools.chain(head[header.position + 1 :], lines))
     if ending == _LIST_ENDING or first.count("|") in (3, 4):
         return _seed_tts_entries(itertools.chain(head, lines))
     if ending in _TABLE_ENDINGS or "text" not in columns:
@@ -110,13 +110,16 @@ class _Header(NamedTuple):
         return self.separator == "\t" or (known > 1 and 2 * known > len(self.names))
 
     def check(self, path: Path, columns: Collection[str]) -> None:
-        used = [name for name in self.names if name and not name.startswith("_")]
-        if unknown := [name for name in used if name not in columns]:
-            raise JaxAudioError(
-                f"{path} has the unknown column {', '.join(unknown):.200}. The columns are {', '.join(columns)}. "
-                "Start a name with _ to have its column ignored."
-            )
-        if repeated := {name for name in columns if used.count(name) > 1}:
+        """A spreadsheet may have columns for people to read, but a misspelt one would spoil every row."""
+        unknown = [name for name in self.names if name and name not in columns and not name.startswith("_")]
+        for name in unknown:
+            if meant := difflib.get_close_matches(name, set(columns) - set(self.names), 1, 0.75):
+                raise JaxAudioError(
+                    f"{path} has the unknown column {name:.60}. Rename it {meant[0]}, or _{name:.60} to ignore it."
+                )
+        if unknown:
+            warn(f"Ignoring the column {', '.join(unknown):.200} of {path}. The fields are {', '.join(columns)}.")
+        if repeated := {name for name in columns if self.names.count(name) > 1}:
             raise JaxAudioError(f"{path} has the column {', '.join(sorted(repeated))} twice. Remove one.")
 
 
@@ -159,16 +162,16 @@ def _table_rows(path: Path, separator: str, lines: Iterable[Line]) -> Iterator[t
         taken.clear()
 
 
-def _table_entries(path: Path, header: _Header, lines: Iterable[Line]) -> Iterator[Entry]:
+def _table_entries(path: Path, header: _Header, columns: Collection[str], lines: Iterable[Line]) -> Iterator[Entry]:
     for number, cells in _table_rows(path, header.separator, lines):
         if cells is None:
             yield Entry(number, {}, 'A quoted cell goes on after its closing mark. Write marks inside a cell as "".')
             continue
         filled = [(name, cell.strip()) for name, cell in itertools.zip_longest(header.names, cells, fillvalue="")]
-        values = {name: cell for name, cell in filled if cell}
+        values = {name: cell for name, cell in filled if cell and (name in columns or not name)}
         if not values or (len(values) > 1 and all(name == cell.lower() for name, cell in values.items())):
             continue  # empty, or the header again where two files were joined
         problem = None
         if values.pop("", None):
             problem = f"A cell has no column name. Put text that holds {header.separator!r} in quotation marks."
-        yield Entry(number, values, problem, are_cells=True)
+        yield Entry(number, values, problem)

@@ -95,7 +95,7 @@ class RowMaker:
         self._types = {field.name: _plain_type(hints[field.name]) for field in fields(model.request_type)}
         self.columns = dict.fromkeys(["id", *self._types, *(() if self._speaker else _SONG_COLUMNS)])
         self._file_digest = functools.lru_cache(4096)(digest_of_file)
-        self._settings = self._read({column_name(name): value for name, value in settings.items()}, True, Path.cwd())
+        self._settings = self._read({column_name(name): value for name, value in settings.items()}, Path.cwd())
         if self._settings.keys() & {"id", "seed"}:
             raise JaxAudioError("Rows cannot share an id or a seed. Give the job's seed as --seed.")
         self._check_settings()
@@ -111,7 +111,7 @@ class RowMaker:
             raise JaxAudioError(entry.problem)
         id = id_of(entry)
         _check_id(entry, id)
-        values = self._read(entry.values, entry.are_cells, self._base)
+        values = self._read(entry.values, self._base)
         if "seed" not in values:
             values["seed"] = default_seed(self._seed, id)
         if not self._speaker:
@@ -126,7 +126,7 @@ class RowMaker:
         path = f"{id}.{self._format}"
         return Row(entry.line, id, path, request, self._fingerprint(request), request.voice or "", seconds)
 
-    def _read(self, written: Mapping[str, Any], are_cells: bool, base: Path) -> dict[str, Any]:
+    def _read(self, written: Mapping[str, Any], base: Path) -> dict[str, Any]:
         values = {}
         for name, value in written.items():
             if value is None or name.startswith("_") or (value == "" and name not in ("style", "lyrics")):
@@ -136,8 +136,10 @@ class RowMaker:
                 raise JaxAudioError(f"There is no field {name!r:.60}. There are {known}; _names are ignored.")
             if name in FILE_FIELDS or name == "abc_path":
                 value = self._located(name, value, base)
-            elif are_cells and isinstance(value, str):
+            elif isinstance(value, str):
                 value = _from_cell(name, self._types.get(name), value)
+            elif self._types.get(name) is int and isinstance(value, float) and value.is_integer() and value < 2**53:
+                value = int(value)  # as pandas writes a column that has gaps
             values[name] = value
         return values
 

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxaudio import JaxAudioError
+from jaxaudio import JaxAudioError, JaxAudioWarning
 from jaxaudio.batch.ledger import in_running_order
 from jaxaudio.batch.manifest import read_manifest
 from jaxaudio.batch.rows import Row, RowMaker, default_seed
@@ -45,7 +45,7 @@ def read(tmp_path_factory):
         ("table.txt", CLEAN),
         (
             "rows.jsonl",
-            '\ufeff{"ID": "a", "Text": "Hello, café.", "speed": 1.5, "seed": 7}\r\n\r\n'
+            '\ufeff{"ID": "a", "Text": "Hello, café.", "speed": "1.5", "seed": 7.0}\r\n\r\n'
             '{"id": "b", "text": "Say \\"go\\"; now.", "seed": null, "voice": ""}',
         ),
     ],
@@ -85,6 +85,12 @@ def test_what_cannot_be_read_names_the_cause(read, name, content, cause):
 def test_an_id_that_names_no_file_in_the_folder_is_refused(read, id):
     with pytest.raises(JaxAudioError, match=r"\bid\b"):
         read("a.jsonl", json.dumps({"id": id, "text": "Hi."}))
+
+
+def test_a_column_for_people_is_ignored_with_a_warning(read):
+    with pytest.warns(JaxAudioWarning, match="Ignoring the column remarks"):
+        (row,) = read("a.csv", "text,Remarks\nHi.,Check this one.\n,The end.\n")
+    assert row.request.text == "Hi."
 
 
 def test_plain_text_takes_its_ids_from_line_numbers(read):
