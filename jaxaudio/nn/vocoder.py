@@ -6,6 +6,7 @@ from flax import nnx
 
 from jaxaudio.nn.conv import Conv
 from jaxaudio.nn.storage import stored
+from jaxaudio.nn.target import target
 from jaxaudio.weights.loading import Tensor, Weights, namespace
 
 
@@ -31,6 +32,21 @@ def normalised_conv(
     """`layout` is the stride and dilation."""
     kernel = normalised_kernel(weights, outputs, inputs, taps, gain=gain)
     return Conv(kernel, weights.take("bias", outputs) if bias else None, storage, **layout)
+
+
+def long_conv(conv: Conv, x: jax.Array, padding: tuple[int, int]) -> jax.Array:
+    """`conv(x, padding)` for signals of thousands of steps.
+
+    There the CPU's own convolution, given its kernel taps first, is up to twice as fast as a product over unrolled
+    taps, and compiles in a quarter of the time.
+    """
+    if target().platform != "cpu":
+        return conv(x, padding)
+    kernel = conv.weight.dense().reshape(conv.outputs, conv.taps, -1).transpose(1, 2, 0)
+    y = jax.lax.conv_general_dilated(
+        x, kernel, (conv.stride,), (padding,), None, (conv.dilation,), ("NWC", "WIO", "NWC"), conv.groups
+    )
+    return y if conv.bias is None else y + conv.bias
 
 
 class Snake(nnx.Module):

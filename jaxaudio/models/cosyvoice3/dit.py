@@ -8,7 +8,7 @@ import numpy as np
 from flax import nnx
 
 from jaxaudio.models.cosyvoice3.config import MEL_BINS, FlowConfig
-from jaxaudio.nn.attention import KeyValues, attend, attend_whole, has_flash, heads_first
+from jaxaudio.nn.attention import attend_whole, has_flash, heads_first
 from jaxaudio.nn.conv import Conv
 from jaxaudio.nn.linear import Linear
 from jaxaudio.nn.norms import standardise
@@ -16,12 +16,13 @@ from jaxaudio.nn.rope import Rotation
 from jaxaudio.nn.storage import einsum, stored
 from jaxaudio.nn.target import probe, target
 from jaxaudio.nn.transformer import gelu
+from jaxaudio.nn.vocoder import long_conv
 from jaxaudio.weights.loading import Tensor, Weights, namespace
 
 EPS = 1e-6
 TIME_FEATURES = 256
 POSITION_TAPS, POSITION_GROUPS = 31, 16
-TILE_ROWS = 400  # without flash attention, the scores of this many frames are held at a time
+TILE_ROWS = 800  # without flash attention, the scores of this many frames are held at a time
 
 
 def time_modulations(weights: Weights, config: FlowConfig, times: Sequence[float] | np.ndarray) -> Tensor:
@@ -55,38 +56,41 @@ def _mish(x: jax.Array) -> jax.Array:
     return x * grown / (grown + 2)
 
 
-def _grouped(conv: Conv, x: jax.Array) -> jax.Array:
-    """A causal convolution in groups. The CPU's is much slower than a product for each group."""
-    if target().platform != "cpu":
-        return conv(x, (conv.history, 0))
-    rows, frames, width = x.shape
-    groups = jnp.pad(x, ((0, 0), (conv.history, 0), (0, 0))).reshape(rows, -1, conv.groups, width // conv.groups)
+def _attend_by_head(queries: jax.Array, keys: jax.Array, values: jax.Array, reach: jax.Array) -> jax.Array:
+    """Frame i of each row sees the first `reach` [rows, frames] frames. Only a few heads' scores are held at a time.
 
-    def one_group(pair: tuple[jax.Array, jax.Array]) -> jax.Array:
-        inputs, kernel = pair
-        columns = jnp.concatenate([inputs[:, tap : tap + frames] for tap in range(conv.taps)], axis=-1)
-        return einsum("bti,oi->bto", columns, kernel)
-
-    kernels = conv.weight.dense().reshape(conv.groups, width // conv.groups, -1)
-    y = jax.lax.map(one_group, (groups.transpose(2, 0, 1, 3), kernels))
-    return y.transpose(1, 2, 0, 3).reshape(x.shape) + conv.bias
-
-
-def _attend_chunks(queries: jax.Array, keys: jax.Array, values: jax.Array, counts: jax.Array, chunk: int) -> jax.Array:
-    """Each frame sees the real frames up to the end of its own chunk."""
+    The CPU takes one head, whose scores stay in its cache: three times as fast as all heads at once.
+    """
     rows, frames, heads, width = queries.shape
-    places = jnp.arange(frames)
-    reach = jnp.clip((places // chunk + 1) * chunk, 1, jnp.maximum(counts, 1)[:, None])
-    visible = places < reach[..., None]
-    if has_flash(values.dtype, width):
-        mixed = jax.nn.dot_product_attention(queries, keys, values, mask=visible[:, None], implementation="cudnn")
-        return mixed.reshape(rows, frames, heads * width)
-    keys, values, tiles = heads_first(keys), heads_first(values), []
-    for start in range(0, frames, TILE_ROWS):
-        tile = slice(start, start + TILE_ROWS)
-        seen = -(-tile.stop // chunk) * chunk
-        tiles.append(attend(queries[:, tile], KeyValues(keys[:, :seen], values[:, :seen]), visible[:, tile, :seen]))
-    return jnp.concatenate(tiles, axis=1)
+
+    def one_head(head: tuple[jax.Array, ...]) -> jax.Array:
+        queries, keys, values, reach = head
+
+        def one_frame(frame: tuple[jax.Array, jax.Array]) -> jax.Array:
+            scores = jnp.where(jnp.arange(frames) < frame[1], einsum("d,kd->k", frame[0], keys), -jnp.inf)
+            shares = jnp.exp(scores - scores.max())
+            return einsum("k,kd->d", shares.astype(values.dtype), values) / shares.sum()
+
+        return jax.lax.map(one_frame, (queries, reach), batch_size=min(frames, TILE_ROWS))
+
+    split = *map(heads_first, (queries * width**-0.5, keys, values)), jnp.repeat(reach, heads, axis=0)
+    mixed = jax.lax.map(one_head, split, batch_size=None if target().platform == "cpu" else 2 * heads)
+    return mixed.reshape(rows, heads, frames, width).swapaxes(1, 2).reshape(rows, frames, heads * width)
+
+
+def _attend(queries: jax.Array, keys: jax.Array, values: jax.Array, counts: jax.Array, chunk: int | None) -> jax.Array:
+    """Each frame sees the `counts` [rows] real frames, or with `chunk` those up to the end of its own chunk."""
+    rows, frames, heads, width = queries.shape
+    flash = has_flash(values.dtype, width)
+    if flash and chunk is None:
+        return attend_whole(queries, keys, values, counts)
+    places, chunk = jnp.arange(frames), chunk or frames
+    reach = jnp.minimum((places // chunk + 1) * chunk, jnp.maximum(counts, 1)[:, None])
+    if not flash:
+        return _attend_by_head(queries, keys, values, reach)
+    visible = places < reach[:, None, :, None]
+    mixed = jax.nn.dot_product_attention(queries, keys, values, mask=visible, implementation="cudnn")
+    return mixed.reshape(rows, frames, heads * width)
 
 
 class DiTBlock(nnx.Module):
@@ -122,10 +126,7 @@ class DiT(nnx.Module):
 
         config, frames = self.config, packed.shape[1]
         queries, keys, values = jnp.split(packed.reshape(len(packed), frames, -1, config.head_width), 3, axis=2)
-        if chunked:
-            return _attend_chunks(turned(queries), turned(keys), values, counts, config.chunk_frames)
-        tile_rows = TILE_ROWS if frames > 2 * TILE_ROWS else None
-        return attend_whole(turned(queries), turned(keys), values, counts, tile_rows=tile_rows)
+        return _attend(turned(queries), turned(keys), values, counts, config.chunk_frames if chunked else None)
 
     def __call__(
         self,
@@ -143,7 +144,10 @@ class DiT(nnx.Module):
         """
         with jax.named_scope("dit.embed"):
             h = self.project_in(jnp.concatenate([x, cond, mu, jnp.broadcast_to(spks[:, None], x.shape)], axis=-1))
-            h = h + _mish(_grouped(self.position[1], _mish(_grouped(self.position[0], h))))
+            position = h
+            for conv in self.position:
+                position = _mish(long_conv(conv, position, (conv.history, 0)))
+            h = h + position
             rotation = Rotation.at(jnp.arange(x.shape[1])[None], self.frequencies, adjacent=True)
         for index, block in enumerate(self.blocks):
             with jax.named_scope("dit.attention"):

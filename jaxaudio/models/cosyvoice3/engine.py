@@ -80,11 +80,14 @@ class CosyEngine(Engine[CosyJob]):
         self._chunk_tokens = model.config.flow.chunk_frames // TOKEN_FRAMES
         self._flow_rows = model.solver.rows.up_to_fit(batches.top)[-1]
         self._flow_budget = min(batches.top, self._flow_rows * (1 if model.on_cpu else _ACCELERATOR_BATCHES))
+        self._unfinished_scripts: dict[CosyJob, None] = {}
         self._reset()
 
     def _reset(self) -> None:
+        for job in self._unfinished_scripts:
+            job.script.stop()
+        self._unfinished_scripts.clear()
         self._scheduler = Scheduler(self._model.decoder, self._batches, self.usage)
-        self._unfinished_scripts: dict[CosyJob, None] = {}
         self._takes: dict[Take, None] = {}
         self._decoding: dict[TokenSequence, Take] = {}
 

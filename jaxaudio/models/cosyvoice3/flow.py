@@ -50,7 +50,7 @@ class TokenEncoder(nnx.Module):
         self.behind = Conv.load(lookahead["conv2"], width, MEL_BINS, 3, "f32")
 
     def __call__(self, tokens: jax.Array, speakers: jax.Array, frames: int) -> tuple[jax.Array, jax.Array]:
-        """mu [rows, frames, mel] and spks [rows, mel]. `tokens` is padded with −1, and runs past `frames` to look ahead."""
+        """mu [rows, frames, mel] and spks [rows, mel]. `tokens`, padded with −1, run 3 past `frames`."""
         with jax.named_scope("flow.encode"):
             embedded = jnp.where(tokens[..., None] < 0, 0, self.embedding.rows(tokens))
             context = self.behind(jax.nn.leaky_relu(self.ahead(embedded), 0.01), (self.behind.history, 0))

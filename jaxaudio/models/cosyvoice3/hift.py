@@ -13,7 +13,7 @@ from jaxaudio.models.cosyvoice3.config import FFT_HOP, FFT_SIZE, FRAME_SAMPLES, 
 from jaxaudio.nn.conv import Conv
 from jaxaudio.nn.storage import einsum, stored
 from jaxaudio.nn.target import probe
-from jaxaudio.nn.vocoder import Snake, normalised_conv
+from jaxaudio.nn.vocoder import Snake, long_conv, normalised_conv
 from jaxaudio.weights.loading import Weights
 
 LOOKAHEAD_FRAMES = 8  # at the end of a mel that goes on, these frames give no audio yet
@@ -41,7 +41,7 @@ def history_frames(config: HiFTConfig) -> int:
 
 
 def _causal(conv: Conv, x: jax.Array) -> jax.Array:
-    return conv(x, (conv.history, 0))
+    return long_conv(conv, x, (conv.history, 0))
 
 
 def _stft(source: jax.Array, counts: jax.Array) -> jax.Array:
@@ -80,7 +80,7 @@ class Pitch(nnx.Module):
     def __call__(self, mel: jax.Array) -> jax.Array:
         """[rows, frames, mel], padded with zeros, to hertz [rows, frames]."""
         with jax.named_scope("hift.pitch"):
-            h = jax.nn.elu(self.ahead(mel, (0, self.ahead.history)))
+            h = jax.nn.elu(long_conv(self.ahead, mel, (0, self.ahead.history)))
             for conv in self.behind:
                 h = jax.nn.elu(_causal(conv, h))
             return probe("hift.pitch", jnp.abs((h * self.weight).sum(-1) + self.bias))
@@ -159,7 +159,7 @@ class Stage(nnx.Module):
         x = _causal(self.up, jnp.repeat(jax.nn.leaky_relu(x, self.slope), self.rate, axis=1))
         if self.is_last:
             x = jnp.concatenate([x[:, 1:2], x], axis=1)
-        x = x + self.source_block(self.down(source_spectra, (self.down.stride - 1, 0)))
+        x = x + self.source_block(long_conv(self.down, source_spectra, (self.down.stride - 1, 0)))
         branches = [block(x) for block in self.blocks]
         return sum(branches[1:], branches[0]) / len(branches)
 
@@ -178,7 +178,7 @@ class HiFT(nnx.Module):
         """Audio [rows, samples] from `mel` [rows, frames, mel], which is zero after `counts` [rows] frames."""
         with jax.named_scope("hift.stft"):
             source_spectra = _stft(source, counts)
-        x = self.first(mel, (0, self.first.history))
+        x = long_conv(self.first, mel, (0, self.first.history))
         for index, stage in enumerate(self.stages):
             with jax.named_scope(f"hift.{index}"):
                 x = probe(f"hift.{index}", stage(x, source_spectra))

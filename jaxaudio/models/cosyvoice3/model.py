@@ -46,12 +46,12 @@ _WORKLOAD_SECONDS = 10.0
 @dataclass(frozen=True, kw_only=True)
 class CosyOptions(Options):
     rknn: PathLike | None = None  # a folder from `jaxaudio rknn build`
-    rknn_budget: float | None = None  # MiB
+    rknn_budget: int | None = None  # MiB
     rknn_core_mask: int | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_number("rknn_budget", self.rknn_budget, 0, 1 << 30)
+        check_number("rknn_budget", self.rknn_budget, 0, 1 << 30, whole=True)
         check_number("rknn_core_mask", self.rknn_core_mask, 0, 0xFFFF, whole=True)
         if self.rknn is None and (self.rknn_budget, self.rknn_core_mask) != (None, None):
             raise JaxAudioError("rknn_budget and rknn_core_mask need rknn, the folder of a compiled ladder.")

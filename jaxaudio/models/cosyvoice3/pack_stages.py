@@ -1,4 +1,4 @@
-"""The stages of the reference packs, run through the programs that speech itself uses. Packs hold mels as [mel, frames]."""
+"""The stages of the reference packs, run through the programs that speech uses. Packs hold mels as [mel, frames]."""
 
 import tempfile
 from collections import deque

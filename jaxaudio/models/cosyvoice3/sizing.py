@@ -46,10 +46,9 @@ def memory_plan(model: "CosyVoice3", batch_size: int) -> MemoryPlan:
 
     cache_row = 2 * lm.layers * lm.key_value_heads * (lm.width // lm.heads) * value_bytes * ladders["capacity"].top
     has_flash = model.device.platform == "gpu" and value_bytes == 2
-    flow_frame = 12 * flow.width * value_bytes + (0 if has_flash else 2 * flow.heads * TILE_ROWS * 4)
-    # On the CPU a convolution's taps are laid side by side.
-    copies = 8 + 2 * max(hift.block_taps) * model.on_cpu
-    vocoder_frame = copies * (FRAME_SAMPLES // FFT_HOP) * (hift.width >> len(hift.rates)) * codec_bytes
+    scores = 0 if has_flash else 2 * 4 * TILE_ROWS * (1 if model.on_cpu else flow.heads)
+    flow_frame = 16 * flow.width * value_bytes + scores
+    vocoder_frame = 12 * (FRAME_SAMPLES // FFT_HOP) * (hift.width >> len(hift.rates)) * codec_bytes
     resident = {
         "weights": size_in_bytes([survey.network for survey in model.surveys.values()]),
         "cache": batch_size * cache_row,

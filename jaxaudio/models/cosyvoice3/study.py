@@ -92,7 +92,7 @@ STUDY = Study(
     stages={
         "language": Stage(_language),
         "flow": Stage(_flow),
-        "vocoder": Stage(_vocoder, is_codec=True, equal_db=_WAVEFORM_EQUAL_DB),
+        "vocoder": Stage(_vocoder, follows=True, is_codec=True, equal_db=_WAVEFORM_EQUAL_DB),
     },
     streamed=_streamed,
 )

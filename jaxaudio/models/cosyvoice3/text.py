@@ -51,6 +51,7 @@ def _spell_out(text: str, language: str, tokenizer: Tokenizer) -> str:
         if _NEEDS_SPELLING.search(part := parts[index]) and not _OTHER_LETTER.search(part):
             with _normaliser_lock:
                 spelt = _normaliser().normalize(part, lang=language)
+            spelt = re.sub(r'\\(["\\])', r"\1", spelt)  # it leaves its own escapes in
             parts[index] = part.replace(part.strip(), spelt or part.strip())
     return "".join(parts)
 
