@@ -1,0 +1,166 @@
+"""Padded equals exact, and batched equals alone. Each length runs at a rung that it fills and at one it does not."""
+
+from collections import Counter, deque
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from jaxaudio import SpeechRequest
+from jaxaudio.models.cosyvoice3.decoder import TokenDecoder
+from jaxaudio.models.cosyvoice3.sequence import Choices, Line, StreamedSequence, TokenSequence
+from jaxaudio.models.cosyvoice3.solver import FlowTask, Solver, XlaEstimator
+from jaxaudio.models.cosyvoice3.vocoder import Track, Vocoder
+from jaxaudio.runtime.engine import Usage
+from jaxaudio.runtime.ladder import Ladder, padded
+from jaxaudio.runtime.program import Programs
+from jaxaudio.runtime.scheduler import Scheduler
+from jaxaudio.study.packs import snr_db
+from tests.models.cosyvoice3.support import random_voice, recorded
+from tests.support import assert_equal_to_80_db
+
+
+def normal(*shape):
+    return np.random.default_rng(shape).standard_normal(shape, np.float32)
+
+
+@pytest.fixture(scope="module")
+def other(cosy):
+    """The same weights on rungs just under and just over the model's own, decoding as an accelerator does."""
+
+    class Other:
+        programs = Programs(cosy.device)
+        rungs = {"prefill": (15, 17), "capacity": (200,), "frames": (126, 130), "vocoder_frames": (63, 65)}  # noqa: RUF012
+        ladders = cosy.ladders | {name: Ladder(sizes) for name, sizes in rungs.items()}
+        decoder = TokenDecoder(programs, cosy.lm, ladders, steps=4)
+        solver = Solver(programs, cosy.flow, ladders, Counter(), None)
+        estimator = XlaEstimator(programs, cosy.flow, ladders["frames"], None)
+        vocoder = Vocoder(programs, cosy.hift, cosy.config, ladders)
+
+    return Other
+
+
+def decoded(decoder, sequence, run_ahead=0):
+    scheduler = Scheduler(decoder, Ladder([1]), Usage())
+    scheduler._run_ahead = run_ahead
+    while not sequence.finished and sequence.resume():
+        scheduler.submit(sequence)
+        while scheduler.busy:
+            scheduler.step()
+        sequence.left_scheduler()
+    return sequence
+
+
+@pytest.mark.parametrize("length", [15, 16, 17])
+def test_language_model(cosy, other, length):
+    def logp(decoder):
+        line, forced = Line(deque(range(length - 5)), forced_tokens=130), np.arange(100, 230, dtype=np.int32)
+        return decoded(
+            decoder, TokenSequence(cosy.config.lm, [], [7, 8, 9], line, Choices([0], None, forced), 999)
+        ).logp
+
+    assert_equal_to_80_db(logp(other.decoder), logp(cosy.decoder))  # which moves up a rung of capacity on the way
+
+
+def test_a_sequence_that_pauses_stands_still_while_the_device_runs_ahead(cosy, other):
+    config = cosy.config.lm
+    forced = np.array([*range(100, 106), config.fill, *range(200, 250), config.speech_tokens + 1], np.int32)
+
+    def run(decoder, run_ahead):
+        rest = Line(deque(range(17))), Choices([0], None, forced), 999
+        return decoded(decoder, StreamedSequence(config, [1, 2, 3], [], *rest, marker=3), run_ahead)
+
+    alone, ahead = run(cosy.decoder, 0), run(other.decoder, 1)
+    assert alone.picks == ahead.picks == forced.tolist()
+    assert_equal_to_80_db(alone.logp, ahead.logp)
+
+
+@pytest.mark.parametrize("frames", [126, 128, 130])
+def test_estimator(cosy, other, frames):
+    arguments = *normal(3, 2, 80, frames), normal(2, 80), 0.0, np.ones((2, frames))
+    assert_equal_to_80_db(other.estimator.step(*arguments), cosy.estimator.step(*arguments))
+
+
+@pytest.mark.parametrize("frames", [126, 128, 130])
+def test_flow(cosy, other, frames):
+    task = FlowTask(random_voice(8), np.arange(frames // 2 - 8) * 50)
+    assert_equal_to_80_db(other.solver.solve([task])[0], cosy.solver.solve([task])[0])
+
+
+def test_the_flow_gives_the_same_mel_through_the_estimator_seam(cosy):
+    task = FlowTask(random_voice(8), np.arange(30) * 50)
+    assert_equal_to_80_db(cosy.solver.solve([task])[0], cosy.solver.solve_with(cosy.estimator, task))
+
+
+def test_a_timestep_off_the_schedule_is_computed_from_the_checkpoint(cosy):
+    def velocity(t):
+        return cosy.estimator.step(*normal(3, 2, 80, 20), normal(2, 80), t, np.ones((2, 20)))
+
+    assert snr_db(velocity(0.0), velocity(2e-7)) > 60 > snr_db(velocity(0.0), velocity(0.005))
+
+
+@pytest.mark.parametrize("frames", [63, 64, 65])
+def test_hift(cosy, other, frames):
+    # With a steady pitch, which both compute alike: the phase would sum their rounding errors.
+    def audio(vocoder):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(vocoder, "pitch", lambda mel: np.full(mel.shape[:2], 123.0, np.float32))
+            return vocoder.catch_up([Track(normal(frames, 80), is_complete=True)])[0]
+
+    exact, result = audio(other.vocoder), audio(cosy.vocoder)
+    assert len(result) == 480 * frames
+    assert_equal_to_80_db(exact, result)
+    assert_equal_to_80_db(exact[-72:], result[-72:])
+
+
+@pytest.mark.parametrize("frames", [63, 65])
+def test_pitch(cosy, other, frames):
+    mel = normal(1, frames, 80)
+    assert_equal_to_80_db(other.vocoder.pitch(mel), cosy.vocoder.pitch(padded(mel, 128, 1))[:, :frames])
+
+
+@settings(max_examples=5)
+@given(st.lists(st.integers(1, 149), max_size=5))
+def test_streamed_hift_equals_whole(cosy, ends):
+    mel, track, pieces = normal(150, 80), Track(), []
+    for end in [*sorted(ends), len(mel)]:
+        track.mel, track.is_complete = mel[:end], end == len(mel)
+        pieces += cosy.vocoder.catch_up([track])
+    assert_equal_to_80_db(cosy.vocoder.catch_up([Track(mel, is_complete=True)])[0], np.concatenate(pieces))
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_row_of_a_mixed_batch_equals_the_same_row_alone(cosy, order):
+    requests = [
+        SpeechRequest("One.", voice=random_voice(5), seed=1, force_seconds=0.8),
+        SpeechRequest("Two and three.", voice=random_voice(20, seed=1), seed=2, force_seconds=0.6, instruct="Softly."),
+        SpeechRequest("A few more words here.", voice=random_voice(11, "", 2), seed=3, force_seconds=0.6, speed=1.2),
+        SpeechRequest("Four.", voice=random_voice(0, "", 3), seed=4, force_seconds=0.68),
+    ][::order]
+    engine = cosy.new_engine()
+    jobs = [recorded(cosy, request) for request in requests]
+    engine.run(jobs)
+    assert engine.usage.total["flow"] == 4 * 128 and engine.usage.total["vocoder"] == 4 * 64
+    assert all(
+        any(v.arguments[1].shape[0] == 4 for v in p.variants.values()) for p in cosy.programs if p.name == "flow"
+    )
+    for request, job in zip(requests, jobs, strict=True):
+        alone = recorded(cosy, request)
+        cosy.engine.run([alone])
+        assert job.record[0].tokens == alone.record[0].tokens
+        assert_equal_to_80_db(alone.record[0].track.mel, job.record[0].track.mel)
+        assert snr_db(alone.result.samples, job.result.samples) > 50  # the phase sums the mel's rounding errors
+
+
+def test_a_row_of_a_vocoder_batch_equals_the_same_row_alone(cosy):
+    mels = [normal(frames, 80) for frames in (1, 9, 40, 64)]
+    together = cosy.vocoder.catch_up([Track(mel, is_complete=True) for mel in mels])
+    for mel, samples in zip(mels, together, strict=True):
+        assert_equal_to_80_db(cosy.vocoder.catch_up([Track(mel, is_complete=True)])[0], samples)
+
+
+def test_a_streamed_chunk_does_not_depend_on_later_tokens(cosy):
+    voice, tokens = random_voice(10), np.arange(43) * 100
+    early, later = cosy.solver.solve([FlowTask(voice, tokens[:18], True), FlowTask(voice, tokens, True)])
+    assert_equal_to_80_db(early, later[: len(early)])
