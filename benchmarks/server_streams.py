@@ -5,6 +5,7 @@ piece would ever run out of samples.
 """
 
 import argparse
+import gc
 import json
 import threading
 import time
@@ -16,6 +17,7 @@ from jaxaudio.models.registry import open_model
 from jaxaudio.models.speech import SpeechModel
 from jaxaudio.runtime.devices import device_name
 from jaxaudio.runtime.engine import Job
+from jaxaudio.server.readiness import get_ready
 from jaxaudio.server.worker import Worker
 
 
@@ -54,25 +56,32 @@ def _round(model: SpeechModel, worker: Worker, seeds: range, seconds: float | No
     return listeners
 
 
+def _median_ms(listeners: list[_Listener]) -> float:
+    return round(1000 * float(np.median([listener.times[0] for listener in listeners])), 1)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="synthetic:pocket-tts")
     parser.add_argument("--streams", type=int, default=64)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=10)
     parser.add_argument("--seconds", type=float, help="of each stream; by default the workload's")
     parser.add_argument("--rungs")
     arguments = parser.parse_args()
     count = arguments.streams
     model = open_model(arguments.model, batch_size=count, rungs=arguments.rungs).load()
-    model.warm_up()
-    worker = Worker(model.new_engine())
-    _round(model, worker, range(count), arguments.seconds)  # a program's first run is slower
+    worker = get_ready(model)
     compiled = model.programs.compiled_count
+    opening = _round(model, worker, range(count), arguments.seconds)  # reported apart
+    collections: list[float] = []  # when each garbage collection started and stopped
+    gc.callbacks.append(lambda *_: collections.append(time.perf_counter()))
     rounds = [
         _round(model, worker, range(index * count, (index + 1) * count), arguments.seconds)
         for index in range(arguments.rounds)
     ]
+    gc.callbacks.pop()
     worker.stop()
+    pauses = np.diff(collections)[::2]
     streams = [listener for listeners in rounds for listener in listeners]
     first_ms = [1000 * stream.times[0] for stream in streams]
     wall_seconds = sum(max(stream.times[-1] for stream in listeners) for listeners in rounds)
@@ -84,6 +93,9 @@ def main() -> None:
         "streams": count,
         "rounds": arguments.rounds,
         "first_audio_ms": {f"p{share}": float(np.percentile(first_ms, share)) for share in (50, 95, 100)},
+        "first_audio_ms_median_by_round": [_median_ms(listeners) for listeners in rounds],
+        "first_audio_ms_median_of_warm_up_round": _median_ms(opening),
+        "gc_seconds": {"total": float(pauses.sum()), "longest": float(pauses.max(initial=0))},
         "streams_behind_real_time": sum(stream.least_in_hand() < 0 for stream in streams),
         "least_audio_in_hand_ms": 1000 * min(stream.least_in_hand() for stream in streams),
         "audio_s_per_s": sum(sum(stream.seconds) for stream in streams) / wall_seconds,

@@ -1,7 +1,6 @@
 """The load guard: which models are in memory, and how many requests each may hold. It lives on the event loop."""
 
 import asyncio
-import gc
 import logging
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -17,6 +16,7 @@ from jaxaudio.models.yue2.memory import Size
 from jaxaudio.runtime.devices import find_device
 from jaxaudio.runtime.engine import Job
 from jaxaudio.runtime.memory import free_memory, in_units, parse_size
+from jaxaudio.server.readiness import collect_garbage, get_ready
 from jaxaudio.server.refusal import Refusal
 from jaxaudio.server.worker import Worker
 
@@ -50,10 +50,7 @@ class Served:
         log.info("Loading %s, which needs %s.", self.name, in_units(self.needs))
         model: Any = self._open().load()  # a new one, so that a failure leaves no weights behind
         model.warn_if_noise()
-        model.warm_up()
-        if self.kind == "speech" and model.voice_names():
-            model.voice(model.voice_names()[0])
-        self.model, self.worker = model, Worker(model.new_engine())
+        self.model, self.worker = model, get_ready(model)
         log.info("Loaded %s in %.1f s.", self.name, time.perf_counter() - started)
 
     def begin_unloading(self) -> Callable[[], None]:
@@ -204,4 +201,4 @@ class Guard:
         if steps:
             while steps:
                 await asyncio.to_thread(steps.pop())
-            await asyncio.to_thread(gc.collect)  # programs and weights refer to each other
+            await asyncio.to_thread(collect_garbage)  # programs and weights refer to each other

@@ -54,7 +54,7 @@ def stand_in_family():
     controls.may_load.set()
 
     class StandIn:
-        sample_rate, batch_size, is_noise, settings = 24_000, 2, False, frozenset()
+        sample_rate, batch_size, is_noise, on_cpu, settings = 24_000, 2, False, True, frozenset()
 
         def __init__(self, name, memory=100 * MIB):
             self.name, self.budget = name, memory

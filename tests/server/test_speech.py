@@ -10,7 +10,7 @@ import pytest
 import soundfile
 
 from jaxaudio.audio.encoders import FORMATS
-from jaxaudio.server import exchange
+from jaxaudio.server import exchange, readiness
 from tests.server.serving import POCKET, YUE, assert_refused, eventually, seconds_in
 
 FOUR_SENTENCES = "The tide turned at noon. We hauled in the nets. Nobody said a word. Then the rain came down again."
@@ -187,3 +187,12 @@ def test_a_reader_that_has_stalled_is_dropped(client, monkeypatch):
         assert connection.recv(4096).startswith(b"HTTP/1.1 200")
         eventually(lambda: client.metric("jaxaudio_active_requests") == 0)
         assert not connection.makefile("rb").read().endswith(b"\r\n0\r\n\r\n"), "it must not look complete"
+
+
+def test_the_rehearsal_for_accelerators_fills_the_batch_and_leaves_nothing_behind(client, monkeypatch):
+    served = client.server.guard.models[POCKET]
+    engine, seen = served.worker.engine, []
+    step = engine.step
+    monkeypatch.setattr(engine, "step", lambda: seen.append(len(engine.jobs)) or step())
+    readiness.rehearse(served.model, served.worker)
+    assert max(seen) == served.model.batch_size and not engine.jobs and not engine.usage.total
