@@ -1,9 +1,24 @@
 """Pocket TTS, CosyVoice3 and YuE2 in JAX."""
 
 from jaxaudio.audio.sound import Audio
+from jaxaudio.batch import run_batch
 from jaxaudio.errors import JaxAudioError, JaxAudioWarning
 from jaxaudio.models.registry import load
 from jaxaudio.models.speech import Voice
 from jaxaudio.models.speech_request import SpeechRequest
+from jaxaudio.models.yue2.request import SongRequest
+from jaxaudio.models.yue2.song import SongResult
+from jaxaudio.study.capture import capture
 
-__all__ = ["Audio", "JaxAudioError", "JaxAudioWarning", "SpeechRequest", "Voice", "load"]
+__all__ = [
+    "Audio",
+    "JaxAudioError",
+    "JaxAudioWarning",
+    "SongRequest",
+    "SongResult",
+    "SpeechRequest",
+    "Voice",
+    "capture",
+    "load",
+    "run_batch",
+]

@@ -2,6 +2,8 @@
 
 import numpy as np
 
+_BLOCK = 512
+
 
 class Tempo:
     """FFmpeg's `atempo`, with the result held to exactly the input's length divided by `speed`."""
@@ -32,10 +34,13 @@ class Tempo:
     def _filter(self, samples: np.ndarray) -> np.ndarray:
         import av
 
-        frame = av.AudioFrame.from_ndarray(np.array(samples[None]), format="flt", layout="mono")
-        frame.sample_rate, frame.pts = self._rate, self._fed
-        self._fed += len(samples)
-        self._graph.push(frame)
+        # The filter holds back output until it has as much as its last input frame would make, so frames are short.
+        for start in range(0, len(samples), _BLOCK):
+            block = np.array(samples[None, start : start + _BLOCK])
+            frame = av.AudioFrame.from_ndarray(block, format="flt", layout="mono")
+            frame.sample_rate, frame.pts = self._rate, self._fed
+            self._fed += block.size
+            self._graph.push(frame)
         parts = [self._held]
         try:
             while True:

@@ -23,6 +23,7 @@ class Unavailable(Exception):
 @dataclass(frozen=True)
 class Stage:
     run: Callable[[Any, list[Take]], list[Outputs]]  # (model, takes), which it runs together where the model would
+    follows: bool = False  # it reads an earlier stage's output, and not only what was sampled
     is_codec: bool = False  # its storage is `codec_weights`
     equal_db: float = EQUAL_DB
 

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxaudio.nn.conv import joined_in_time
 from jaxaudio.nn.storage import einsum
 from jaxaudio.nn.target import target
 
-_HIDDEN = -1e30  # finite, so that a padding row that sees no key gives no NaN
+HIDDEN = -1e30  # finite, so that a padding row that sees no key gives no NaN
 
 
 class KeyValues(NamedTuple):
@@ -43,7 +44,7 @@ def attend(queries: jax.Array, memory: KeyValues, visible: jax.Array) -> jax.Arr
     dtype = memory.keys.dtype
     grouped = heads_first(queries * width**-0.5).reshape(groups, -1, width).astype(dtype)
     scores = einsum("gqd,gkd->gqk", grouped, memory.keys).reshape(batch, heads, time, positions)
-    shares = jax.nn.softmax(jnp.where(visible[:, None], scores, _HIDDEN), axis=-1)
+    shares = jax.nn.softmax(jnp.where(visible[:, None], scores, HIDDEN), axis=-1)
     mixed = einsum("gqk,gkd->gqd", shares.reshape(groups, -1, positions).astype(dtype), memory.values, dtype)
     return mixed.reshape(batch, heads, time, width).swapaxes(1, 2).reshape(batch, time, heads * width)
 
@@ -68,8 +69,8 @@ def attend_window(
     """Each position sees itself and as many before it as `past` holds. Returns the `past` of the next call."""
     time, reach = queries.shape[1], past.keys.shape[1]
     memory = KeyValues(
-        jnp.concatenate([past.keys, heads_first(keys).astype(past.keys.dtype)], axis=1),
-        jnp.concatenate([past.values, heads_first(values).astype(past.values.dtype)], axis=1),
+        joined_in_time(past.keys, heads_first(keys).astype(past.keys.dtype)),
+        joined_in_time(past.values, heads_first(values).astype(past.values.dtype)),
     )
     age = jnp.arange(time)[:, None] + reach - jnp.arange(reach + time)
     visible = (age >= 0) & (age <= jnp.minimum(positions, reach)[..., None])
@@ -78,7 +79,10 @@ def attend_window(
 
 def has_flash(dtype: Any, width: int) -> bool:
     """Whether cuDNN's fused attention, which never holds the scores, can serve the program being traced."""
-    return target().platform == "gpu" and dtype in (jnp.bfloat16, jnp.float16) and width % 8 == 0 and width <= 128
+    program = target()
+    fits = program.platform == "gpu" and dtype in (jnp.bfloat16, jnp.float16) and width % 8 == 0 and width <= 128
+    program.has_flash_attention |= fits
+    return fits
 
 
 def attend_whole(

@@ -91,6 +91,14 @@ class Upsample(nnx.Module):
         return self.conv(x, padding).reshape(len(x), -1, self.outputs)
 
 
+def joined_in_time(earlier: jax.Array, later: jax.Array) -> jax.Array:
+    """Along the second of three axes. XLA's GPU kernel for concatenation moves one value at a time; a sum does not."""
+    if target().platform != "gpu":
+        return jnp.concatenate([earlier, later], axis=1)
+    before, after = earlier.shape[1], later.shape[1]
+    return jnp.pad(earlier, ((0, 0), (0, after), (0, 0))) + jnp.pad(later, ((0, 0), (before, 0), (0, 0)))
+
+
 class Stream:
     """The last inputs of each causal layer, carried from one call to the next in the order the layers run."""
 
@@ -108,7 +116,7 @@ class Stream:
         tail = opening if self._earlier is None else next(self._earlier)
         if self._started is not None:
             tail = jnp.where(self._started[:, None, None], tail, opening)
-        joined = jnp.concatenate([tail, x], axis=1)
+        joined = joined_in_time(tail, x)
         self.tails.append(joined[:, -count:])
         return joined
 

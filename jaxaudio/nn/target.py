@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
+from typing import Literal
 
 import jax
 import numpy as np
@@ -16,9 +17,11 @@ Listener = Callable[[str, np.ndarray], None]
 class Target:
     platform: str  # "cpu", "gpu" or "tpu"
     listener: Listener | None = None
+    kernels: Literal["compiled", "interpreted"] | None = None  # whether the Pallas kernels serve decode steps
     # Set while tracing. On the CPU the two forms of product over narrow weights need opposite compiler options.
     has_narrow_matvec: bool = False
     has_narrow_matmul: bool = False
+    has_flash_attention: bool = False
 
 
 _current: ContextVar[Target | None] = ContextVar("target", default=None)

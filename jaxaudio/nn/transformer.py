@@ -13,7 +13,7 @@ from jaxaudio.nn.linear import Linear
 from jaxaudio.nn.norms import LayerNorm, RMSNorm
 from jaxaudio.nn.rope import Rotation, rope_frequencies
 from jaxaudio.nn.storage import compute_type
-from jaxaudio.nn.target import probe
+from jaxaudio.nn.target import probe, target
 
 Cache = tuple[KeyValues, ...]  # one entry per layer
 # (queries, keys, values, the layer's memory, positions) to (mixed values, the memory to keep)
@@ -29,13 +29,20 @@ class Heads:
     rope_adjacent: bool = False
 
 
-def gelu(x: jax.Array) -> jax.Array:
-    return jax.nn.gelu(x.astype(jnp.float32), approximate=True)
+@dataclass(frozen=True)
+class Activation:
+    function: Callable[[jax.Array], jax.Array]
+    gated: bool = False  # the function takes the first half of the channels, and multiplies the second
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        if not self.gated:
+            return self.function(x.astype(jnp.float32))
+        gate, up = jnp.split(x.astype(jnp.float32), 2, axis=-1)
+        return self.function(gate) * up
 
 
-def swiglu(x: jax.Array) -> jax.Array:
-    gate, up = jnp.split(x.astype(jnp.float32), 2, axis=-1)
-    return jax.nn.silu(gate) * up
+gelu = Activation(jax.nn.gelu)  # the tanh form
+swiglu = Activation(jax.nn.silu, gated=True)
 
 
 def _project(x: jax.Array, parts: Sequence[Linear]) -> jax.Array:
@@ -53,7 +60,7 @@ class Block(nnx.Module):
         mlp_norm: LayerNorm | RMSNorm,
         up: Sequence[Linear],
         down: Linear,
-        activation: Callable[[jax.Array], jax.Array],
+        activation: Activation,
         query_norm: RMSNorm | None = None,
         key_norm: RMSNorm | None = None,
     ) -> None:
@@ -62,9 +69,12 @@ class Block(nnx.Module):
         self.activation = activation
         self.query_norm, self.key_norm = query_norm, key_norm
 
+    def packed_heads(self, x: jax.Array) -> jax.Array:
+        return _project(self.attention_norm(x), self.qkv)
+
     def project(self, x: jax.Array, heads: Heads, rotation: Rotation) -> tuple[jax.Array, jax.Array, jax.Array]:
         """Rotated queries and keys, and values, each [batch, time, heads, width]."""
-        packed = _project(self.attention_norm(x), self.qkv).reshape(*x.shape[:2], -1, heads.width)
+        packed = self.packed_heads(x).reshape(*x.shape[:2], -1, heads.width)
         queries, keys, values = jnp.split(packed, [heads.queries, heads.queries + heads.key_values], axis=2)
         if self.query_norm is not None and self.key_norm is not None:
             queries, keys = self.query_norm(queries), self.key_norm(keys)
@@ -72,6 +82,14 @@ class Block(nnx.Module):
 
     def feed_forward(self, x: jax.Array) -> jax.Array:
         return self.down(self.activation(_project(self.mlp_norm(x), self.up)))
+
+
+def _kernel_step(heads: Heads, cache: KeyValues) -> Callable | None:
+    if not target().kernels:
+        return None
+    from jaxaudio.nn.kernels.step import can_step, layer_step
+
+    return layer_step if can_step(heads, cache) else None
 
 
 class Transformer(nnx.Module):
@@ -97,11 +115,17 @@ class Transformer(nnx.Module):
         rotation = Rotation.at(positions, frequencies, self.heads.rope_adjacent)
         x = x.astype(jnp.float32)  # the residual stream gathers every layer's rounding, so it stays wide
         kept = []
+        step = _kernel_step(self.heads, memory[0]) if attention is attend_cached and x.shape[1] == 1 else None
         for index, (block, layer_memory) in enumerate(zip(self.blocks, memory, strict=True)):
-            with jax.named_scope(f"{self.name}.attention"):
-                mixed, layer_memory = attention(*block.project(x, self.heads, rotation), layer_memory, positions)
-                x = x + block.out(mixed)
-            with jax.named_scope(f"{self.name}.mlp"):
-                x = probe(f"{self.name}.{index}", x + block.feed_forward(x))
+            if step:
+                with jax.named_scope(f"{self.name}.step"):
+                    x, layer_memory = step(block, x, self.heads, rotation, layer_memory, starts)
+            else:
+                with jax.named_scope(f"{self.name}.attention"):
+                    mixed, layer_memory = attention(*block.project(x, self.heads, rotation), layer_memory, positions)
+                    x = x + block.out(mixed)
+                with jax.named_scope(f"{self.name}.mlp"):
+                    x = x + block.feed_forward(x)
+            probe(f"{self.name}.{index}", x)
             kept.append(layer_memory)
         return x, tuple(kept)

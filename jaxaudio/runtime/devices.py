@@ -41,6 +41,13 @@ def find_device(name: "str | jax.Device | None" = None) -> jax.Device:
     raise JaxAudioError(f"There is no device {name!r}; JAX sees {present}. A GPU needs the `cuda` extra, a TPU `tpu`.")
 
 
+def kernels_available(device: jax.Device) -> bool:
+    """The Pallas kernels need Ampere or later and JAX's Triton backend. JAXAUDIO_KERNELS=0 turns them off."""
+    if device.platform != "gpu" or "NVIDIA" not in device.device_kind or os.environ.get("JAXAUDIO_KERNELS") == "0":
+        return False
+    return float(device.compute_capability) >= 8 and jax.__version_info__ < (0, 13)
+
+
 def device_name(device: jax.Device) -> str:
     """The card's or the processor's own name, for reports."""
     cpuinfo = Path("/proc/cpuinfo")

@@ -11,9 +11,10 @@ from functools import partial
 from typing import Any
 
 import jax
-from jax.sharding import SingleDeviceSharding
 
 from jaxaudio.nn.target import Listener, Target, tracing_for
+from jaxaudio.runtime.devices import kernels_available
+from jaxaudio.runtime.turns import Turns
 
 log = logging.getLogger(__name__)
 CompileTask = Callable[[], object]
@@ -22,7 +23,11 @@ CompileTask = Callable[[], object]
 _CPU_MATVEC_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": "", "xla_disable_hlo_passes": "tree_reduction_rewriter"}
 
 
-@dataclass(frozen=True)
+# cuDNN records its attention kernel when a program first runs, and fails if another thread uses the GPU meanwhile.
+_device_turns = Turns()
+
+
+@dataclass(eq=False)
 class Variant:
     """A program compiled for one set of shapes."""
 
@@ -30,6 +35,16 @@ class Variant:
     arguments: tuple[Any, ...]  # shapes and types only
     static: dict[str, Hashable]
     compile_seconds: float
+    must_run_alone: bool
+
+    def run(self, *arguments: Any) -> Any:
+        if not self.must_run_alone:
+            with _device_turns.shared():
+                return self.compiled(*arguments)
+        with _device_turns.alone():
+            results = jax.block_until_ready(self.compiled(*arguments))
+        self.must_run_alone = False
+        return results
 
 
 class Program:
@@ -55,8 +70,8 @@ class Program:
     def __call__(self, *arguments: Any, **static: Hashable) -> Any:
         variant = self.compile(*arguments, **static)
         if observer := self._owner.observer:
-            return observer(self, variant, partial(variant.compiled, self.weight_leaves, *arguments))
-        return variant.compiled(self.weight_leaves, *arguments)
+            return observer(self, variant, partial(variant.run, self.weight_leaves, *arguments))
+        return variant.run(self.weight_leaves, *arguments)
 
     def task(self, *arguments: Any, **static: Hashable) -> CompileTask:
         """Compile later, for arguments that may be `jax.ShapeDtypeStruct`s."""
@@ -85,20 +100,27 @@ class Program:
         log.info("Compiling %s", self.name)
         started = time.perf_counter()
         device = self._owner.device
-        sharding = SingleDeviceSharding(device)
+        sharding = jax.device_put(0, device).sharding
         shapes = _shapes(arguments)
-        with tracing_for(Target(device.platform, listener)) as target, jax.default_device(device):
+        kernels: Any = "compiled" if self._owner.use_kernels else None
+        with tracing_for(Target(device.platform, listener, kernels)) as target, jax.default_device(device):
             jitted = self._jit(static, in_shardings=sharding, out_shardings=sharding)
             lowered = jitted.lower(_shapes(self.weight_leaves), *shapes)
         options = _CPU_MATVEC_OPTIONS if target.has_narrow_matvec and not target.has_narrow_matmul else {}
-        try:
-            compiled = lowered.compile(options)
-        except jax.errors.JaxRuntimeError as error:
-            if "No such compile option" not in str(error):
-                raise
-            log.warning("This JAX release lacks a tuning option, so %s will be slower: %s", self.name, error)
-            compiled = lowered.compile()
-        return Variant(compiled, shapes, static, time.perf_counter() - started)
+        with _device_turns.shared():
+            try:
+                compiled = lowered.compile(options)
+            except jax.errors.JaxRuntimeError as error:
+                if "No such compile option" not in str(error):
+                    raise
+                log.warning("This JAX release lacks a tuning option, so %s will be slower: %s", self.name, error)
+                compiled = lowered.compile()
+        return Variant(compiled, shapes, static, time.perf_counter() - started, target.has_flash_attention)
+
+    def jaxpr(self, variant: Variant) -> Any:
+        """What `variant` computes, in plain XLA operations."""
+        with tracing_for(Target(self._owner.device.platform)):
+            return self._jit(variant.static).trace(_shapes(self.weight_leaves), *variant.arguments).jaxpr
 
     def export(self, variant: Variant, platform: str) -> jax.export.Exported:
         """Lower `variant` for another platform, which need not be present."""
@@ -116,6 +138,7 @@ class Programs:
 
     def __init__(self, device: jax.Device) -> None:
         self.device = device
+        self.use_kernels = kernels_available(device)
         self.listener: Listener | None = None  # receives probed values; programs compile anew for each listener
         self.observer: Callable[[Program, Variant, Callable[[], Any]], Any] | None = None  # makes each call
         self._programs: list[Program] = []

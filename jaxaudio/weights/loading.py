@@ -13,6 +13,7 @@ from typing import Any, Generic, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 
 from jaxaudio.errors import JaxAudioError
 from jaxaudio.weights.tensors import Shape, TensorFile
@@ -56,7 +57,9 @@ def survey(construct: Callable[[Weights], Network]) -> Survey[Network]:
 
     def placeholder(name: str, shape: Shape, mean: float, std: float) -> Tensor:
         shapes[name] = shape
-        return jnp.zeros(shape, jnp.float32)
+        tracer = jnp.zeros(shape, jnp.float32)
+        nnx.register_data_type(type(tracer))  # or a module would hold it as a static attribute, not as a weight
+        return tracer
 
     network = jax.eval_shape(lambda: construct(Weights(placeholder)))
     return Survey(shapes, network)

@@ -124,7 +124,7 @@ class PocketEngine(Engine[PocketJob]):
         opens_stream = self._send(self._scheduler.step())
         # Calls in flight are bounded. A stream's first piece, and the last of all, have nothing to overlap with.
         allowed = max(3, len(self._calls) - earlier, self._batches.top // 2)
-        if opens_stream and self._scheduler.rows == 1:
+        if opens_stream and (self._scheduler.rows == 1 or not self._model.on_cpu):
             allowed = 0
         elif not self._scheduler.busy and not any(map(self._may_start, self._unstarted)):
             allowed = len(self._calls) - 1

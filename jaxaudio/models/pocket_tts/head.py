@@ -2,13 +2,15 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 from jaxaudio.models.pocket_tts.config import HeadConfig
 from jaxaudio.nn.linear import Linear
-from jaxaudio.nn.norms import LayerNorm, standardise
+from jaxaudio.nn.modulated import modulated_mlp
+from jaxaudio.nn.norms import standardise
 from jaxaudio.nn.storage import stored
-from jaxaudio.weights.loading import Weights
+from jaxaudio.weights.loading import Tensor, Weights, namespace
 
 _EPS = 1e-6
 _FREQUENCIES = 128
@@ -37,6 +39,21 @@ class _TimeEmbedding(nnx.Module):
         return u * self.gain * jax.lax.rsqrt(u.var(-1, ddof=1, keepdims=True) + 1e-5)
 
 
+def _affine(block: Weights, width: int, parts: int) -> Tensor:
+    """A block's modulation layer, [parts * width, width + 1], with its bias as the last column."""
+    layer = block["adaLN_modulation.1"]
+    weight, bias = layer.take("weight", parts * width, width), layer.take("bias", parts * width)
+    return namespace(weight, bias).concatenate([weight, bias[:, None]], axis=1)
+
+
+def _block_modulation(block: Weights, width: int) -> list[Tensor]:
+    """The layers that give gain, offset and gate, with the norm's own weight and bias folded into the first two."""
+    shift, scale, gate = _affine(block, width, 3).reshape(3, width, width + 1)
+    factor = scale + np.eye(1, width + 1, width, np.float32)  # 1 + scale
+    weight, bias = block["in_ln"].take("weight", width, mean=1.0), block["in_ln"].take("bias", width)
+    return [weight[:, None] * factor, bias[:, None] * factor + shift, gate]
+
+
 class SamplerHead(nnx.Module):
     def __init__(self, weights: Weights, config: HeadConfig, hidden: int, latent: int, storage: str) -> None:
         width = config.dim
@@ -45,11 +62,12 @@ class SamplerHead(nnx.Module):
         self.kind = config.type
         self.times = nnx.List(_TimeEmbedding(weights["time_embed"][i], width) for i in range(_TIME_INPUTS[self.kind]))
         self.condition = Linear.load(weights["cond_embed"], hidden, width, storage, bias=True)
-        # Every block's shift, scale and gate depend on the same vector, so they are one product.
-        modulations = [(block["adaLN_modulation.1"], 3 * width) for block in blocks]
-        self.modulation = Linear.packed([*modulations, (final["adaLN_modulation.1"], 2 * width)], width, storage, True)
+        # Every block's modulation depends on the same vector, so they are one product.
+        parts = [part for block in blocks for part in _block_modulation(block, width)]
+        parts.append(_affine(final, width, 2))
+        joined = namespace(*parts).concatenate(parts)
+        self.modulation = Linear(joined[:, :-1], joined[:, -1], storage)
         self.entry = Linear.load(weights["input_proj"], latent, width, storage, bias=True)
-        self.norms = nnx.List(LayerNorm(block["in_ln"], width, _EPS) for block in blocks)
         self.mlps = nnx.List(_Mlp(block["mlp"], width, width, storage) for block in blocks)
         self.exit = Linear.load(final["linear"], width, latent, storage, bias=True)
 
@@ -63,13 +81,11 @@ class SamplerHead(nnx.Module):
         return sum(embeddings) / len(embeddings) if embeddings else 0.0
 
     def _velocity(self, condition: jax.Array, x: jax.Array) -> jax.Array:
-        packed = self.modulation(jax.nn.silu(condition)).astype(jnp.float32)
-        parts = iter(jnp.split(packed, 3 * len(self.mlps) + 2, axis=-1))
+        modulation = self.modulation(jax.nn.silu(condition)).astype(jnp.float32)
         h = self.entry(x).astype(jnp.float32)
-        for norm, mlp in zip(self.norms, self.mlps, strict=True):
-            shift, scale, gate = next(parts), next(parts), next(parts)
-            h = h + gate * mlp(norm(h) * (1 + scale) + shift)
-        shift, scale = parts
+        for index, mlp in enumerate(self.mlps):
+            h = modulated_mlp(h, mlp.first, mlp.second, modulation, 3 * index * h.shape[1], _EPS)
+        shift, scale = jnp.split(modulation[:, -2 * h.shape[1] :], 2, axis=1)
         return self.exit(standardise(h, _EPS) * (1 + scale) + shift).astype(jnp.float32)
 
     def one_step(self, hidden: jax.Array, noise: jax.Array, time: jax.Array | float) -> jax.Array:

@@ -61,7 +61,8 @@ class PocketTTS(SpeechModel):
         return layout.recognises(checkpoint)
 
     def default_storage(self) -> tuple[str, str]:
-        return ("int8", "f32") if self.on_cpu else ("bf16", "bf16")
+        # A trained decoder's layers cancel large values, which bfloat16's 8 bits are too few for.
+        return {"cpu": ("int8", "f32"), "gpu": ("bf16", "f16")}.get(self.device.platform, ("bf16", "f32"))
 
     def default_rungs(self) -> dict[str, tuple[int, ...]]:
         # The CPU pays in full for padded prefill and codec work, and gains nothing from batching them.

@@ -89,7 +89,7 @@ def _official(model: PocketTTS, text: str, seed: int) -> Pairs:
 STUDY = Study(
     example=_example,
     sample=_sample,
-    stages={"language": Stage(_language), "codec": Stage(_codec, is_codec=True)},
+    stages={"language": Stage(_language), "codec": Stage(_codec, follows=True, is_codec=True)},
     streamed=_streamed,
     peers={"official": _official},
 )
