@@ -11,7 +11,14 @@ from jaxaudio.audio.features import kaldi_fbank, vocoder_mel, whisper_mel
 from jaxaudio.audio.sinc import resample
 from jaxaudio.audio.sound import Audio
 from jaxaudio.errors import JaxAudioError
-from jaxaudio.models.cosyvoice3.config import FRAME_SAMPLES, MEL_BINS, MEL_WINDOW, SAMPLE_RATE, SPEAKER_WIDTH
+from jaxaudio.models.cosyvoice3.config import (
+    FRAME_SAMPLES,
+    MEL_BINS,
+    MEL_WINDOW,
+    SAMPLE_RATE,
+    SPEAKER_WIDTH,
+    TOKEN_FRAMES,
+)
 from jaxaudio.models.cosyvoice3.layout import SPEAKER_GRAPH, TOKENIZER_GRAPH
 from jaxaudio.models.cosyvoice3.text import extra
 from jaxaudio.models.cosyvoice3.voices import MAX_SECONDS, CosyVoice
@@ -82,7 +89,8 @@ class Listener:
         clip = _read(source, MAX_SECONDS, "Cut it shorter, and give the transcript of what is left.")
         heard = resample(clip.samples, clip.sample_rate, LISTENING_RATE)
         mel = prompt_mel(resample(clip.samples, clip.sample_rate, SAMPLE_RATE))
-        return CosyVoice(self._tokens(heard), mel, self._embedding(heard))
+        tokens = self._tokens(heard)
+        return CosyVoice(tokens, mel[: TOKEN_FRAMES * len(tokens)], self._embedding(heard))
 
     def source_tokens(self, source: Recording) -> list[np.ndarray]:
         """The speech tokens of each part of a recording that is to be converted."""
