@@ -130,7 +130,7 @@ class Cluster:
         check_choice("On Ray, the device", kind, ("cpu", "gpu", "tpu"))
         assignment.options["device"] = kind  # an actor whose JAX lacks the accelerator must say so, not use the CPU
         self._needs = {"CPU": 1, "memory": model_bytes + _PROCESS_BYTES} if kind == "cpu" else {kind.upper(): 1}
-        asked = {
+        asked: dict[str, dict[str, Any]] = {
             "cpu": {"num_cpus": 1, "memory": self._needs.get("memory")},
             "gpu": {"num_cpus": 0, "num_gpus": 1},
             "tpu": {"num_cpus": 0, "resources": {"TPU": 1}},

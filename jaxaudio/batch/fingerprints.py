@@ -75,9 +75,8 @@ def _defaults(kind: type) -> dict[str, Any]:
 
 def settings_made(request: Any) -> dict[str, Any]:
     """Only the fields that differ from their defaults, so that a field added later changes no fingerprint."""
+    kind: type = type(request)
     changed = (
-        (name, value)
-        for name, default in _defaults(type(request)).items()
-        if (value := getattr(request, name)) != default
+        (name, value) for name, default in _defaults(kind).items() if (value := getattr(request, name)) != default
     )
     return {name: int(value) if isinstance(value, float) and value.is_integer() else value for name, value in changed}

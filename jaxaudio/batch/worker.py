@@ -76,8 +76,9 @@ class DeviceWorker:
 
     def stop(self) -> None:
         self._stopping = True
-        for queue in (*self._lanes, self._prepared):
-            queue.put(None)
+        self._prepared.put(None)
+        for lane in self._lanes:
+            lane.put(None)
 
     def join(self) -> None:
         for thread in self._threads:
