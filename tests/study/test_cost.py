@@ -2,7 +2,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.experimental import pallas as pl
 
 from jaxaudio.nn.attention import KeyValues, attend_cached
 from jaxaudio.nn.linear import Linear
@@ -55,12 +54,3 @@ def test_a_grouped_convolution():
         return jax.lax.conv_general_dilated(x, weight, (2,), "SAME", dimension_numbers=numbers, feature_group_count=2)
 
     assert cost_of(convolve, zeros(1, 100, 8), zeros(6, 3, 4)).operations == {"float32": 2 * 50 * 6 * 3 * 4}
-
-
-def test_a_kernel_that_updates_in_place_does_not_write_its_whole_operand():
-    def kernel(cache, new, updated):
-        updated[0] = new[...]
-
-    shape = jax.ShapeDtypeStruct((100, 8), np.float32)
-    cost = cost_of(pl.pallas_call(kernel, shape, input_output_aliases={0: 0}), zeros(100, 8), zeros(8))
-    assert (cost.bytes, cost.operations) == (4 * 808, {"float32": 2 * 808})

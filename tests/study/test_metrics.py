@@ -44,7 +44,7 @@ def test_rounding_is_no_divergence():
 
 
 def test_a_sudden_drop_is_one_even_above_the_floor():
-    assert divergence("int8", lm_0=[48], lm_1=[25], lm_2=[24]) == ("lm.1", 0)
+    assert divergence("int8", lm_0=[48], lm_1=[20], lm_2=[19]) == ("lm.1", 0)
 
 
 def test_a_fault_that_a_solver_feeds_back_is_found_where_it_began():

@@ -47,12 +47,6 @@ def _multiply_adds(equation: Any, products: set[Any]) -> int:
     return 0
 
 
-def _kernel_operations(equation: Any) -> int:
-    """A Pallas kernel that does not state its cost is taken to multiply a vector by its operands."""
-    stated = equation.params["cost_estimate"]
-    return stated.flops if stated else 2 * sum(map(_size, equation.invars))
-
-
 def _body(equation: Any) -> tuple[Any, int]:
     """The jaxpr that an equation runs, if any, and how many times. A loop of unknown length counts once."""
     params = equation.params
@@ -87,11 +81,7 @@ class _Tally:
             body, repeats = _body(equation)
             reads = {index: _bytes(equation.invars[index]) for index, at in enumerate(sources) if at is not None}
             results: list[Origin] = []
-            if name == "pallas_call":
-                updated = {result: sources[operand] for operand, result in equation.params["input_output_aliases"]}
-                results = [updated.get(index) for index in range(len(equation.outvars))]
-                self.operations["float32"] += _kernel_operations(equation) * turns
-            elif body is not None and repeats == 1:
+            if body is not None and repeats == 1:
                 results, reads = self._walk(body, sources, turns, touched), {}
             elif body is not None:
                 results, reads = self.loop(body, sources, turns * repeats), {}

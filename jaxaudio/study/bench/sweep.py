@@ -4,7 +4,6 @@ import gc
 import itertools
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import Path
@@ -22,6 +21,7 @@ from jaxaudio.study.bench.stages import StageTable
 from jaxaudio.study.bench.trace import traced
 
 MAX_BATCH = 4096
+_LONG_RUN_MS = 2000  # one such run has enough calls to time its stages by
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,7 +76,6 @@ class Benchmark:
             gc.collect()  # a model refers to itself, and the next one needs its memory
 
     def _results(self, model: Model) -> Iterator[dict[str, Any]]:
-        places = list(itertools.product(self._sweep.seconds, self._sweep.batches))
         shared: dict[str, Any] = {
             "weights": model.weights,
             "codec_weights": model.codec_weights,
@@ -86,13 +85,11 @@ class Benchmark:
         try:
             started = time.perf_counter()
             model.load()
-            loaded = time.perf_counter()
-            self._compile(model, places)
-            shared |= {"load_s": loaded - started, "warm_up_s": time.perf_counter() - loaded}
+            shared["load_s"] = time.perf_counter() - started
         except Exception as error:
             shared["error"] = _reason(error)
         table = StageTable(self._limits)
-        for seconds, batch in places:
+        for seconds, batch in itertools.product(self._sweep.seconds, self._sweep.batches):
             result = {"batch": batch, "seconds": seconds, "audio_s_per_s": None, "first_audio_ms": None, **shared}
             try:
                 if "error" not in result:
@@ -102,25 +99,14 @@ class Benchmark:
             gc.collect()
             yield result
 
-    def _compile(self, model: Model, places: list[tuple[float | None, int]]) -> None:
-        """Run every point once. Programs compile on first use, so this builds just those that the sweep needs.
-
-        An accelerator's host has cores to spare, so there the points run at once. What fails here is tried again
-        alone, when it is measured.
-        """
-        ways = [Point.run, Point.waits] if self._sweep.first_audio else [Point.run]
-        with ThreadPoolExecutor(1 if model.on_cpu else 12) as pool:
-            for way, (seconds, batch) in itertools.product(ways, places):
-                pool.submit(lambda way, *place: way(Point(model, *place)), way, batch, seconds)
-        gc.collect()
-
     def _measure(self, point: Point, table: StageTable, result: dict[str, Any]) -> None:
         sweep = self._sweep
         result["rows"] = point.rows
+        result["warm_up_s"] = point.run()[0]  # programs compile on first use, so only those that are needed do
         figures, result["padding"] = point.padding(lambda: point.throughput(sweep.runs))
         result |= figures
         if sweep.stages:
-            watches = point.watched(sweep.runs)
+            watches = point.watched(1 if result["median_ms"] > _LONG_RUN_MS else sweep.runs)
             result["peak_bytes"] = max(watch.peak_bytes for watch in watches) or peak_memory(point.model.device)
             result["stages"] = table.stages(watches)
         if sweep.first_audio:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -88,28 +88,39 @@ class Comparison:
             self.first_divergence = {"stage": stage, **found}
 
 
+def _end_to_end(model: Model, study: Study, reference: Reference, forced: dict[str, Outputs]) -> np.ndarray:
+    """The audio of the reference's sampled sequence, when each of this model's stages feeds the next."""
+    take = dict(reference.take)
+    with _discarding(model, reference.with_layers):
+        for name, stage in study.stages.items():
+            take |= stage.run(model, [take])[0] if stage.follows else forced[name]
+    return take["audio"]
+
+
 def compare(
     model: Model, study: Study, reference: Reference, min_snr: float | None = None, has_backend: bool = False
 ) -> Comparison:
     """Without `min_snr`, float32 has to equal the reference, and reduced precision only has to stay finite."""
     is_reduced = has_backend or (model.weights, model.codec_weights) != ("f32", "f32")
     comparison = Comparison(model.weights, model.codec_weights, device_name(model.device), is_reduced)
+    forced: dict[str, Outputs] = {}
     for name, stage in study.stages.items():
         least_db = min_snr if min_snr is not None else -math.inf if is_reduced else stage.equal_db
         with _listening(model, reference.with_layers) as layers:
             try:
-                comparison.add(name, reference.outputs[name], stage.run(model, [reference.take])[0], least_db)
+                (forced[name],) = stage.run(model, [reference.take])
+                comparison.add(name, reference.outputs[name], forced[name], least_db)
             except JaxAudioError as error:  # a stage may itself refuse values that are not finite
                 comparison.faults.append(f"{name}: {error}")
         storage = model.codec_weights if stage.is_codec else model.weights
         as_computed = "f16" if has_backend and storage == "f32" else storage  # an NPU has no float32
         comparison.add_layers(name, reference.layers[name], layers, as_computed)
-    with _discarding(model, reference.with_layers), suppress(JaxAudioError):  # a stage's refusal is recorded above
-        take = dict(reference.take)
-        for stage in study.stages.values():
-            take |= stage.run(model, [take])[0]
-        comparison.add(END_TO_END, {"audio": reference.take["audio"]}, take, -math.inf)
-        comparison.audio = take["audio"]
+    if forced.keys() == study.stages.keys():
+        try:
+            comparison.audio = _end_to_end(model, study, reference, forced)
+            comparison.add(END_TO_END, {"audio": reference.take["audio"]}, {"audio": comparison.audio}, -math.inf)
+        except JaxAudioError as error:
+            comparison.faults.append(f"{END_TO_END}: {error}")
     return comparison
 
 

@@ -1,0 +1,91 @@
+"""Each check passes on a sound model, and fails once the fault that it looks for is put in."""
+
+import functools
+import json
+
+import numpy as np
+import pytest
+
+from jaxaudio.models.pocket_tts import codec
+from jaxaudio.runtime.ladder import stacked
+from jaxaudio.study.numerics.checks import check_model
+from jaxaudio.study.numerics.subject import Subject
+from tests.support import PACKS, run_command
+
+TINY = str(PACKS / "pocket_tts" / "tiny")
+
+
+class KeptSubject(Subject):
+    """Loads each form of the model once, so that the tests share its programs."""
+
+    def load_reference(self, rungs=None):
+        return self._loaded(rungs is not None)
+
+    @functools.cached_property
+    def _loaded(self):
+        load = super().load_reference
+        return functools.cache(lambda exact: load(rungs=self.exact_rungs()) if exact else load())
+
+
+@pytest.fixture(scope="module")
+def subject():
+    options = {"rungs": "batch=1,3 capacity=128 text=40 codec_frames=2,4", "batch_size": 1}
+    return KeptSubject(TINY, options, seconds=0.56)
+
+
+def failures(subject, name):
+    checks = list(check_model(subject, [name]))
+    assert checks
+    assert all(check.check == name and not check.skipped for check in checks)
+    return [check.what for check in checks if not check.passed]
+
+
+def test_rows_that_are_mixed_up_fail_the_batched_check(subject, monkeypatch):
+    assert failures(subject, "batched") == []
+    monkeypatch.setattr(codec, "stacked", lambda arrays, *sizes: stacked(list(arrays)[::-1], *sizes))
+    assert failures(subject, "batched") == ["codec audio"]
+
+
+def test_lost_state_fails_the_streamed_check(subject, monkeypatch):
+    assert failures(subject, "streamed") == []
+    monkeypatch.setattr(codec, "padded", lambda frames_done, rows: np.zeros(rows, np.int32))
+    assert failures(subject, "streamed") == ["codec"]
+
+
+def test_padding_that_leaks_fails_the_padded_check(subject, monkeypatch):
+    assert failures(subject, "padded") == []
+
+    def less_their_mean(*arguments):
+        latents = stacked(*arguments)
+        return latents - latents.mean(axis=1, keepdims=True)
+
+    monkeypatch.setattr(codec, "stacked", less_their_mean)
+    assert failures(subject, "padded") == ["codec audio"]
+
+
+@pytest.mark.peers
+def test_the_official_package_agrees(capsys):
+    assert run_command("verify", "--model", TINY, "--only", "official", "--seconds", 0.32, "--json") == 0
+    checks = json.loads(capsys.readouterr().out)["checks"]
+    assert {check["what"] for check in checks} == {"tokens", "cloned voice", "latents", "eos_logit", "audio"}
+    assert min(float(check["snr_db"]) for check in checks) >= 80
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ([], "Give either"),
+        ([TINY, "--model", "starter"], "Give either"),
+        ([TINY, "--min-snr", 20], "its own thresholds"),
+        (["--model", "starter", "--only", "speed"], "batched, streamed, official, padded, precision"),
+        (["--model", "starter", "--weights", "bf16,int4"], "not 'int4'"),
+        (["--model", "starter", "--weights", "bf16,f16", "--codec-weights", "f32,f16,bf16"], "pair up"),
+        (["--model", "starter", "--seconds", 0], "force_seconds"),
+        (["--model", "starter", "--reference", TINY], "need --report"),
+        (["--model", "starter", "--report", PACKS], "a folder"),
+        (["--model", PACKS / "yue2" / "tiny", "--voice", "me.wav"], "no setting voice"),
+    ],
+)
+def test_a_mistake_is_named(capsys, arguments, cause):
+    assert run_command("verify", *arguments) == 2
+    assert cause in capsys.readouterr().err
