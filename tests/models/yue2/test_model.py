@@ -71,14 +71,16 @@ def test_exact_shapes_and_every_memory_control_leave_the_song_alone(yue):
         held.append(tuple(model.stages.residency.on_device))
     assert list(dict.fromkeys(held)) == [("tokens",), ("flow",), ("decoder",)]
     assert_same_song(reference, job.result)
+    assert_lowers_for_tpu(model)
 
 
 def test_capacities_are_aligned():
     assert open_model(TINY, rungs="capacity=100,300", cache_alignment=256).ladders["capacity"].rungs == (256, 512)
 
 
+@pytest.mark.full
 def test_the_accelerators_loop_equals_single_steps(yue, monkeypatch):
-    """Several steps a call, a call in flight, a cache that moves up a rung, and nothing left for later to compile."""
+    """Several steps a call, a call in flight, and a cache that moves up a rung."""
     monkeypatch.setattr(decoder, "_CPU_STEPS", 4)
     model = open_pack(TINY, rungs="batch=2 capacity=48,128 prompt=64 frames=32 tile=48", vae_tile_frames=16)
     for scheduler in model.engine._schedulers.values():
@@ -127,7 +129,6 @@ def test_warm_up_leaves_nothing_to_compile_and_release_drops_it():
     requests = [short_song(force_seconds=1.2), short_song(**PLANNED), short_song(**PLANNED), short_song(cfg_scale=2)]
     songs = model.run_batch(requests)
     assert model.programs.compiled_count == compiled
-    assert_lowers_for_tpu(model)
     model.release()
     assert model.programs.compiled_count == 0
     assert_same_song(songs[0], model.run(requests[0]))
