@@ -8,7 +8,7 @@ import warnings
 import typer
 
 from jaxaudio.cli.common import err
-from jaxaudio.errors import JaxAudioError
+from jaxaudio.errors import JaxAudioError, JaxAudioWarning
 
 # Each is a module here that holds a function, or a Typer of subcommands, of the same name.
 COMMANDS = ("speak", "sing", "voice", "batch", "serve", "convert", "verify", "bench", "rknn", "info")
@@ -38,6 +38,7 @@ def main(arguments: list[str] | None = None) -> None:
     log.handlers, log.propagate = [_ToStandardError()], False
     log.setLevel(logging.INFO)
     with warnings.catch_warnings():
+        warnings.simplefilter("always", JaxAudioWarning)
         warnings.showwarning = lambda message, *_, **__: err.print(f"Warning: {message}", style="yellow")
         try:
             _application(arguments)(arguments, prog_name="jaxaudio")

@@ -12,6 +12,10 @@ from jaxaudio.nn.target import target
 from jaxaudio.weights.loading import Tensor, Weights, namespace
 
 
+def _product(x: jax.Array, weight: jax.Array) -> jax.Array:
+    return cpu_product(x, weight) if target().platform == "cpu" else einsum("ri,oi->ro", x, weight, x.dtype)
+
+
 class Conv(nnx.Module):
     def __init__(
         self, weight: Tensor, bias: Tensor | None, storage: str, stride: int = 1, dilation: int = 1, groups: int = 1
@@ -38,14 +42,10 @@ class Conv(nnx.Module):
         """Cross-correlate, with `padding` zeros on the left and right. The result has the compute type."""
         weight = self.weight.dense()
         x = x.astype(weight.dtype)
-        on_cpu = target().platform == "cpu"
-        if self.groups == 1 and (on_cpu or self.taps == 1):
-            padded = jnp.pad(x, ((0, 0), padding, (0, 0)))
-            y = (
-                self._as_product(padded, weight)
-                if on_cpu
-                else einsum("bti,oi->bto", padded[:, :: self.stride], weight, x.dtype)
-            )
+        # cuDNN's fast kernels need channels in eights, and XLA pads up to that only when it adds little.
+        is_odd = (self.stride > 1 and x.shape[2] % 8 > 0) or self.outputs == 1
+        if self.groups == 1 and (target().platform == "cpu" or self.taps == 1 or is_odd):
+            y = self._as_product(jnp.pad(x, ((0, 0), padding, (0, 0))), weight)
         else:
             y = jax.lax.conv_general_dilated(
                 x,
@@ -64,11 +64,16 @@ class Conv(nnx.Module):
         batch, time, inputs = x.shape
         span = time - (self.taps - 1) * self.dilation
         windows = [slice(tap * self.dilation, tap * self.dilation + span, self.stride) for tap in range(self.taps)]
-        if self.outputs >= inputs or self.stride > 1:
+        if self.stride > 1 and self.dilation == 1 and self.taps % self.stride == 0:
+            # Each stride of inputs is one wide input, so only taps / stride pieces are laid side by side.
+            wide, count = x[:, : time // self.stride * self.stride], self.taps // self.stride
+            x, steps = wide.reshape(batch, -1, self.stride * inputs), time // self.stride - count + 1
+            windows = [slice(piece, piece + steps) for piece in range(count)]
+        if self.outputs >= inputs or self.stride > 1 or self.taps == 1:
             columns = jnp.concatenate([x[:, window] for window in windows], axis=-1)
-            return cpu_product(columns.reshape(-1, self.taps * inputs), weight).reshape(batch, -1, self.outputs)
+            return _product(columns.reshape(-1, self.taps * inputs), weight).reshape(batch, -1, self.outputs)
         by_tap = weight.reshape(self.outputs, self.taps, inputs).swapaxes(0, 1).reshape(-1, inputs)
-        terms = cpu_product(x.reshape(-1, inputs), by_tap).reshape(batch, time, self.taps, self.outputs)
+        terms = _product(x.reshape(-1, inputs), by_tap).reshape(batch, time, self.taps, self.outputs)
         return sum((terms[:, window, tap] for tap, window in enumerate(windows)), jnp.zeros((), x.dtype))
 
 

@@ -77,5 +77,5 @@ class Linear(nnx.Module):
         if self.weight.scale is not None:
             y = y * self.weight.scale
         if self.bias is not None:
-            y = y + self.bias
+            y = y + self.bias.astype(y.dtype)  # in the product's own type, cuBLAS adds it for free
         return y.astype(compute_type(self.weight.storage)).reshape(*x.shape[:-1], -1)

@@ -23,6 +23,7 @@ class Sequence(ABC):
 
     width = 1  # rows that it owns; two under guidance
     keeps_state = False
+    is_urgent = False  # someone waits for its next outputs, so no later call may be queued ahead of their use
 
     def __init__(self, length: int, steps_left: int) -> None:
         self.length = length  # at least the cache positions filled after prefill; the scheduler adds its steps

@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -24,7 +25,9 @@ _CPU_MATVEC_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": "", "xla_disable_
 
 
 # cuDNN records its attention kernel when a program first runs, and fails if another thread uses the GPU meanwhile.
+# Such programs are also loaded one at a time.
 _device_turns = Turns()
+_flash_loading = threading.Lock()
 
 
 @dataclass(eq=False)
@@ -107,7 +110,7 @@ class Program:
             jitted = self._jit(static, in_shardings=sharding, out_shardings=sharding)
             lowered = jitted.lower(_shapes(self.weight_leaves), *shapes)
         options = _CPU_MATVEC_OPTIONS if target.has_narrow_matvec and not target.has_narrow_matmul else {}
-        with _device_turns.shared():
+        with _flash_loading if target.has_flash_attention else nullcontext(), _device_turns.shared():
             try:
                 compiled = lowered.compile(options)
             except jax.errors.JaxRuntimeError as error:

@@ -44,9 +44,12 @@ class Scheduler(Generic[Seq]):
 
     def step(self) -> list[tuple[Seq, bool]]:
         """Admit, decode and deliver. Returns each sequence that received outputs, and whether it has ended."""
-        while len(self._calls) <= self._run_ahead and self._start_call():
+        while len(self._calls) <= self._run_ahead and not self._awaits_urgent() and self._start_call():
             pass
         return self._deliver() if self._calls else []
+
+    def _awaits_urgent(self) -> bool:
+        return any(sequence.is_urgent for _, owners in self._calls for sequence in owners)
 
     def _start_call(self) -> bool:
         newcomers = self._choose_newcomers()

@@ -1,6 +1,6 @@
 """Mimi's decoder as a stage: rows keep their streaming state in a pool, and any of them decode together."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import jax
 import jax.numpy as jnp
@@ -37,7 +37,7 @@ class Codec:
         return self._blank(size=size, latent=self._latent)
 
     def decode(
-        self, pool: MimiState, slots: list[int], latents: list[np.ndarray], frames_done: list[int], frames: int
+        self, pool: MimiState, slots: list[int], latents: Iterable[np.ndarray], frames_done: list[int], frames: int
     ) -> tuple[MimiState, jax.Array, jax.Array]:
         """The new pool, samples [rows, samples], and whether each row's are finite.
 

@@ -1,6 +1,7 @@
 """The language model's programs: open a row from a voice, read its text, and sample frames until it ends."""
 
 from collections.abc import Iterator
+from functools import cached_property
 from typing import NamedTuple
 
 import jax
@@ -61,9 +62,15 @@ class Utterance(Sequence):
         self.frames = 0
         self.eos_frame = -1
 
+    @cached_property
+    def draws(self) -> np.ndarray:
+        """Made at the first step, when an accelerator is already busy with the prefill."""
+        return self.noise(self.rules.max_frames)
+
     def receive(self, outputs: Frames) -> bool:
         if not self.frames:
             self.latents = np.empty((self.rules.max_frames, outputs.latents.shape[1]), np.float32)
+        self.is_urgent = False
         start, limit = self.frames, int(outputs.max_frames)
         self.frames = min(limit, start + len(outputs.latents))
         self.latents[start : self.frames] = outputs.latents[: self.frames - start]
@@ -119,7 +126,7 @@ def _speak(language: LanguageModel, state: RowState, noise: jax.Array, looped: b
 class PocketDecoder(Decoder[Utterance]):
     def __init__(self, programs: Programs, language: LanguageModel, ladders: dict[str, Ladder]) -> None:
         self._on_cpu = programs.device.platform == "cpu"
-        super().__init__(programs, ladders["capacity"], ladders["prefill_rows"], 1 if self._on_cpu else 8)
+        super().__init__(programs, ladders["capacity"], ladders["prefill_rows"], 1 if self._on_cpu else 16)
         self._language = language
         self._text_ladder = ladders["text"]
         self._latent_width = language.first_latent.shape[0]
@@ -163,7 +170,8 @@ class PocketDecoder(Decoder[Utterance]):
     def decode(self, state: RowState, sequences: list[Utterance], rows: int) -> tuple[RowState, Frames]:
         noise = np.zeros((self.steps_per_call, rows, self._latent_width), np.float32)
         for sequence in sequences:
-            noise[:, sequence.slots[0]] = sequence.noise(self.steps_per_call)
+            upcoming = sequence.draws[sequence.rules.max_frames - sequence.steps_left :][: self.steps_per_call]
+            noise[: len(upcoming), sequence.slots[0]] = upcoming
         return self.speak(state, noise, looped=self.is_looped(max(sequence.rules.steps for sequence in sequences)))
 
     def compile_tasks(self, batches: Ladder) -> Iterator[CompileTask]:

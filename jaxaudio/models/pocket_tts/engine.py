@@ -16,7 +16,7 @@ from jaxaudio.models.pocket_tts.mimi import MimiState
 from jaxaudio.models.speech import SpeechJob
 from jaxaudio.models.speech_request import SpeechRequest
 from jaxaudio.runtime.engine import Engine
-from jaxaudio.runtime.ladder import Ladder
+from jaxaudio.runtime.ladder import Ladder, stacked
 from jaxaudio.runtime.scheduler import Scheduler
 
 if TYPE_CHECKING:
@@ -106,6 +106,7 @@ class PocketEngine(Engine[PocketJob]):
                 break
             while job.unstarted and self._may_start(job):
                 utterance = next(job.utterances)
+                utterance.is_urgent = job.stream and not job.waveforms
                 room = np.empty(utterance.rules.max_frames * self._frame, np.float32)
                 self._takes[utterance] = _Take(job, utterance, len(job.waveforms), room)
                 self._scheduler.submit(utterance)
@@ -174,9 +175,8 @@ class PocketEngine(Engine[PocketJob]):
 
     def _decode(self, spans: list[_Span], slots: list[int], frames: int) -> tuple[jax.Array, jax.Array]:
         model = self._model
-        latents = [
-            take.utterance.latents[start:end] * model.latent_std + model.latent_mean for take, start, end, _ in spans
-        ]
+        latents = stacked((take.utterance.latents[start:end] for take, start, end, _ in spans), len(spans), frames)
+        latents = latents * model.latent_std + model.latent_mean
         pool, self._pool = self._pool or model.codec.blank_pool(self._batches.top), None
         self._pool, samples, finite = model.codec.decode(pool, slots, latents, [span.start for span in spans], frames)
         return samples, finite

@@ -116,7 +116,7 @@ def choose_weight_file(checkpoint: Checkpoint, config: PocketConfig) -> str:
     except HubError as refusal:
         try:
             checkpoint.file(ungated)
-        except HubError:
+        except JaxAudioError:
             raise refusal from None
         warn(f"Using the open weights, which speak the predefined voices but cannot clone one. {refusal}")
         return ungated

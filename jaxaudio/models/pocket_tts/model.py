@@ -72,7 +72,7 @@ class PocketTTS(SpeechModel):
             "text": (24, 40, 56) if self.on_cpu else (56,),
             "prefill_rows": (1,) if self.on_cpu else (1, 32),
             "codec_rows": (1,) if self.on_cpu else (1, 8, 32),
-            "codec_frames": (1, 4) if self.on_cpu else (8, 32),
+            "codec_frames": (1, 4) if self.on_cpu else (16, 32),
         }
 
     @cached_property

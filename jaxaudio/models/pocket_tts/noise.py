@@ -5,16 +5,20 @@ from collections.abc import Callable
 
 import numpy as np
 
-Noise = Callable[[int], np.ndarray]  # the next so many frames' noise, [frames, latent]
+Noise = Callable[[int], np.ndarray]  # the first so many frames' noise, [frames, latent]
 
 
 def seeded_noise(seed: int, chunk: int, width: int, temperature: float, clamp: float | None) -> Noise:
     """Normal with variance `temperature`, truncated (not clipped) to ±`clamp`."""
-    generator = np.random.default_rng([seed, chunk])
     scale = math.sqrt(temperature)
-    if clamp is None or scale == 0:
-        return lambda frames: generator.standard_normal((frames, width), np.float32) * scale
-    from scipy.special import ndtr, ndtri
 
-    tail = max(ndtr(-clamp / scale), 1e-16)
-    return lambda frames: ndtri(generator.uniform(tail, 1 - tail, (frames, width))) * scale
+    def draw(frames: int) -> np.ndarray:
+        generator = np.random.default_rng([seed, chunk])
+        if clamp is None or scale == 0:
+            return generator.standard_normal((frames, width), np.float32) * scale
+        from scipy.special import ndtr, ndtri
+
+        tail = max(ndtr(-clamp / scale), 1e-16)
+        return ndtri(generator.uniform(tail, 1 - tail, (frames, width))) * scale
+
+    return draw

@@ -16,7 +16,6 @@ from jaxaudio.models.pocket_tts.head import SamplerHead
 from jaxaudio.models.pocket_tts.model import PocketTTS
 from jaxaudio.models.pocket_tts.noise import Noise
 from jaxaudio.models.speech_request import SpeechRequest
-from jaxaudio.runtime.ladder import padded
 
 Params = dict[str, Any]
 
@@ -108,17 +107,7 @@ def _voice_file(model: PocketTTS, params: Params, inputs: Arrays) -> dict[str, A
 
 
 def _given_noise(draws: np.ndarray) -> Callable[[int, float], Noise]:
-    def for_chunk(index: int, temperature: float) -> Noise:
-        rest = draws[index] * np.float32(math.sqrt(temperature))
-
-        def take(frames: int) -> np.ndarray:
-            nonlocal rest
-            taken, rest = rest[:frames], rest[frames:]
-            return padded(taken, frames)
-
-        return take
-
-    return for_chunk
+    return lambda chunk, temperature: lambda frames: draws[chunk, :frames] * np.float32(math.sqrt(temperature))
 
 
 def _generate(model: PocketTTS, params: Params, inputs: Arrays) -> dict[str, Any]:

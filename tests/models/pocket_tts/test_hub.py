@@ -1,0 +1,137 @@
+"""The published model's way from the hub, against a stand-in on loopback that serves a pack in the published layout."""
+
+import copy
+import hashlib
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import numpy as np
+import pytest
+import safetensors.numpy
+import yaml
+from huggingface_hub import constants
+
+import jaxaudio
+from jaxaudio import Audio, JaxAudioError, JaxAudioWarning
+from jaxaudio.files import write_json
+from jaxaudio.models.pocket_tts import layout
+from tests.models.pocket_tts.folders import TINY, pack_tensors, without_encoder
+from tests.support import run_command
+
+GATED = "/kyutai/pocket-tts/resolve/db04f0e653473e5c7333c69686ac92b7460b0c1d/languages/english"
+OPEN = "/kyutai/pocket-tts-without-voice-cloning/resolve/{}/languages/english"
+VOICES = OPEN.format("a7056f505a4a8ca72d8b5fb1440071d6f1a35739")
+CLIP = Audio(np.sin(np.arange(24000, dtype=np.float32)), 24000)
+
+
+class _Hub(BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        self.server.requests.append(self.path)
+        self.body = self.server.files.get(self.path, b"")
+        refused = self.path.startswith(GATED) and not self.server.grants_access
+        self.send_response(403 if refused else 200 if self.body else 404)
+        if refused or not self.body:
+            self.send_header("X-Error-Code", "GatedRepo" if refused else "EntryNotFound")
+            self.body = b""
+        self.send_header("X-Repo-Commit", [*self.path.split("/"), "", "", ""][4])
+        self.send_header("ETag", hashlib.sha256(self.body).hexdigest())
+        self.send_header("Content-Length", str(len(self.body)))
+        self.end_headers()
+
+    def do_GET(self):
+        self.do_HEAD()
+        self.wfile.write(self.body)
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    """The real names and pins, with the tiny pack's sizes in place of the published ones."""
+    catalogue, small = copy.deepcopy(layout._catalogue()), TINY / "checkpoint"
+    catalogue["architectures"]["base"] = yaml.safe_load((small / "config.yaml").read_text(encoding="utf-8"))
+    write_json(tmp_path / "published.json", catalogue)
+    monkeypatch.setattr(layout, "_HERE", tmp_path)
+
+    server = ThreadingHTTPServer(("127.0.0.1", 0), _Hub)
+    server.requests, server.grants_access, tensors = [], True, pack_tensors(TINY)
+    server.files = {
+        f"{GATED}/model.safetensors": safetensors.numpy.save(tensors),
+        f"{VOICES}/model.safetensors": safetensors.numpy.save(without_encoder(tensors)),
+        f"{VOICES}/embeddings/alba.safetensors": (small / "embeddings" / "synthetic.safetensors").read_bytes(),
+        OPEN.format("00eac05ed3d16bdc3f6b5d598874019c34a89214") + "/tokenizer.json": (
+            small / "tokenizer.json"
+        ).read_bytes(),
+    }
+    endpoint = f"http://127.0.0.1:{server.server_port}"
+    monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", endpoint + "/{repo_id}/resolve/{revision}/{filename}")
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+def _load(model="pocket-tts"):
+    return jaxaudio.load(model, weights="f32", rungs="batch=1,4 capacity=48,96 text=12")
+
+
+def test_the_default_model_downloads_once_and_then_works_offline(hub, tiny):
+    request = jaxaudio.SpeechRequest("Hello there.", seed=1, force_seconds=0.32)
+    _load().voice()
+    assert f"{VOICES}/model.safetensors" not in hub.requests
+    hub.requests.clear()
+    assert np.array_equal(_load().generate(request, voice="alba").samples, tiny.generate(request).samples)
+    assert hub.requests == []
+
+
+def test_without_access_it_speaks_but_does_not_clone_until_access_is_given(hub, tiny):
+    hub.grants_access = False
+    with pytest.warns(JaxAudioWarning, match="open weights"):
+        model = _load()
+    assert model.voice("alba").length == tiny.voice().length
+    with pytest.raises(JaxAudioError, match=r"cannot clone.*huggingface.co/kyutai/pocket-tts .*hf auth login"):
+        model.voice(CLIP)
+    hub.grants_access = True
+    assert np.array_equal(model.voice(CLIP).cache, tiny.voice(CLIP).cache)
+
+
+def test_a_voice_that_is_unknown_or_absent_is_never_replaced(hub):
+    model = _load()
+    with pytest.raises(JaxAudioError, match=r"neither a file nor a voice.*alba"):
+        model.voice("albert")
+    with pytest.raises(JaxAudioError, match=r"no file .*marius"):
+        model.voice("marius")
+
+
+def test_a_refusal_says_how_to_get_access_and_names_the_starter(hub, tmp_path, capsys):
+    hub.grants_access = False
+    del hub.files[f"{VOICES}/model.safetensors"]
+    assert run_command("speak", "Hello.", "-o", tmp_path / "out.wav") == 2
+    message = capsys.readouterr().err
+    assert "hf auth login" in message
+    assert "--model starter" in message
+
+
+def test_a_conversion_of_the_published_model_needs_neither_hub_nor_cache(hub, tmp_path, monkeypatch):
+    assert run_command("convert", "pocket-tts", "-o", tmp_path / "converted") == 0
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "empty"))
+    hub.requests.clear()
+    model = _load(tmp_path / "converted")
+    assert model.voice().length > 1
+    assert model.voice(CLIP).length > 1
+    assert hub.requests == []
+
+
+def test_a_copy_of_the_repositories_loads_as_a_folder(hub, tmp_path, monkeypatch):
+    for address, content in reversed(hub.files.items()):
+        path = tmp_path / "copy" / address.split("/", 5)[5]
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content)
+    monkeypatch.setattr(layout, "_catalogue", lambda: jaxaudio.files.read_json(tmp_path / "published.json"))
+    assert _load(tmp_path / "copy").voice("alba").length > 1
+    assert hub.requests == []

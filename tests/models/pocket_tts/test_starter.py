@@ -1,0 +1,38 @@
+"""The starter voice says the words, and says them as the official package does."""
+
+import contextlib
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import jaxaudio
+from jaxaudio.runtime.snr import snr_db
+from tests.hearing import word_error_rate
+from tests.support import SENTENCES
+
+pytestmark = pytest.mark.peers
+
+
+@pytest.mark.parametrize("weights", ["f32", "bf16", "int8"])
+def test_whisper_hears_the_sentences(weights, record_property):
+    tts = jaxaudio.load("starter", weights=weights)
+    rate = word_error_rate(SENTENCES, [tts.generate(text, seed=seed) for seed, text in enumerate(SENTENCES)])
+    record_property("word_error_rate", rate)
+    assert rate <= 0.05
+
+
+def test_the_waveform_matches_the_official_package(starter, tmp_path, record_property):
+    from pocket_tts import TTSModel
+
+    with contextlib.chdir(Path(starter.checkpoint.root)):
+        official = TTSModel.load_model(config="config.yaml", temp=0.0)
+    starter.voice().save(tmp_path / "ours.safetensors")
+    voice = official.get_state_for_audio_prompt(tmp_path / "ours.safetensors")
+    ratios = []
+    for text in [*SENTENCES[:5], " ".join(SENTENCES[5:10])]:
+        theirs, ours = official.generate_audio(voice, text).numpy(), starter.generate(text, temperature=0).samples
+        assert len(ours) == len(theirs)
+        ratios.append(snr_db(theirs, ours))
+    record_property("snr_db", np.round(ratios, 1).tolist())
+    assert min(ratios) >= 50
