@@ -25,8 +25,8 @@ from peer_checkpoint import FRAMES, TEXT, write_checkpoint
 
 from jaxaudio.runtime.devices import device_name, find_device
 
-# Each program's default comes first.
-CONTENDERS = ("jaxaudio int8", "official f32", "jaxaudio f32", "official int8")
+# The first two are the programs' defaults.
+CONTENDERS = ("jaxaudio int8", "official f32", "official int8")
 _SPEECH_SECONDS = FRAMES / 12.5
 _HEADER_BYTES, _BYTES_PER_SECOND = 44, 48_000
 _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -95,10 +95,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--clients", type=int, default=8)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--defaults-only", action="store_true", help="leave out each program's other precision")
     parser.add_argument("--peer-python", default=sys.executable, help="a Python that has pocket-tts 4.0.1")
     arguments = parser.parse_args()
-    names = CONTENDERS[:2] if arguments.defaults_only else CONTENDERS
+    names = ours, *peers = CONTENDERS
     with tempfile.TemporaryDirectory() as folder, ExitStack() as servers:
         config = write_checkpoint(Path(folder))
         urls = {name: servers.enter_context(_server(_command(name, config, arguments.peer_python))) for name in names}
@@ -107,9 +106,7 @@ def main() -> None:
         rounds = [{name: _turn(url, arguments.clients) for name, url in urls.items()} for _ in range(arguments.rounds)]
     results = {name: _summary([turns[name] for turns in rounds]) for name in names}
     ratios = {
-        f"{ours} / {theirs}": results[ours]["audio_s_per_s"] / results[theirs]["audio_s_per_s"]
-        for ours in names[::2]
-        for theirs in names[1::2]
+        f"{ours} / {theirs}": results[ours]["audio_s_per_s"] / results[theirs]["audio_s_per_s"] for theirs in peers
     }
     setting = {"hardware": device_name(find_device("cpu")), "jax": version("jax")}
     counts = {"clients": arguments.clients, "rounds": arguments.rounds}

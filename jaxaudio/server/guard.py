@@ -29,7 +29,8 @@ class Served:
     """One model of the server. While it is unloaded, `model` has no weights but can still check requests."""
 
     def __init__(self, name: str, options: Mapping[str, Any], has_company: bool = False) -> None:
-        self.name, self._open = name, partial(open_model, name, **options)
+        self.name = name
+        self._open: Callable[..., Any] = partial(open_model, name, **options)
         self.model: Any = self._open()
         self.kind = "speech" if isinstance(self.model, SpeechModel) else "song"
         remedy = "Use a smaller --batch-size or narrower --weights, or raise --memory."
@@ -48,7 +49,7 @@ class Served:
     def load(self) -> None:
         started = time.perf_counter()
         log.info("Loading %s, which needs %s.", self.name, in_units(self.needs))
-        model: Any = self._open().load()  # a new one, so that a failure leaves no weights behind
+        model = self._open().load()  # a new one, so that a failure leaves no weights behind
         model.warn_if_noise()
         self.model, self.worker = model, get_ready(model)
         log.info("Loaded %s in %.1f s.", self.name, time.perf_counter() - started)

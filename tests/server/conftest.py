@@ -2,7 +2,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from jaxaudio.server import guard
+from jaxaudio.server import guard, readiness
 from tests.server.serving import POCKET, YUE, serving, tiny
 from tests.server.stand_in import MIB, stand_in_family
 
@@ -18,6 +18,7 @@ def client(tmp_path_factory):
 def controls(monkeypatch):
     open_model, controls = stand_in_family()
     monkeypatch.setattr(guard, "open_model", open_model)
+    monkeypatch.setattr(readiness, "collect_garbage", lambda: None)  # slow, in a process that has run other tests
     return controls
 
 

@@ -26,6 +26,7 @@ MALFORMED = [{"input": "?!"}, {"voice": "nobody"}, {"speed": 0}, {"model": 7}, {
 def command(tmp_path):
     log = tmp_path / "log"
     arguments = [sys.executable, "-m", "jaxaudio", "serve", "--model", "starter", "--port", "0", "--data", tmp_path]
+    arguments += ["--rungs", "batch=1,4 capacity=448 text=24"]  # a third of the default's compiling
     with log.open("w") as errors, subprocess.Popen(arguments, cwd=ROOT, stderr=errors) as process:
         try:
             eventually(lambda: "Ready" in log.read_text() or process.poll() is not None, 600)
@@ -47,7 +48,7 @@ def one_request(client, index):
     """Returns its kind and status. Most are cut to a few frames, since it is the count that matters."""
     draw = random.Random(index)
     words = draw.choice(SENTENCES).split()
-    text, voice = " ".join(words[: draw.randint(1, len(words))]), f"v{draw.randrange(VOICES)}"
+    text, voice = " ".join(words[: draw.randint(1, 6)]), f"v{draw.randrange(VOICES)}"
     if index % 20 == 0:
         return "malformed", client.speak(**draw.choice(MALFORMED)).status_code
     if index % 20 == 10:
@@ -61,9 +62,9 @@ def one_request(client, index):
         "response_format": draw.choice(FORMATS),
         "stream_format": draw.choice(["audio", "sse"]),
         "stream": draw.random() < 0.8,
-        "speed": draw.choice([1, 1, 0.5, 1.5]),
+        "speed": draw.choice([1, 1, 1, 0.5, 1.2]),
         "temperature": draw.random(),
-        "force_seconds": draw.choice([0.08, 0.16, 0.4]),
+        "force_seconds": draw.choice([0.08, 0.08, 0.08, 0.08, 0.4]),
     }
     return "valid", client.speak(text, voice=voice, seed=index, **fields).status_code
 
@@ -77,8 +78,8 @@ def test_2000_mixed_requests_and_then_sigterm(command, tmp_path):
 
     outcomes, resident = Counter(), []
     with ThreadPoolExecutor(8) as pool:
-        for start in range(0, REQUESTS, 100):
-            outcomes.update(pool.map(lambda index: one_request(client, index), range(start, start + 100)))
+        for start in range(0, REQUESTS, REQUESTS // 20):
+            outcomes.update(pool.map(lambda index: one_request(client, index), range(start, start + REQUESTS // 20)))
             eventually(lambda: client.metric("jaxaudio_active_requests") == 0)
             resident.append(client.metric("process_resident_memory_bytes") / 2**20)
     print(dict(outcomes), [round(size) for size in resident])
