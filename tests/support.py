@@ -1,13 +1,14 @@
 """What many tests share."""
 
 import json
+import re
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from jaxaudio.cli import main
-from jaxaudio.study.packs import snr_db
+from jaxaudio.runtime.snr import snr_db
 
 ROOT = Path(__file__).parent.parent
 PACKS = ROOT / "tests" / "packs"
@@ -16,6 +17,11 @@ SENTENCES = (ROOT / "checkpoints" / "starter" / "sentences.txt").read_text().spl
 
 def cases_of(pack):
     return json.loads((PACKS / pack / "pack.json").read_text(encoding="utf-8"))["cases"]
+
+
+def examples(page, language):
+    """The code blocks of a page of the docs."""
+    return re.findall(f"```{language}\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
 
 
 def assert_equal_to_80_db(reference, result):

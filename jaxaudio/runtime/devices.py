@@ -16,7 +16,7 @@ def cache_folder() -> Path:
 @functools.cache
 def configure_jax() -> None:
     """Apply the settings that the user has not made themselves."""
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "xla"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     if "JAX_CPU_ENABLE_ASYNC_DISPATCH" not in os.environ:

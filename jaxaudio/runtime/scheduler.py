@@ -137,7 +137,7 @@ class Scheduler(Generic[Seq]):
         leaves = [np.asarray(leaf) for leaf in leaves]
         delivered = []
         for sequence, (slot, is_last) in owners.items():
-            ended = sequence.receive(structure.unflatten([leaf[slot] for leaf in leaves])) or is_last
+            ended = sequence.receive(jax.tree.unflatten(structure, [leaf[slot] for leaf in leaves])) or is_last
             if ended:
                 if sequence.keeps_state:
                     sequence.state = self._take(sequence.slots, self.capacity)

@@ -139,7 +139,11 @@ class PocketConfig:
 
 def _check_sizes(config: PocketConfig, place: str) -> None:
     mimi, backbone = config.mimi, config.flow_lm.transformer
-    transformers = [backbone, mimi.transformer, mimi.decoder_transformer or mimi.transformer]
+    transformers: list[BackboneConfig | WindowConfig] = [
+        backbone,
+        mimi.transformer,
+        mimi.decoder_transformer or mimi.transformer,
+    ]
     seanets = [mimi.seanet, mimi.decoder_seanet or mimi.seanet]
     if not all(part.num_heads and 0 < part.num_layers <= _MAX_LAYERS for part in transformers):
         fault = f"each transformer needs a head, and from 1 to {_MAX_LAYERS} layers"

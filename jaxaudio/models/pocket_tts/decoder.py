@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -25,13 +25,13 @@ _FIRST_EOS_FRAME = 6  # the logit is unreliable before speech has begun
 class Rules(NamedTuple):
     """A row's settings: numbers on the host, arrays [rows] on the device."""
 
-    max_frames: int
-    frames_after_eos: int
-    eos_threshold: float
-    steps: int
+    max_frames: Any
+    frames_after_eos: Any
+    eos_threshold: Any
+    steps: Any
 
 
-_RULE_TYPES = Rules(np.int32, np.int32, np.float32, np.int32)  # type: ignore[arg-type]
+_RULE_TYPES = Rules(np.int32, np.int32, np.float32, np.int32)
 
 
 class RowState(NamedTuple):
@@ -45,10 +45,10 @@ class RowState(NamedTuple):
 
 
 class Frames(NamedTuple):
-    latents: np.ndarray  # [rows, steps, latent], normalised
-    eos_logits: np.ndarray  # [rows, steps]
-    eos_frame: np.ndarray  # [rows]
-    max_frames: np.ndarray
+    latents: Any  # [rows, steps, latent], normalised
+    eos_logits: Any  # [rows, steps]
+    eos_frame: Any  # [rows]
+    max_frames: Any
 
 
 class Utterance(Sequence):
@@ -103,7 +103,7 @@ def _speak(language: LanguageModel, state: RowState, noise: jax.Array, looped: b
     """One frame for each of `noise` [steps, rows, latent]. A row that has ended stands still."""
     time = language.head.embed_time(0, jnp.ones(1))
 
-    def step(state: RowState, noise: jax.Array) -> tuple[RowState, tuple[jax.Array, jax.Array]]:
+    def step(state: RowState, noise: jax.Array) -> tuple[RowState, Any]:
         rules = state.rules
         hidden, eos_logit, cache = language.step(state.latent, state.cache, state.length)
         live = state.frame < rules.max_frames
@@ -115,12 +115,13 @@ def _speak(language: LanguageModel, state: RowState, noise: jax.Array, looped: b
         ends = live & (state.eos_frame < 0) & (state.frame >= _FIRST_EOS_FRAME) & (eos_logit > rules.eos_threshold)
         limit = jnp.where(ends, jnp.minimum(state.frame + rules.frames_after_eos, rules.max_frames), rules.max_frames)
         eos_frame = jnp.where(ends, state.frame, state.eos_frame)
-        rules = rules._replace(max_frames=limit)  # type: ignore[arg-type]
+        rules = rules._replace(max_frames=limit)
         state = RowState(cache, state.length + live, latent, hidden, state.frame + live, eos_frame, rules)
         return state, (latent, eos_logit)
 
-    state, (latents, eos_logits) = jax.lax.scan(step, state, noise)
-    return state, Frames(latents.swapaxes(0, 1), eos_logits.T, state.eos_frame, state.rules.max_frames)  # type: ignore[arg-type]
+    state, made = jax.lax.scan(step, state, noise)
+    latents, eos_logits = made
+    return state, Frames(latents.swapaxes(0, 1), eos_logits.T, state.eos_frame, state.rules.max_frames)
 
 
 class PocketDecoder(Decoder[Utterance]):
@@ -140,7 +141,7 @@ class PocketDecoder(Decoder[Utterance]):
         counts = jnp.zeros(rows, jnp.int32)
         widths = (self._latent_width, self._language.hidden_width)
         latent, hidden = (jnp.zeros((rows, width), jnp.float32) for width in widths)
-        rules = Rules(*(jnp.zeros(rows, dtype) for dtype in _RULE_TYPES))  # type: ignore[arg-type]
+        rules = Rules(*(jnp.zeros(rows, dtype) for dtype in _RULE_TYPES))
         return RowState(
             self._language.backbone.blank_cache(rows, capacity), counts, latent, hidden, counts, counts, rules
         )
@@ -155,7 +156,7 @@ class PocketDecoder(Decoder[Utterance]):
     def prefill(self, sequences: list[Utterance], rows: int, capacity: int) -> RowState:
         filled = sequences + sequences[:1] * (rows - len(sequences))
         columns = zip(*(sequence.rules for sequence in filled), strict=True)
-        rules = Rules(*(np.array(column, dtype) for column, dtype in zip(columns, _RULE_TYPES, strict=True)))  # type: ignore[arg-type, call-overload]
+        rules = Rules(*(np.array(column, dtype) for column, dtype in zip(columns, _RULE_TYPES, strict=True)))
         voices = [self._placed(sequence.voice, capacity) for sequence in filled]
         state = self._open(voices, np.array([sequence.voice.length for sequence in filled], np.int32), rules)
         for start, count, rung in self._text_ladder.pieces(max(len(sequence.tokens) for sequence in filled)):

@@ -44,7 +44,7 @@ class _Take:
     utterance: Utterance
     index: int
     samples: np.ndarray  # room for its longest; pages that are never written cost nothing
-    slot: int | None = None
+    slot: int = -1  # in the codec's pool, from its first call on
     frames_sent: int = 0
 
 
@@ -90,7 +90,7 @@ class PocketEngine(Engine[PocketJob]):
 
     def _retire(self, take: _Take) -> None:
         del self._takes[take.utterance], take.job.speaking[take.utterance]
-        if take.slot is not None:
+        if take.slot >= 0:
             self._free_slots.append(take.slot)  # codec calls run in order, so the next owner cannot overtake
 
     def _may_start(self, job: PocketJob) -> bool:
@@ -159,7 +159,7 @@ class PocketEngine(Engine[PocketJob]):
             wanted = ladder.rungs[0]
         if waiting < wanted and not ended:
             return None
-        if take.slot is None:
+        if take.slot < 0:
             take.slot = self._free_slots.pop()
         take.frames_sent += min(waiting, wanted)
         return _Span(take, start, take.frames_sent, ended and waiting <= wanted)

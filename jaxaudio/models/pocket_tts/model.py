@@ -98,11 +98,11 @@ class PocketTTS(SpeechModel):
     def contents(self) -> tuple[list[str], list[str]]:
         self.checkpoint.weights(self._weight_file, self.survey)
         default, *others = self.layout.voices.values()
-        voice_files = [default, *filter(self.checkpoint.is_at_hand, others)]
-        files = [*self.layout.config_files, self.config.flow_lm.lookup_table.tokenizer_path]
-        return files + [name for name in voice_files if ".safetensors" in name and self.checkpoint.find(name)], [
-            self._weight_file
+        voice_files = [
+            name for name in (default, *filter(self.checkpoint.is_at_hand, others)) if ".safetensors" in name
         ]
+        tokenizer = self.config.flow_lm.lookup_table.tokenizer_path
+        return [*self.layout.config_files, tokenizer, *filter(self.checkpoint.find, voice_files)], [self._weight_file]
 
     def plan_for(self, batch_size: int) -> MemoryPlan:
         mimi, backbone = self.config.mimi, self.config.flow_lm.transformer
@@ -135,7 +135,9 @@ class PocketTTS(SpeechModel):
         self.cloner = Cloner(self.programs, self.config.mimi, self.language, self.survey.network[2], self._load_encoder)
 
     def _has_encoder(self, file: str) -> bool:
-        return isinstance(self.checkpoint, Synthetic) or self.checkpoint.tensors(file).read(_FIRST_ENCODER_WEIGHT).any()
+        if isinstance(self.checkpoint, Synthetic):
+            return True
+        return bool(self.checkpoint.tensors(file).read(_FIRST_ENCODER_WEIGHT).any())
 
     def _load_encoder(self) -> VoiceEncoder:
         """Only the gated file has it, and the user may have been given access since the open one was downloaded."""

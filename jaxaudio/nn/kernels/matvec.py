@@ -64,7 +64,7 @@ def _kernel(refs: dict[str, Any], out: Any, *, form: Form, tile: tuple[int, int]
         x = [repeated("x", start) for start in starts]
         centre = mean(x)[:, None]
         x = [jnp.where(across < width - start, part - centre, 0) for part, start in zip(x, starts, strict=True)]
-        inverse = jax.lax.rsqrt(mean([part * part for part in x])[:, None] + form.eps)
+        inverse = jax.lax.rsqrt(mean([part * part for part in x])[:, None] + (form.eps or 0))
     squares = jnp.zeros(tile, jnp.float32)
     sums = [squares] * len(rows)
     for index, start in enumerate(starts):
