@@ -15,7 +15,6 @@ from jaxaudio.nn.norms import standardise
 from jaxaudio.nn.rope import Rotation
 from jaxaudio.nn.storage import einsum, stored
 from jaxaudio.nn.target import probe, target
-from jaxaudio.nn.transformer import gelu
 from jaxaudio.nn.vocoder import long_conv
 from jaxaudio.weights.loading import Tensor, Weights, namespace
 
@@ -96,7 +95,10 @@ def _attend(queries: jax.Array, keys: jax.Array, values: jax.Array, counts: jax.
 class DiTBlock(nnx.Module):
     def __init__(self, weights: Weights, config: FlowConfig, storage: str) -> None:
         width, inner, hidden = config.width, config.heads * config.head_width, config.width * config.hidden_ratio
-        self.qkv = Linear.packed([(weights[f"attn.to_{name}"], inner) for name in "qkv"], width, storage, bias=True)
+        # Not packed: attention needs three contiguous arrays, and cutting them out costs more than it saves.
+        self.query, self.key, self.value = (
+            Linear.load(weights[f"attn.to_{name}"], width, inner, storage, bias=True) for name in "qkv"
+        )
         self.out = Linear.load(weights["attn.to_out.0"], inner, width, storage, bias=True)
         self.up = Linear.load(weights["ff.ff.0.0"], width, hidden, storage, bias=True)
         self.down = Linear.load(weights["ff.ff.2"], hidden, width, storage, bias=True)
@@ -119,14 +121,19 @@ class DiT(nnx.Module):
         )
         self.project_out = Linear.load(weights["proj_out"], width, MEL_BINS, edges, bias=True)
 
-    def _attention(self, packed: jax.Array, rotation: Rotation, counts: jax.Array, chunked: bool) -> jax.Array:
-        def turned(x: jax.Array) -> jax.Array:
-            # Upstream rotates before it splits the heads, and so reaches only the first.
-            return jnp.concatenate([rotation(x[:, :, :1]).astype(x.dtype), x[:, :, 1:]], axis=2)
+    def _attention(
+        self, block: DiTBlock, x: jax.Array, rotation: Rotation, counts: jax.Array, chunked: bool
+    ) -> jax.Array:
+        width = self.config.head_width
 
-        config, frames = self.config, packed.shape[1]
-        queries, keys, values = jnp.split(packed.reshape(len(packed), frames, -1, config.head_width), 3, axis=2)
-        return _attend(turned(queries), turned(keys), values, counts, config.chunk_frames if chunked else None)
+        def turned(x: jax.Array) -> jax.Array:
+            # Upstream rotates before it splits the heads, and so reaches only the first. The rest is not copied.
+            first = rotation(x[:, :, None, :width])[:, :, 0].astype(x.dtype)
+            return jax.lax.dynamic_update_slice(x, jax.lax.optimization_barrier(first), (0, 0, 0))
+
+        parts = turned(block.query(x)), turned(block.key(x)), block.value(x)
+        queries, keys, values = (part.reshape(*x.shape[:2], -1, width) for part in parts)
+        return _attend(queries, keys, values, counts, self.config.chunk_frames if chunked else None)
 
     def __call__(
         self,
@@ -152,11 +159,12 @@ class DiT(nnx.Module):
         for index, block in enumerate(self.blocks):
             with jax.named_scope("dit.attention"):
                 shift, scale, gate = modulations[6 * index : 6 * index + 3]
-                packed = block.qkv(standardise(h, EPS) * (1 + scale) + shift)
-                h = h + gate * block.out(self._attention(packed, rotation, counts, chunked))
+                normed = standardise(h, EPS) * (1 + scale) + shift
+                h = h + gate * block.out(self._attention(block, normed, rotation, counts, chunked))
             with jax.named_scope("dit.mlp"):
                 shift, scale, gate = modulations[6 * index + 3 : 6 * index + 6]
-                h = h + gate * block.down(gelu(block.up(standardise(h, EPS) * (1 + scale) + shift)))
+                # With no cast before it, a GPU computes the GELU as part of the product.
+                h = h + gate * block.down(jax.nn.gelu(block.up(standardise(h, EPS) * (1 + scale) + shift)))
             probe(f"dit.{index}", h)
         scale, shift = modulations[-2:]
         return self.project_out(standardise(h, EPS) * (1 + scale) + shift).astype(jnp.float32)

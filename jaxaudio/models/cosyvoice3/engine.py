@@ -1,5 +1,6 @@
 """CosyVoice3's engine: each step decodes a little, then takes what is ready through the flow and the vocoder."""
 
+import math
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -29,7 +30,7 @@ if TYPE_CHECKING:
 _UNREAD_SECONDS = 30  # a stream rests while its reader is this far behind
 _HOP_CHUNKS = (1, 2, 4)  # a stream's pieces grow through these sizes and stay at the last
 _PATIENCE = 6  # steps that a finished segment waits for others to share its flow batch
-_ACCELERATOR_BATCHES = 8  # of the flow, in one step
+_ACCELERATOR_BATCHES = 16  # of the flow, in one step
 _TEXT_POLL_SECONDS = 0.002
 
 
@@ -165,7 +166,7 @@ class CosyEngine(Engine[CosyJob]):
         for sequence, ended in delivered:
             if sequence not in self._decoding:  # another of its job's segments has just failed
                 continue
-            if not np.isfinite(sequence.logp[-1]):
+            if not math.isfinite(sequence.logp[-1]):
                 self._fail(self._decoding[sequence].job, not_finite())
             elif ended:
                 del self._decoding[sequence]

@@ -112,18 +112,17 @@ class TokenSequence(Sequence):
         self._ordered += count
 
     def receive(self, outputs: tuple[np.ndarray, np.ndarray]) -> bool:
-        for pick, logp in zip(outputs[0].tolist(), outputs[1].tolist(), strict=True):
-            if pick < 0:
-                break
-            self.picks.append(pick)
-            self.logp.append(logp)
-            if self._stopped:
-                return True
-            self._history.append(pick)
+        picks = [pick for pick in outputs[0].tolist() if pick >= 0]  # the device gives nothing after a stop
+        self.picks += picks
+        self.logp += outputs[1].tolist()[: len(picks)]
+        stopped = self._stopped
+        speech = picks[: len(picks) - stopped]
+        self._history += speech
+        for pick in speech:
             self._silent_run = self._silent_run + 1 if pick in SILENCE else 0
             if self._silent_run <= LONGEST_SILENCE or self.line.forced_tokens:
                 self.tokens.append(pick)
-        return False
+        return stopped
 
     @property
     def _stopped(self) -> bool:

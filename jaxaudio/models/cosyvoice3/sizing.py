@@ -21,7 +21,7 @@ _PASSAGE = "A ferry leaves the harbour at seven and the gulls follow it past the
 def default_rungs(on_cpu: bool) -> dict[str, tuple[int, ...]]:
     """The CPU pays in full for padding and gains nothing from batching the flow. An accelerator compiles slowly."""
     return {
-        "batch": (1, 4, 8) if on_cpu else (1, 8, 32, 64),
+        "batch": (1, 4, 8) if on_cpu else (1, 8, 32, 96, 256),
         "capacity": (512, 1024) if on_cpu else (512, 2048),
         "prefill": (16, 64) if on_cpu else (256,),
         "prefill_batch": (1,) if on_cpu else (1, 8),

@@ -1,5 +1,6 @@
 """Qwen2's byte-level BPE, with CosyVoice3's sound tags and pronunciation pieces as added tokens."""
 
+import functools
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -33,6 +34,8 @@ class Tokenizer:
         to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
         self._bpe.pre_tokenizer = pre_tokenizers.Sequence([splitter(), to_bytes])
         self._bpe.decoder = decoders.ByteLevel()
+        # A voice's prompt comes with every request, and a segment is measured before it is encoded.
+        self._plain_ids = functools.lru_cache(256)(lambda text: self._bpe.encode(text).ids)
 
     @classmethod
     def read(cls, checkpoint: Checkpoint) -> "Tokenizer":
@@ -53,7 +56,7 @@ class Tokenizer:
     def encode(self, text: str) -> list[int]:
         ids: list[int] = []
         for index, part in enumerate(self.tags.split(encodable(text))):
-            ids += [self._added[part]] if index % 2 else self._bpe.encode(part).ids
+            ids += [self._added[part]] if index % 2 else self._plain_ids(part)
         return ids
 
     def decode(self, ids: Sequence[int]) -> str:
