@@ -111,6 +111,6 @@ def jaxpr_cost(jaxpr: Any) -> Cost:
 
 def call_memory(variant: Variant) -> tuple[int, int]:
     """XLA's plan for a call: all the bytes that it holds, and the temporaries among them."""
-    plan = variant.compiled.memory_analysis()
+    plan: Any = variant.compiled.memory_analysis()
     held = plan.argument_size_in_bytes + plan.output_size_in_bytes - plan.alias_size_in_bytes
     return held + plan.temp_size_in_bytes, plan.temp_size_in_bytes
