@@ -46,13 +46,12 @@ class _Compressor:
 
         container, codec = _CODECS[format]
         self._rate, self._layout, self._written = rate, "mono" if channels == 1 else "stereo", 0
-        # Bit-exact, so that the same samples give the same bytes; short Ogg pages, so that a stream starts at once.
-        options = {"fflags": "+bitexact", "flush_packets": "1"} | (
-            {"page_duration": "100000"} if container == "ogg" else {}
-        )
-        self._container = av.open(sink, "w", format=container, options=options)
+        options = {"fflags": "+bitexact", "flush_packets": "1"}  # the same samples give the same bytes
+        if container == "ogg":
+            options["page_duration"] = "100000"  # microseconds: short pages, so that a stream starts at once
+        self._container: Any = av.open(sink, "w", format=container, options=options)
         supported = av.Codec(codec, "w").audio_rates or [rate]
-        self._stream: Any = self._container.add_stream(codec, rate if rate in supported else 48000, layout=self._layout)
+        self._stream = self._container.add_stream(codec, rate if rate in supported else 48000, layout=self._layout)
         if format != "flac":
             self._stream.bit_rate = 96_000 * channels
 

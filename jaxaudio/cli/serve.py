@@ -46,7 +46,7 @@ def serve(
         from jaxaudio.server.process import Server
     except ModuleNotFoundError as error:
         raise JaxAudioError(
-            f"The server needs {error.name}. Install jaxaudio with its `serve` extra: pip install 'jaxaudio[serve]'"
+            f'The server needs {error.name}. In a clone of jaxaudio, install its `serve` extra: pip install ".[serve]"'
         ) from error
     guard = Guard(*open_served(models or [DEFAULT_MODEL], options), settings.queue)
     Server(guard, settings).run_until_stopped()

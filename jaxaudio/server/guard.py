@@ -25,20 +25,24 @@ OPENAI_MODELS = ("tts-1", "tts-1-hd", "gpt-4o-mini-tts", "gpt-4o-mini-tts-2025-1
 _FULL_SONG = Size(rows=2, prefix=5000, frames=9000)  # six minutes, with guidance
 
 
+def _share_for_songs(model: Any) -> int:
+    """A song model plans for short songs, and takes longer ones as far as its budget goes. This is that budget."""
+    return int(min(model.budget, max(model.memory_plan().peak, model.plan_for_size(_FULL_SONG).peak)))
+
+
 class Served:
     """One model of the server. While it is unloaded, `model` has no weights but can still check requests."""
 
     def __init__(self, name: str, options: Mapping[str, Any], has_company: bool = False) -> None:
         self.name = name
-        self._open: Callable[..., Any] = partial(open_model, name, **options)
+        self._open = partial(open_model, name, **options)
         self.model: Any = self._open()
         self.kind = "speech" if isinstance(self.model, SpeechModel) else "song"
         remedy = "Use a smaller --batch-size or narrower --weights, or raise --memory."
         self.model.memory_plan().require(self.model.budget, name, remedy)
         self.needs = int(self.model.memory_plan().peak)  # bytes
         if self.kind == "song" and has_company:
-            # Its plan is for short songs, and it takes longer ones as far as its budget goes. Hold it to a share.
-            self.needs = min(self.model.budget, max(self.needs, int(self.model.plan_for_size(_FULL_SONG).peak)))
+            self.needs = _share_for_songs(self.model)
             self._open = partial(self._open, memory=self.needs)
             self.model = self._open()
         self.worker: Worker | None = None

@@ -204,4 +204,4 @@ def test_without_the_extra_the_worker_imports_and_the_command_says_what_to_insta
         "import jaxaudio.server.worker, jaxaudio.cli; jaxaudio.cli.main(['serve'])"
     )
     run = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True)
-    assert run.returncode == 2 and "jaxaudio[serve]" in run.stderr
+    assert run.returncode == 2 and ".[serve]" in run.stderr
