@@ -89,7 +89,7 @@ class Graph:
         return self.op("Mul", self.op("Sub", 1.0, mask), MASKED_LOGIT)
 
     def attention(self, q: Value, k: Value, v: Value, key_bias: Value, head_width: int) -> Value:
-        """[batch, heads, width, time] each. This sequence, and no other, fuses into one NPU operation."""
+        """[batch, heads, width, time] each. This sequence fuses into one NPU operation; an Einsum would not."""
         q, v = (self.op("Transpose", x, perm=[0, 1, 3, 2]) for x in (q, v))
         logits = self.op("Add", self.op("Mul", self.op("MatMul", q, k), head_width**-0.5), key_bias)
         return self.op("Transpose", self.op("MatMul", self.op("Softmax", logits, axis=-1), v), perm=[0, 1, 3, 2])
