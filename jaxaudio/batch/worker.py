@@ -19,7 +19,8 @@ from jaxaudio.models.base import Model
 from jaxaudio.runtime.engine import Job, Usage
 
 log = logging.getLogger(__name__)
-_PREPARERS, _WRITERS = 4, 8
+_PREPARERS = 4
+_WRITERS = 16  # more than the disk needs, since each waits for the interpreter after every system call
 _BATCHES_IN_ENGINE = 3  # one decoding, one waiting for its slots, and one in the later stages
 _FAULTS_IN_A_ROW = 8  # when so many rows fail alone, the device is at fault and not the rows
 
@@ -141,6 +142,7 @@ class DeviceWorker:
         self._reports.put(Report(self, [Outcome(row.line, error)]))
 
     def _step(self) -> None:
+        batch_size = self._batch_size
         try:
             news = self._engine.step()
         except Exception as error:
@@ -149,8 +151,8 @@ class DeviceWorker:
             for job in news:
                 if job.done:
                     self._collect(job)
-            return
-        gc.collect()  # the error's frames held device buffers, in a cycle with the jobs that it failed
+        if self._batch_size < batch_size:
+            gc.collect()  # the error's frames held device buffers, in a cycle with the jobs that it failed
 
     def _collect(self, job: Job) -> None:
         row = self._running.pop(job)

@@ -26,7 +26,7 @@ from tests.support import SENTENCES, run_command
 
 def test_a_bad_row_gives_exit_code_1_and_a_summary(tmp_path, capsys):
     (tmp_path / "lines.txt").write_text("Go on.\n?!\n")
-    flags = ["-o", tmp_path / "out", *TINY_FLAGS, "--set", "force_seconds=0.4", "--json"]
+    flags = ["-o", tmp_path / "out", *TINY_FLAGS, "--batch-size", 2, "--set", "force_seconds=0.4", "--json"]
     assert run_command("batch", tmp_path / "lines.txt", *flags) == 1
     said = capsys.readouterr()
     assert all(part in said.err for part in ("Line 2:", "1 made", "on padding", "audio is noise"))
