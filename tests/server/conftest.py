@@ -1,3 +1,4 @@
+import time
 from contextlib import ExitStack
 
 import pytest
@@ -12,6 +13,21 @@ def client(tmp_path_factory):
     """Of a server with the tiny Pocket TTS and YuE2 packs."""
     with serving([tiny(POCKET), tiny(YUE)], tmp_path_factory.mktemp("data"), max_upload_mib=4) as client:
         yield client
+
+
+@pytest.fixture
+def hold_songs(client, monkeypatch):
+    """Once this is called, songs stand still in their third stage."""
+    engine = client.server.guard.models[YUE].worker.engine
+    step = engine.step
+
+    def step_unless_held():
+        if any(job.stage == "latents" for job in engine.jobs):
+            time.sleep(0.01)
+            return []
+        return step()
+
+    return lambda: monkeypatch.setattr(engine, "step", step_unless_held)
 
 
 @pytest.fixture

@@ -79,10 +79,10 @@ def test_unloading_a_real_model_frees_its_weights(tmp_path):
     models = [tiny(POCKET), tiny(YUE)]
     with serving(models, tmp_path, budget=max(served.needs for served in models)) as client:
         first = client.speak().content
-        weights = [weakref.ref(leaf) for program in models[0].model.programs for leaf in program.weight_leaves]
+        weights = list(map(weakref.ref, jax.tree.leaves(models[0].model.language)))
         song = client.http.post("/v1/songs", json={"style": "folk", "lyrics": "la", **SHORT_SONG})
         eventually(lambda: client.http.get(song.headers["location"]).json()["status"] == "completed", 600)
-        assert weights and not any(isinstance(leaf(), jax.Array) for leaf in weights)
+        assert weights and all(leaf() is None for leaf in weights)
         eventually(lambda: not models[1].requests)
         assert client.speak().content == first
 

@@ -117,13 +117,13 @@ def test_markup_stays_text(browser, client):
         assert page.locator("img, b").count() == 0 and page.title() == "jaxaudio"
 
 
-def test_a_song_is_made_and_its_score_edited_and_rendered_again(browser, client):
-    sent, settings = [], dict(SHORT_SONG)
+def test_a_song_is_made_and_its_score_edited_and_rendered_again(browser, client, hold_songs):
+    sent = []
 
     def shorten(route):
         """Random weights never end a song."""
         sent.append(route.request.post_data_json)
-        route.continue_(post_data={**sent[-1], **settings})
+        route.continue_(post_data={**sent[-1], **SHORT_SONG})
 
     with visiting(browser, client.url) as page:
         page.route("**/v1/songs", shorten)
@@ -145,9 +145,9 @@ def test_a_song_is_made_and_its_score_edited_and_rendered_again(browser, client)
         shows(page, "song-status", "Done")
         assert page.input_value("#score") == "X:1\n<b>CDE</b>" and page.locator("b").count() == 0
 
-        settings["steps"] = 1024
-        with page.expect_response("**/v1/songs/*"):
-            page.click("#sing")
+        hold_songs()
+        page.click("#sing")
+        shows(page, "song-status", "Stage 3 of 4")
         assert page.is_visible("#progress")
         page.click("#cancel")
         shows(page, "song-status", "Cancelled")

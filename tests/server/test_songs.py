@@ -7,8 +7,6 @@ import soundfile
 from jaxaudio.server import songs
 from tests.server.serving import POCKET, SHORT_SONG, YUE, assert_refused, eventually
 
-SLOW = {"steps": 1024}
-
 
 def submit(client, **fields):
     return client.http.post("/v1/songs", json={"style": "folk", "lyrics": "la", "seed": 3, **SHORT_SONG, **fields})
@@ -40,11 +38,12 @@ def test_a_song_is_the_librarys_song(client):
     assert_refused(client.http.get(f"/v1/songs/{song['id']}"), 404, code="song_not_found")
 
 
-def test_a_running_song_shows_its_stage_and_score_and_can_be_cancelled(client):
-    response = submit(client, abc="X:1\nK:C\nCDE", **SLOW)
+def test_a_running_song_shows_its_stage_and_score_and_can_be_cancelled(client, hold_songs):
+    hold_songs()
+    response = submit(client, abc="X:1\nK:C\nCDE")
     place = response.headers["location"]
-    once(client, response, status="running", stage="latents")
-    assert eventually(lambda: client.http.get(place).json()["progress"]["done"]) < 1024
+    song = once(client, response, status="running", stage="latents")
+    assert song["has_score"] and set(song["progress"]) == {"done", "total"}
     assert client.http.get(f"{place}/score").text == "X:1\nK:C\nCDE"
     assert_refused(client.http.get(f"{place}/audio"), 400, "running")
     assert client.http.post(f"{place}/cancel").json()["status"] == "cancelled"
@@ -52,14 +51,15 @@ def test_a_running_song_shows_its_stage_and_score_and_can_be_cancelled(client):
     eventually(lambda: not client.server.guard.models[YUE].worker.engine.jobs)
 
 
-def test_the_oldest_songs_go_but_never_for_a_cancelled_one(client, monkeypatch):
+def test_the_oldest_songs_go_but_never_for_a_cancelled_one(client, monkeypatch, hold_songs):
     def listed():
         return [song["id"] for song in client.http.get("/v1/songs").json()["data"]]
 
     monkeypatch.setattr(songs, "SONGS_KEPT", 1)
     _, newest = (once(client, submit(client, cot="off"), status="completed")["id"] for _ in range(2))
     assert_refused(client.http.get(f"/v1/songs/{newest}/score"), 404, "no score")
-    cancelled = client.http.post(f"{submit(client, **SLOW).headers['location']}/cancel").json()["id"]
+    hold_songs()
+    cancelled = client.http.post(f"{submit(client).headers['location']}/cancel").json()["id"]
     assert listed() == [cancelled, newest]
 
 

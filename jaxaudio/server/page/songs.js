@@ -18,7 +18,8 @@ let lastSeed = null;
 function showBusy(isBusy) {
   const hadFocus = ["sing", "render", "cancel"].includes(document.activeElement.id);
   $("sing").disabled = $("render").disabled = isBusy;
-  $("cancel").disabled = $("progress").hidden = !isBusy;
+  $("progress").hidden = !isBusy;
+  $("cancel").disabled = true; // until there is a song to cancel
   // A disabled button loses the keyboard. Cancel does not take it, since a second Enter would end the song.
   if (hadFocus) $(isBusy ? "lyrics" : "sing").focus({ preventScroll: true });
 }
@@ -43,6 +44,7 @@ async function showAudio(song) {
 
 async function watch(id, wantsScore) {
   watched = id;
+  $("cancel").disabled = false;
   for (;;) {
     const song = await callForJson(`v1/songs/${id}`);
     lastSeed = song.seed;
@@ -62,7 +64,6 @@ async function whileBusy(action) {
   if ($("sing").disabled) return;
   showBusy(true);
   await action().catch((error) => report("song-status", error.message, true));
-  watched = null;
   showBusy(false);
 }
 
@@ -98,6 +99,5 @@ export function showSongs(models) {
 onSubmit("song-form", () => whileBusy(() => submit(null)));
 onSubmit("score-form", () => whileBusy(() => submit($("score").value)));
 $("cancel").addEventListener("click", () => {
-  if (!watched) return;
   call(`v1/songs/${watched}/cancel`, { method: "POST" }).catch((error) => report("song-status", error.message, true));
 });

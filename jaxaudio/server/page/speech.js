@@ -10,13 +10,10 @@ let speaking = null;
 
 /** Plays a WAV stream as it arrives, and keeps it. */
 class Player {
-  constructor() {
+  constructor(rate) {
     this.chunks = [];
     this.bytes = this.samples = this.endsAt = 0;
     this.carried = new Uint8Array(0); // half a sample, where a chunk ended inside one
-  }
-
-  open(rate) {
     this.rate = rate;
     this.context = new AudioContext({ sampleRate: rate }); // at another rate, each piece's edges would click
   }
@@ -69,7 +66,6 @@ async function stream(player, signal) {
   };
   const response = await call("v1/audio/speech", { json, signal });
   signal.throwIfAborted();
-  player.open(Number(response.headers.get("X-Sample-Rate")));
   $("first-audio").textContent = `${Math.round(performance.now() - started)} ms`; // the headers come with the audio
   $("speech-result").hidden = false;
   $("speech-file").hidden = true;
@@ -88,7 +84,8 @@ async function speak() {
   speaking?.abort();
   const mine = (speaking = new AbortController());
   const stopped = new Promise((resolve) => mine.signal.addEventListener("abort", resolve));
-  const player = new Player();
+  // Made before any wait: phones allow sound only straight from a tap.
+  const player = new Player(models[$("speech-model").selectedIndex].sample_rate);
   $("speech-audio").pause();
   $("stop").disabled = false;
   report("speech-status", "Speaking…");
@@ -104,7 +101,7 @@ async function speak() {
     report("speech-status", ...outcome);
   }
   await Promise.race([player.played, stopped]);
-  player.context?.close();
+  player.context.close();
   if (speaking === mine) $("stop").disabled = true;
 }
 
