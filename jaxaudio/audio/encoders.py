@@ -49,11 +49,13 @@ class _Compressor:
         options = {"fflags": "+bitexact", "flush_packets": "1"}  # the same samples give the same bytes
         if container == "ogg":
             options["page_duration"] = "100000"  # microseconds: short pages, so that a stream starts at once
-        self._container: Any = av.open(sink, "w", format=container, options=options)
+        self._container = av.open(sink, "w", format=container, options=options)
         supported = av.Codec(codec, "w").audio_rates or [rate]
-        self._stream = self._container.add_stream(codec, rate if rate in supported else 48000, layout=self._layout)
+        stream = self._container.add_stream(codec, rate if rate in supported else 48000, layout=self._layout)
+        assert isinstance(stream, av.AudioStream)
+        self._stream = stream
         if format != "flac":
-            self._stream.bit_rate = 96_000 * channels
+            stream.codec_context.bit_rate = 96_000 * channels
 
     def write(self, samples: np.ndarray) -> None:
         import av
