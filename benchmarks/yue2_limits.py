@@ -1,8 +1,8 @@
-"""YuE2 beyond the standard workload: the speed of score planning, and the peak memory of a six-minute song.
+"""YuE2 beyond the standard workload: the speed of its two sampled stages, and the peak memory of a six-minute song.
 
 A device's peak cannot be reset, so each mode needs a process of its own. It prints one line of JSON.
 
-    python benchmarks/yue2_limits.py planning
+    python benchmarks/yue2_limits.py sampling
     python benchmarks/yue2_limits.py saver     # bf16 with the memory saver
     python benchmarks/yue2_limits.py int8
 """
@@ -22,7 +22,7 @@ from jaxaudio.runtime.memory import peak_memory
 from jaxaudio.runtime.program import CompileTask, compile_all
 
 MODES: dict[str, dict[str, Any]] = {
-    "planning": {},
+    "sampling": {},
     "saver": {"weights": "bf16", "memory_saver": True},
     "int8": {"weights": "int8", "memory_saver": False},
 }
@@ -36,37 +36,42 @@ def compile_seconds(model: Any) -> float:
     return sum(variant.compile_seconds for program in model.programs for variant in program.variants.values())
 
 
-def tasks_for(model: Any, job: Any, phase: str, tokens: int) -> Iterator[CompileTask]:
+def tasks_for(model: Any, job: Any, tokens: int) -> Iterator[CompileTask]:
     """Only the large programs that this one job runs."""
     stages, capacities = model.stages, model.ladders["capacity"]
     first, last = capacities.fit(job.input_tokens), capacities.fit(job.input_tokens + tokens + 1)
     yield from stages.prefiller.compile_tasks(Ladder([first]))
     for capacity in capacities:
         if first <= capacity <= last:
-            yield from stages.decoders[phase].tasks(1, capacity)
-    if phase == "semantic":
-        yield stages.acoustic.task(stages.acoustic.rung(tokens), last)
-        yield from stages.codec.compile_tasks()
+            yield from stages.decoders["semantic"].tasks(1, capacity)
+    yield stages.acoustic.task(stages.acoustic.rung(tokens), last)
+    yield from stages.codec.compile_tasks()
 
 
-def planning(model: Any, tokens: int) -> dict[str, Any]:
-    """Warm, from request to score, so the prompt's prefill is included."""
-    request = replace(model.workload(0), abc=None, abc_sampling={"min_tokens": tokens, "max_tokens": tokens})
-    job = model.prepare(replace(request, stop_after="plan"))
-    compile_all(tasks_for(model, job, "plan", tokens))
+def sampling(model: Any, score_tokens: int) -> dict[str, Any]:
+    """Tokens a second, warm, from request to the stage's result, so the prompt's prefill is included."""
+    lengths = {"min_tokens": score_tokens, "max_tokens": score_tokens}
+    requests = {
+        "plan": replace(model.workload(0), abc=None, abc_sampling=lengths, stop_after="plan"),
+        "semantic": replace(model.workload(0), stop_after="semantic"),
+    }
     model.load()
-    seconds = []
-    for _ in range(4):
-        started = time.perf_counter()
-        (song,) = model.engine.run([model.prepare(job.request)])
-        seconds.append(time.perf_counter() - started)
-    return {"tokens": len(song.abc_ids), "tokens_per_second": len(song.abc_ids) / statistics.median(seconds[1:])}
+    figures = {}
+    for stage, request in requests.items():
+        seconds = []
+        for _ in range(4):
+            started = time.perf_counter()
+            model.engine.run([job := model.prepare(request)])
+            seconds.append(time.perf_counter() - started)
+        speed = job.output_tokens / statistics.median(seconds[1:])
+        figures[stage] = {"tokens": job.output_tokens, "tokens_per_second": speed}
+    return figures
 
 
 def long_song(model: Any, seconds: float, steps: int) -> dict[str, Any]:
     """Programs compile before the weights load, so that the compiler's trial buffers do not add to them."""
     job = model.prepare(replace(model.workload(0, seconds), steps=steps))
-    compile_all(tasks_for(model, job, "semantic", job.size.frames))
+    compile_all(tasks_for(model, job, job.size.frames))
     peaks = {"compile": peak_gib(model)}
     model.load()
     peaks["load"] = peak_gib(model)
@@ -96,13 +101,13 @@ def main() -> None:
     parser.add_argument("mode", choices=MODES)
     parser.add_argument("--model", default="synthetic:yue2")
     parser.add_argument("--rungs")
-    parser.add_argument("--tokens", type=int, default=1000, help="the score's length, when planning")
+    parser.add_argument("--tokens", type=int, default=1000, help="the score's length, when sampling")
     parser.add_argument("--seconds", type=float, default=360)
     parser.add_argument("--steps", type=int, default=32)
     arguments = parser.parse_args()
     model = open_model(arguments.model, batch_size=1, rungs=arguments.rungs, **MODES[arguments.mode])
-    if arguments.mode == "planning":
-        figures = planning(model, arguments.tokens)
+    if arguments.mode == "sampling":
+        figures = sampling(model, arguments.tokens)
     else:
         figures = long_song(model, arguments.seconds, arguments.steps)
     about = {"model": model.name, "device": device_name(model.device), "weights": model.weights}

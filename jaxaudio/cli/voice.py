@@ -24,7 +24,9 @@ def voice(
     if output.exists() and Path(clip).exists() and output.samefile(clip):
         raise JaxAudioError("The voice file would replace the recording. Choose another name for -o.")
     check_writable(output)
-    tts = open_speech_model(model, {"weights": "f32", **options}).load()
+    tts = open_speech_model(model, {"weights": "f32", **options})
+    if tts.voices_need_weights:
+        tts.load()
     tts.voice(clip, voice_text).save(output)
     err.print(f"Wrote {output}. Use it with --voice and --model {tts.name}.")
     if as_json:

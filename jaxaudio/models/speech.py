@@ -42,6 +42,7 @@ class SpeechJob(Job):
 class SpeechModel(Model):
     request_type = SpeechRequest
     settings: ClassVar[frozenset[str]]  # the family's own fields of a request
+    voices_need_weights: ClassVar[bool] = True
 
     def __init__(self, checkpoint: Checkpoint, options: Options) -> None:
         super().__init__(checkpoint, options)

@@ -11,6 +11,8 @@ from jaxaudio.nn.storage import Matrix, einsum, precision, stored
 from jaxaudio.nn.target import target
 from jaxaudio.weights.loading import Tensor, Weights, namespace
 
+_MOST_UNROLLED = 1 << 25  # values
+
 
 def _product(x: jax.Array, weight: jax.Array) -> jax.Array:
     return cpu_product(x, weight) if target().platform == "cpu" else einsum("ri,oi->ro", x, weight, x.dtype)
@@ -42,22 +44,37 @@ class Conv(nnx.Module):
         """Cross-correlate, with `padding` zeros on the left and right. The result has the compute type."""
         weight = self.weight.dense()
         x = x.astype(weight.dtype)
-        # cuDNN's fast kernels need channels in eights, and XLA pads up to that only when it adds little.
-        is_odd = (self.stride > 1 and x.shape[2] % 8 > 0) or self.outputs == 1
-        if self.groups == 1 and (target().platform == "cpu" or self.taps == 1 or is_odd):
+        if self._prefers_product(x):
             y = self._as_product(jnp.pad(x, ((0, 0), padding, (0, 0))), weight)
         else:
-            y = jax.lax.conv_general_dilated(
-                x,
-                weight.reshape(self.outputs, self.taps, -1),
-                (self.stride,),
-                (padding,),
-                rhs_dilation=(self.dilation,),
-                dimension_numbers=("NWC", "OWI", "NWC"),
-                feature_group_count=self.groups,
-                precision=precision(x.dtype),
-            )
+            y = self._as_convolution(x, weight, padding)
         return y if self.bias is None else y + self.bias.astype(y.dtype)
+
+    def _prefers_product(self, x: jax.Array) -> bool:
+        if self.groups > 1:
+            return False
+        # cuDNN's fast kernels need channels in eights. In float32, its search tries workspaces of tens of gigabytes.
+        is_odd = (self.stride > 1 and x.shape[2] % 8 > 0) or self.outputs == 1
+        is_small_float32 = x.dtype == jnp.float32 and x.size * self.taps <= _MOST_UNROLLED
+        return target().platform == "cpu" or self.taps == 1 or is_odd or is_small_float32
+
+    def _as_convolution(self, x: jax.Array, weight: jax.Array, padding: tuple[int, int]) -> jax.Array:
+        """Given uneven padding, XLA's GPU backend fills a dilated kernel out with zeros. So pad evenly, and crop."""
+        both = (max(padding), max(padding)) if self.stride == 1 else padding
+        y = jax.lax.conv_general_dilated(
+            x,
+            weight.reshape(self.outputs, self.taps, -1),
+            (self.stride,),
+            (both,),
+            rhs_dilation=(self.dilation,),
+            dimension_numbers=("NWC", "OWI", "NWC"),
+            feature_group_count=self.groups,
+            precision=precision(x.dtype),
+        )
+        if both == padding:
+            return y
+        y = jax.lax.optimization_barrier(y)  # or the crop may be folded back into the padding
+        return y[:, both[0] - padding[0] : y.shape[1] - both[1] + padding[1]]
 
     def _as_product(self, x: jax.Array, weight: jax.Array) -> jax.Array:
         """XLA's CPU products are faster than its convolutions. The taps are unrolled on the narrower side."""

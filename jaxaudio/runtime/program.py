@@ -22,6 +22,8 @@ CompileTask = Callable[[], object]
 
 # With these, XLA's own fused loop reads narrow weights as stored. They slow matrix-matrix products badly.
 _CPU_MATVEC_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": "", "xla_disable_hlo_passes": "tree_reduction_rewriter"}
+# The ODE stages' products are large. Given them unmerged, cuBLAS adds the bias and the activation at no cost.
+_GPU_ODE_OPTIONS = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_dot_merger_threshold_mb": 0}
 
 
 # cuDNN records its attention kernel when a program first runs, and fails if another thread uses the GPU meanwhile.
@@ -109,7 +111,7 @@ class Program:
         with tracing_for(Target(device.platform, listener, kernels)) as target, jax.default_device(device):
             jitted = self._jit(static, in_shardings=sharding, out_shardings=sharding)
             lowered = jitted.lower(_shapes(self.weight_leaves), *shapes)
-        options = _CPU_MATVEC_OPTIONS if target.has_narrow_matvec and not target.has_narrow_matmul else {}
+        options = _compiler_options(target)
         with _flash_loading if target.has_flash_attention else nullcontext(), _device_turns.shared():
             try:
                 compiled = lowered.compile(options)
@@ -130,6 +132,12 @@ class Program:
         with tracing_for(Target("gpu" if platform == "cuda" else platform)):
             exporter = jax.export.export(self._jit(variant.static), platforms=[platform])
             return exporter(_shapes(self.weight_leaves), *variant.arguments)
+
+
+def _compiler_options(target: Target) -> dict[str, Any]:
+    if target.has_flash_attention:
+        return _GPU_ODE_OPTIONS
+    return _CPU_MATVEC_OPTIONS if target.has_narrow_matvec and not target.has_narrow_matmul else {}
 
 
 def _shapes(tree: Any) -> Any:

@@ -1,6 +1,7 @@
 """The default splitter: cuts text into chunks within a budget, at the most natural places that allow it."""
 
 import re
+import unicodedata
 from collections.abc import Callable, Iterator
 
 from jaxaudio.errors import JaxAudioError
@@ -39,7 +40,8 @@ def check_has_speech(text: str) -> None:
 
 def clean(text: str) -> str:
     """One line without emoji. A line break is a space, and a blank line ends a sentence."""
-    text = _EMOJI.sub(" ", _INVISIBLE.sub("", text)).replace("\r\n", "\n").replace("\r", "\n")
+    text = unicodedata.normalize("NFC", _INVISIBLE.sub("", text))  # some systems save accents apart from their letters
+    text = _EMOJI.sub(" ", text).replace("\r\n", "\n").replace("\r", "\n")
     paragraphs: list[list[str]] = [[]]
     for line in text.split("\n"):
         if words := line.split():

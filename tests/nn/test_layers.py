@@ -68,7 +68,8 @@ def test_squares_past_half_precision_stay_finite(norm):
     ("outputs", "taps", "stride", "dilation"),
     [(8, 3, 1, 2), (2, 5, 1, 3), (1, 3, 1, 1), (4, 6, 3, 1), (4, 5, 2, 1), (4, 1, 2, 1)],
 )
-def test_every_form_of_convolution_equals_the_definition(platform, outputs, taps, stride, dilation):
+def test_every_form_of_convolution_equals_the_definition(platform, outputs, taps, stride, dilation, monkeypatch):
+    monkeypatch.setattr("jaxaudio.nn.conv._MOST_UNROLLED", 0)
     weight, x = _normal(outputs, 6, taps), _normal(2, 20, 6)
     result = _run(platform, lambda x: Conv(weight, None, "f32", stride, dilation)(x, (2, 1)), x)
     windows = np.lib.stride_tricks.sliding_window_view(

@@ -1,3 +1,5 @@
+import unicodedata
+
 import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
@@ -11,7 +13,7 @@ def _split(text, budget):
 
 
 def _letters(text):
-    return [character for character in text if character.isalnum()]
+    return [character for character in unicodedata.normalize("NFC", text) if character.isalnum()]
 
 
 @given(st.text("ab1 .,;!?\"'\n\r雨。，—é\u0301🎉", max_size=200) | st.text(max_size=80), st.integers(2, 40))
@@ -50,6 +52,7 @@ def test_cuts_fall_at_commas_then_spaces_then_characters():
         ("see you soon", "see you soon"),
         ("门还开着……", "门还开着……"),
         ('."Go."', '"Go."'),
+        ("cafe\u0301", "café"),
         (".5 litres", ".5 litres"),
         ("Eggs 🥚\r\n\r\nMilk 👩‍🍳\nBread", "Eggs. Milk Bread"),
         ("\ufeffone\ttwo\x00", "one two"),

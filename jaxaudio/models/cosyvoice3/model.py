@@ -60,6 +60,7 @@ class CosyOptions(Options):
 class CosyVoice3(SpeechModel):
     family = "cosyvoice3"
     settings = frozenset({"voice_text", "instruct", "source", "normalize"})
+    voices_need_weights = False  # the two ONNX graphs make them
     options_type = CosyOptions
     options: CosyOptions
     sample_rate = SAMPLE_RATE
