@@ -1,4 +1,4 @@
-from jaxaudio.cli import main
+from jaxaudio.cli import run
 
 if __name__ == "__main__":
-    main()
+    run()

@@ -180,7 +180,7 @@ def connected(address: str) -> Iterator[Any]:
     try:
         import ray
     except ImportError as error:
-        raise JaxAudioError("Running on a cluster needs Ray: pip install 'jaxaudio[ray]'.") from error
+        raise JaxAudioError("Running on a cluster needs Ray: install jaxaudio with its `ray` extra.") from error
     if ray.is_initialized():
         yield ray
         return

@@ -1,5 +1,6 @@
 """The `jaxaudio` command. Each subcommand is a file of this package."""
 
+import gc
 import importlib
 import logging
 import sys
@@ -30,6 +31,16 @@ def _application(arguments: list[str]) -> typer.Typer:
 class _ToStandardError(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         err.print(self.format(record), style="dim")
+
+
+def run() -> None:
+    """The program's entry point. Imports and traces make many objects that last, and are not worth searching."""
+    gc.freeze()
+    gc.set_threshold(50_000)
+    try:
+        main()
+    finally:
+        gc.freeze()
 
 
 def main(arguments: list[str] | None = None) -> None:

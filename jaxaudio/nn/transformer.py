@@ -116,16 +116,21 @@ class Transformer(nnx.Module):
         x = x.astype(jnp.float32)  # the residual stream gathers every layer's rounding, so it stays wide
         kept = []
         step = _kernel_step(self.heads, memory[0]) if attention is attend_cached and x.shape[1] == 1 else None
-        for index, (block, layer_memory) in enumerate(zip(self.blocks, memory, strict=True)):
+
+        def layer(block: Block, x: jax.Array, memory: Any) -> tuple[jax.Array, Any]:
             if step:
                 with jax.named_scope(f"{self.name}.step"):
-                    x, layer_memory = step(block, x, self.heads, rotation, layer_memory, starts)
-            else:
-                with jax.named_scope(f"{self.name}.attention"):
-                    mixed, layer_memory = attention(*block.project(x, self.heads, rotation), layer_memory, positions)
-                    x = x + block.out(mixed)
-                with jax.named_scope(f"{self.name}.mlp"):
-                    x = x + block.feed_forward(x)
+                    return step(block, x, self.heads, rotation, memory, starts)
+            with jax.named_scope(f"{self.name}.attention"):
+                mixed, memory = attention(*block.project(x, self.heads, rotation), memory, positions)
+                x = x + block.out(mixed)
+            with jax.named_scope(f"{self.name}.mlp"):
+                return x + block.feed_forward(x), memory
+
+        # Tracing is most of a short run's start-up. The layers are alike, so one trace can be copied for the rest.
+        run_layer = jax.jit(layer, inline=True) if target().platform == "cpu" else layer
+        for index, (block, layer_memory) in enumerate(zip(self.blocks, memory, strict=True)):
+            x, layer_memory = run_layer(block, x, layer_memory)
             probe(f"{self.name}.{index}", x)
             kept.append(layer_memory)
         return x, tuple(kept)

@@ -32,5 +32,5 @@ def figures() -> ModuleType:
     try:
         import matplotlib.figure
     except ImportError as error:
-        raise JaxAudioError('Drawing needs matplotlib. Install it with `pip install "jaxaudio[plot]"`.') from error
+        raise JaxAudioError("Drawing needs matplotlib: install jaxaudio with its `plot` extra.") from error
     return matplotlib.figure

@@ -28,7 +28,7 @@ def extra(module: str, remedy: str = "") -> Any:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise JaxAudioError(f"This needs {module}: run `pip install 'jaxaudio[cosyvoice]'`{remedy}.") from error
+        raise JaxAudioError(f"This needs {module}: install jaxaudio with its `cosyvoice` extra{remedy}.") from error
 
 
 def prompt_text(transcript: str = "", instruction: str = "") -> str:

@@ -1,6 +1,7 @@
 """Plots of benchmark results."""
 
 import io
+import math
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -48,6 +49,7 @@ def _throughput(axes: Any, document: Document) -> None:
 def _roofline(axes: Any, document: Document) -> None:
     colours: dict[str, str] = {}
     intensities = [1.0]
+    labelled: list[tuple[float, float]] = []  # a point beside one of these goes without
     for index, (label, results) in enumerate(_series(document).items()):
         marker = _MARKERS[index % len(_MARKERS)]
         for result in results:
@@ -56,13 +58,17 @@ def _roofline(axes: Any, document: Document) -> None:
                 if stage["operations"] and stage["bytes"] and stage["median_ms"] > _MINOR_SHARE * total:
                     place = (stage["operations"] / stage["bytes"], stage["operations"] / stage["median_ms"] / 1e6)
                     axes.loglog(*place, marker, color=colours.setdefault(stage["stage"], f"C{len(colours)}"))
-                    axes.annotate(result["batch"], place, (5, -7), textcoords="offset points", fontsize=7)
+                    if not any(np.allclose(place, other, rtol=0.4) for other in labelled):
+                        axes.annotate(result["batch"], place, (5, -7), textcoords="offset points", fontsize=7)
+                        labelled.append(place)
                     intensities.append(place[0])
         axes.plot([], [], marker, color="grey", label=label)
     for name, colour in colours.items():
         axes.plot([], [], color=colour, linewidth=6, label=name)
     bandwidth, rates = document["limits"].get("bytes_per_s"), document["limits"].get("operations_per_s", {})
     for dtype, rate in rates.items() if bandwidth else ():
+        if dtype == "float16" and math.isclose(rate, rates.get("bfloat16", 0), rel_tol=0.2):
+            continue
         ends = np.array([min(*intensities, rate / bandwidth) / 2, rate / bandwidth, 0])
         ends[2] = 3 * max(*intensities, max(rates.values()) / bandwidth)
         axes.loglog(ends, np.minimum(ends * bandwidth, rate) / 1e9, color="black", linewidth=1)

@@ -65,7 +65,7 @@ def test_a_missing_normaliser_is_reported_only_when_it_is_needed(monkeypatch):
     monkeypatch.setitem(sys.modules, "wetext", None)
     text._normaliser.cache_clear()
     assert default_segments("No numbers.", TOKENIZER, normalize=True) == ["No numbers."]
-    with pytest.raises(JaxAudioError, match=r"jaxaudio\[cosyvoice\].*normalize"):
+    with pytest.raises(JaxAudioError, match=r"`cosyvoice` extra.*normalize"):
         default_segments("Gate 4.", TOKENIZER, normalize=True)
 
 
