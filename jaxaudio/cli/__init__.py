@@ -36,7 +36,6 @@ class _ToStandardError(logging.Handler):
 def run() -> None:
     """The program's entry point. Imports and traces make many objects that last, and are not worth searching."""
     gc.freeze()
-    gc.set_threshold(50_000)
     try:
         main()
     finally:
