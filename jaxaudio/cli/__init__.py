@@ -36,6 +36,8 @@ class _ToStandardError(logging.Handler):
 def run() -> None:
     """The program's entry point. Imports and traces make many objects that last, and are not worth searching."""
     gc.freeze()
+    if sys.argv[1:2] == ["speak"]:  # in a command that serves many requests, garbage would pile up
+        gc.set_threshold(50_000)
     try:
         main()
     finally:
