@@ -28,5 +28,8 @@ def test_a_wheel_and_a_git_url_both_speak_from_another_folder(version, tmp_path)
         _run("sh", "-c", f"venv/bin/jaxaudio {speak}", cwd=tmp_path)
         with wave.open(str(tmp_path / "ferry.wav")) as speech:
             assert 1.5 < speech.getnframes() / speech.getframerate() < 3.5
+        # Each Python gets its own release of PyAV.
+        hear = "from jaxaudio.audio.clips import read_clip; assert read_clip('ferry.wav', 30).seconds > 1"
+        _run(programs / "python", "-c", hear, cwd=tmp_path)
         (tmp_path / "ferry.wav").unlink()
         _run(programs / "pip", "uninstall", "--quiet", "--yes", "jaxaudio")

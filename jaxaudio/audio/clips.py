@@ -21,11 +21,13 @@ def _decode(source: PathLike | bytes, label: str, max_seconds: float) -> Audio:
     import av
 
     blocks, count, rate = [], 0, 0
+    # Before release 19, PyAV refuses a file whose tags are not UTF-8 unless told otherwise.
+    lenient: Any = {"metadata_errors": "ignore"} if int(av.__version__.partition(".")[0]) < 19 else {}
     try:
         # A file object hides the name from FFmpeg, so the format is told by content.
         with (
             io.BytesIO(source) if isinstance(source, bytes) else open(source, "rb") as file,
-            av.open(_Unnamed(file), "r", options={"format_whitelist": _CONTAINERS}, metadata_errors="ignore") as media,
+            av.open(_Unnamed(file), "r", options={"format_whitelist": _CONTAINERS}, **lenient) as media,
         ):
             to_float = av.AudioResampler(format="flt")
             for frame in media.decode(audio=0):

@@ -55,6 +55,12 @@ def test_a_broken_clip_is_a_clear_error(content):
         read_clip(content, 30)
 
 
+def test_tags_in_another_encoding_do_no_harm():
+    plain = Audio(TONE, RATE).encode()
+    tagged = plain[:36] + b"LIST\x12\0\0\0INFOINAM\x06\0\0\0caf\xe9s\0" + plain[36:]
+    assert np.array_equal(read_clip(tagged, 30).samples, read_clip(plain, 30).samples)
+
+
 def test_a_playlist_cannot_name_another_file(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Audio(TONE, RATE).save("private.wav")
