@@ -89,7 +89,8 @@ def test_2000_mixed_requests_and_then_sigterm(command, tmp_path):
     assert client.metric("jaxaudio_jobs_total", outcome="failed") == 0
     assert client.metric("jaxaudio_compilations_total") == compiled
     if sys.platform == "linux":  # the only system whose memory Prometheus reports
-        assert 0 < statistics.median(resident[15:]) < 1.03 * statistics.median(resident[10:15])
+        # The allocator wanders by about 15 MiB, so the two readings are taken 1,000 requests apart.
+        assert 0 < statistics.median(resident[15:]) < statistics.median(resident[5:10]) + 50
 
     body = {"input": " ".join(SENTENCES[:3]), "response_format": "wav", "force_seconds": 16}
     with client.http.stream("POST", "/v1/audio/speech", json=body) as running:
