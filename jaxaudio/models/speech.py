@@ -20,6 +20,7 @@ from jaxaudio.runtime.recent import Recent
 from jaxaudio.weights.checkpoint import Checkpoint
 
 VOICES_KEPT = 64
+_UNREAD_SECONDS = 30
 TRUNCATED = "The speech reached its length limit before the model ended it, so it may be cut short."
 _COMMON_SETTINGS = {"text", "voice", "seed", "speed", "split", "force_seconds"}
 _SETTINGS = [field.name for field in fields(SpeechRequest)]
@@ -37,6 +38,10 @@ class SpeechJob(Job):
 
     request: SpeechRequest
     truncated = False
+
+    def is_behind(self, sample_rate: int) -> bool:
+        """Whether its reader has left so much unread that the stream should rest."""
+        return sum(map(len, list(self.pieces))) >= _UNREAD_SECONDS * sample_rate
 
 
 class SpeechModel(Model):

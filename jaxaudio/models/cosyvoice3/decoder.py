@@ -109,7 +109,7 @@ class TokenDecoder(Decoder[TokenSequence]):
 
     def compile_tasks(self, batches: Ladder) -> Iterator[CompileTask]:
         one = np.zeros(1, np.int32)
-        groups = [rows for rows in self.prefill_rows if rows <= self.prefill_rows.fit(batches.top)]
+        groups = self.prefill_rows.up_to_fit(batches.top)
         for capacity in self.capacities:
             for rows in batches:
                 yield self._steps.task(self.state_shapes(rows, capacity), Orders.idle(self.steps_per_call, rows))

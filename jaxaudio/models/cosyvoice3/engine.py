@@ -27,7 +27,6 @@ from jaxaudio.runtime.scheduler import Scheduler
 if TYPE_CHECKING:
     from jaxaudio.models.cosyvoice3.model import CosyVoice3
 
-_UNREAD_SECONDS = 30  # a stream rests while its reader is this far behind
 _HOP_CHUNKS = (1, 2, 4)  # a stream's pieces grow through these sizes and stay at the last
 _PATIENCE = 6  # steps that a finished segment waits for others to share its flow batch
 _ACCELERATOR_BATCHES = 16  # of the flow, in one step
@@ -69,10 +68,6 @@ class CosyJob(SpeechJob):
         self.tempo: Tempo | None = None
         self.record: list[Take] | None = None  # set to a list to keep every segment's tokens and mel
 
-    @property
-    def is_behind(self) -> bool:
-        return sum(map(len, list(self.pieces))) >= _UNREAD_SECONDS * SAMPLE_RATE
-
 
 class CosyEngine(Engine[CosyJob]):
     def __init__(self, model: "CosyVoice3", batches: Ladder) -> None:
@@ -94,7 +89,7 @@ class CosyEngine(Engine[CosyJob]):
 
     @property
     def busy(self) -> bool:
-        return not all(job.is_behind for job in list(self.jobs))
+        return not all(job.is_behind(SAMPLE_RATE) for job in list(self.jobs))
 
     def _start(self, job: CosyJob) -> None:
         if job.stream and job.request.speed != 1:
@@ -123,7 +118,9 @@ class CosyEngine(Engine[CosyJob]):
 
     def _begin_segments(self) -> None:
         """A whole text's segments go together. A stream's go one by one, so that the one being heard comes first."""
-        resting = sum(not take.has_all_tokens or take.job.is_behind for take in self._takes) - len(self._decoding)
+        resting = sum(not take.has_all_tokens or take.job.is_behind(SAMPLE_RATE) for take in self._takes) - len(
+            self._decoding
+        )
         room = 2 * self._batches.top - len(self._takes) + resting
         exhausted = []
         for job in self._unfinished_scripts:
@@ -131,7 +128,7 @@ class CosyEngine(Engine[CosyJob]):
             if room <= 0:
                 break
             is_whole = script.is_whole  # read first: the text's thread adds segments until it sets this
-            while script.segments and len(job.takes) < most and not job.is_behind:
+            while script.segments and len(job.takes) < most and not job.is_behind(SAMPLE_RATE):
                 self._begin(job, script.segments.popleft())
                 room -= 1
             if script.error or (is_whole and not script.segments):
@@ -188,7 +185,7 @@ class CosyEngine(Engine[CosyJob]):
         for take in list(self._takes):
             if take.has_all_tokens and not take.tokens:
                 self._end(take)
-            elif not take.job.is_behind and (task := self._flow_task(take)):
+            elif not take.job.is_behind(SAMPLE_RATE) and (task := self._flow_task(take)):
                 ready[take] = task
         shapes = {take: self._model.solver.shape_of(task) for take, task in ready.items()}
         alike = Counter(shapes.values())

@@ -22,8 +22,6 @@ from jaxaudio.runtime.scheduler import Scheduler
 if TYPE_CHECKING:
     from jaxaudio.models.pocket_tts.model import PocketTTS
 
-_UNREAD_SECONDS = 30  # a stream starts no new chunk while its reader is this far behind
-
 
 class PocketJob(SpeechJob):
     def __init__(self, request: SpeechRequest, stream: bool, utterances: Iterator[Utterance], count: int) -> None:
@@ -97,7 +95,7 @@ class PocketEngine(Engine[PocketJob]):
         """A whole text's chunks decode together. A stream's go one by one, so that the one being heard comes first."""
         if not job.stream:
             return len(job.speaking) < self._batches.top
-        return not job.speaking and sum(map(len, list(job.pieces))) < _UNREAD_SECONDS * self._model.sample_rate
+        return not job.speaking and not job.is_behind(self._model.sample_rate)
 
     def _start_utterances(self) -> None:
         started = []

@@ -6,7 +6,6 @@ import pytest
 
 import jaxaudio
 from jaxaudio import Audio, JaxAudioError, JaxAudioWarning, SpeechRequest
-from jaxaudio.models.cosyvoice3 import engine
 from jaxaudio.models.cosyvoice3.sequence import Choices, Line
 from jaxaudio.models.registry import open_model
 from tests.models.cosyvoice3.support import RUNGS, TINY, clip, random_voice, recorded
@@ -136,7 +135,7 @@ def test_an_error_in_the_text_iterator_reaches_its_caller(cosy):
 
 
 def test_a_stream_rests_while_its_reader_is_behind_and_frees_its_slot_when_closed(cosy, monkeypatch):
-    monkeypatch.setattr(engine, "_UNREAD_SECONDS", 0.5)
+    monkeypatch.setattr("jaxaudio.models.speech._UNREAD_SECONDS", 0.5)
     running = cosy.new_engine(1)
     job = running.add(cosy.prepare(SpeechRequest("Hi.", voice=VOICE, force_seconds=8), stream=True))
     while running.busy:
