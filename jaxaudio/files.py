@@ -1,10 +1,11 @@
-"""Reading text and writing files whole, with errors a user can act on."""
+"""Reading text, and writing files whole without harm to the user's others, with errors a user can act on."""
 
 import json
 import os
 import shutil
+import stat
 import uuid
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -14,15 +15,90 @@ from jaxaudio.errors import JaxAudioError
 PathLike = str | os.PathLike[str]
 
 
+def resolved(path: PathLike) -> Path:
+    """Where a write to `path` lands: links are followed, and `..` undoes a folder even if that is missing."""
+    return Path(os.path.realpath(path))
+
+
+def identity(path: PathLike) -> Hashable:
+    """Equal for all names of one file or folder, hard links included. It need not exist."""
+    place = os.path.realpath(path)
+    try:
+        status = os.stat(place)
+    except OSError:
+        return place
+    return (status.st_dev, status.st_ino) if status.st_ino else place  # some file systems number no files
+
+
+def is_stream(path: PathLike) -> bool:
+    """Whether it is a device or a pipe, which is written to and never replaced."""
+    with suppress(OSError):
+        mode = os.stat(path).st_mode
+        return stat.S_ISCHR(mode) or stat.S_ISFIFO(mode)
+    return False
+
+
+class Inputs:
+    """What a command reads, and so must not replace. A folder stands for the files that are in it already."""
+
+    def __init__(self, paths: Iterable[PathLike | None] = ()) -> None:
+        self._names: dict[Hashable, PathLike] = {}
+        self._has_folders = False
+        for path in filter(None, paths):
+            self.add(path)
+
+    def add(self, path: PathLike) -> None:
+        if not is_stream(path):
+            self._names.setdefault(identity(path), path)
+            self._has_folders |= os.path.isdir(path)
+
+    def check(self, output: PathLike, remedy: str = "Choose another name for the output.") -> None:
+        if source := self._names.get(identity(output)):
+            raise JaxAudioError(f"Writing {output} would replace {source}, which is an input. {remedy}")
+        if self._has_folders and (target := resolved(output)).is_file():
+            for folder in filter(None, (self._names.get(identity(parent)) for parent in target.parents)):
+                raise JaxAudioError(f"Writing {output} would replace a file of {folder}, which is an input. {remedy}")
+
+
+@contextmanager
+def locked(path: PathLike, busy: str) -> Iterator[None]:
+    """Hold the lock file `path`, or fail at once with the message `busy`. The system frees a killed run's lock.
+
+    The file is removed afterwards, and so are the folders that were made for it, if they are still empty.
+    """
+    from filelock import FileLock, Timeout
+
+    file = resolved(Path(path).parent) / Path(path).name
+    made = [folder for folder in file.parents if not os.path.exists(folder)]
+    lock = FileLock(file, blocking=False, thread_local=False)
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except (Timeout, FileNotFoundError):  # the second: another run has just removed the folder
+        raise JaxAudioError(busy) from None
+    except OSError:
+        pass  # some network file systems have no locks, and a folder that cannot be written fails later
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            if stat.S_ISREG((status := file.lstat()).st_mode) and not status.st_size:
+                file.unlink()  # while it is held, so that it is no other run's
+        lock.release()
+        with suppress(OSError):
+            for folder in made:
+                folder.rmdir()
+
+
 @contextmanager
 def written_whole(path: PathLike) -> Iterator[Path]:
     """Yield a temporary name for a file or folder, which becomes `path` if the block succeeds."""
-    target = Path(os.path.realpath(path))
-    if target.is_char_device() or target.is_fifo():  # a rename would replace /dev/null itself
-        yield target
-        return
+    target = resolved(path)
     temporary = target.parent / f".{uuid.uuid4().hex}.partial"
     try:
+        if stream := next(filter(is_stream, (Path(path), target)), None):  # a rename would replace /dev/null itself
+            yield stream
+            return
         target.parent.mkdir(parents=True, exist_ok=True)
         yield temporary
         os.replace(temporary, target)
@@ -34,9 +110,13 @@ def written_whole(path: PathLike) -> Iterator[Path]:
             temporary.unlink()
 
 
-def check_writable(path: PathLike) -> None:
-    """Refuse a place where no file can be written, before the work that would fill it."""
-    target = Path(path).absolute()
+def check_writable(path: PathLike, inputs: Iterable[PathLike | None] = ()) -> None:
+    """Refuse a place where no file can be written, or that is one of `inputs`, before the work that would fill it."""
+    if is_stream(path):
+        return
+    target = resolved(path)
+    if os.path.exists(target):  # listing the inputs may take time
+        Inputs(inputs).check(path)
     nearest = next(place for place in (target, *target.parents) if os.path.exists(place))
     if (nearest == target) == nearest.is_dir() or not os.access(nearest, os.W_OK):
         kind = "a folder" if nearest == target and nearest.is_dir() else "not a folder that can be written to"
@@ -84,5 +164,9 @@ def read_json(path: PathLike) -> Any:
         raise JaxAudioError(f"{path} is not valid JSON: {error}.") from error
 
 
+def json_bytes(value: object) -> bytes:
+    return (json.dumps(value, indent=1, ensure_ascii=False) + "\n").encode()
+
+
 def write_json(path: PathLike, value: object) -> None:
-    write_bytes(path, (json.dumps(value, indent=1, ensure_ascii=False) + "\n").encode())
+    write_bytes(path, json_bytes(value))
