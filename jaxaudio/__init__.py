@@ -2,7 +2,7 @@
 
 from jaxaudio.audio.sound import Audio
 from jaxaudio.batch import run_batch
-from jaxaudio.errors import JaxAudioError, JaxAudioWarning
+from jaxaudio.errors import BatchError, JaxAudioError, JaxAudioWarning
 from jaxaudio.models.registry import load
 from jaxaudio.models.speech import Voice
 from jaxaudio.models.speech_request import SpeechRequest
@@ -12,6 +12,7 @@ from jaxaudio.study.capture import capture
 
 __all__ = [
     "Audio",
+    "BatchError",
     "JaxAudioError",
     "JaxAudioWarning",
     "SongRequest",

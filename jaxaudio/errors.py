@@ -2,12 +2,31 @@
 
 import math
 import numbers
+import os
+import sys
 import warnings
 from collections.abc import Collection
+from typing import Any
+
+_PACKAGE = os.path.dirname(__file__) + os.sep
+_FAILURES_SHOWN = 5
 
 
 class JaxAudioError(Exception):
     """A mistake the user can put right. The message names the cause and the remedy."""
+
+
+class BatchError(JaxAudioError):
+    """Some requests of a batch failed. `results` has None for those, and `errors` their exceptions by index."""
+
+    def __init__(self, results: list[Any], errors: dict[int, BaseException]) -> None:
+        super().__init__(results, errors)
+        self.results, self.errors = results, errors
+
+    def __str__(self) -> str:
+        shown = [f"Request {index}: {error}" for index, error in list(self.errors.items())[:_FAILURES_SHOWN]]
+        count = f"{len(self.errors)} of {len(self.results)} requests failed"
+        return "\n".join([f"{count}; see this error's `results` and `errors`.", *shown])
 
 
 class JaxAudioWarning(UserWarning):
@@ -15,7 +34,12 @@ class JaxAudioWarning(UserWarning):
 
 
 def warn(message: str) -> None:
-    warnings.warn(message, JaxAudioWarning, stacklevel=3)
+    """At the line that called into jaxaudio, and each time: with no registry, Python does not drop repeats."""
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame = frame.f_back
+    module = frame.f_globals.get("__name__", "<string>")
+    warnings.warn_explicit(message, JaxAudioWarning, frame.f_code.co_filename, frame.f_lineno, module)
 
 
 def check_number(name: str, value: object, low: float = -math.inf, high: float = math.inf, whole: bool = False) -> None:
@@ -25,7 +49,14 @@ def check_number(name: str, value: object, low: float = -math.inf, high: float =
     kind = numbers.Integral if whole else numbers.Real
     if isinstance(value, bool) or not isinstance(value, kind) or not low <= value <= high:  # type: ignore[operator]
         span = "" if (low, high) == (-math.inf, math.inf) else f" from {low} to {high}"
-        raise JaxAudioError(f"{name} must be a {'whole ' * whole}number{span}, not {value!r:.60}.")
+        raise JaxAudioError(f"{name} must be a {'whole ' * whole}number{span}, not {_shown(value)}.")
+    if isinstance(value, numbers.Rational) and abs(value) > sys.float_info.max:  # type: ignore[operator]
+        raise JaxAudioError(f"{name} is too large for a floating-point number.")
+
+
+def _shown(value: object) -> str:
+    is_huge = isinstance(value, int) and abs(value) > 10**60  # past 4,300 digits, `repr` raises
+    return "one of over 60 digits" if is_huge else f"{value!r:.60}"
 
 
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:

@@ -1,5 +1,6 @@
 """The interface of the text-to-speech models."""
 
+import hashlib
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
@@ -11,6 +12,7 @@ import numpy as np
 
 from jaxaudio.audio.clips import Recording
 from jaxaudio.audio.sound import Audio
+from jaxaudio.audio.tempo import Tempo
 from jaxaudio.errors import JaxAudioError, warn
 from jaxaudio.files import PathLike
 from jaxaudio.models.base import Model, Options
@@ -34,10 +36,40 @@ class Voice(ABC):
 
 
 class SpeechJob(Job):
-    """Its result is an `Audio`, which for a stream has no samples: the reader has taken them as pieces."""
+    """Its result is an `Audio`, which has no samples if the reader takes them as pieces."""
 
     request: SpeechRequest
-    truncated = False
+
+    def __init__(self, request: SpeechRequest, stream: bool) -> None:
+        super().__init__(request, stream)
+        self.truncated = False
+        self.in_pieces = stream  # set it before the job is added to get a whole text's audio as its segments end
+        self.tempo: Tempo | None = None
+        self.segments_begun = 0
+        self._segments_given = 0
+        self._early: dict[int, np.ndarray] = {}  # segments that ended before an earlier one
+        self._parts: list[np.ndarray] = []
+
+    def emit(self, samples: np.ndarray) -> None:
+        """Give out the next samples."""
+        if self.tempo and len(samples):
+            samples = self.tempo.write(samples)
+        if len(samples):
+            (self.pieces if self.in_pieces else self._parts).append(samples)
+
+    def emit_segment(self, index: int, samples: np.ndarray) -> None:
+        self._early[index] = samples
+        while self._segments_given in self._early:
+            self.emit(self._early.pop(self._segments_given))
+            self._segments_given += 1
+
+    def close(self) -> np.ndarray:
+        """The samples of the result."""
+        if self.tempo:
+            tempo, self.tempo = self.tempo, None
+            self.emit(tempo.close())
+        parts, self._parts = self._parts, []
+        return parts[0] if len(parts) == 1 else np.concatenate([np.zeros(0, np.float32), *parts])
 
     def is_behind(self, sample_rate: int) -> bool:
         """Whether its reader has left so much unread that the stream should rest."""
@@ -90,7 +122,7 @@ class SpeechModel(Model):
         if isinstance(source, Voice):
             return source
         if isinstance(source, Audio | bytes):
-            return self.read_voice(source, text)
+            return self._voices.get((_digest(source), text), lambda: self.read_voice(source, text))
         if self._is_named(source):
             return self._voices.get(source, lambda: self.named_voice(source))
         path = Path(source)
@@ -103,13 +135,26 @@ class SpeechModel(Model):
 
     def generate(self, text: str | Iterable[str] | SpeechRequest = "", **settings: Any) -> Audio:
         """Speak `text`. The settings are the fields of `SpeechRequest`."""
-        return self.generate_batch([_as_request(text, settings)])[0]
+        [audio] = self.engine.run([self.prepare(_as_request(text, settings))])
+        if audio.truncated:
+            warn(TRUNCATED)
+        return audio
+
+    def generate_pieces(self, text: str | Iterable[str] | SpeechRequest = "", **settings: Any) -> Iterator[Audio]:
+        """The audio of `generate`, as fast, yielded in order as its segments end. A book needs no more memory."""
+        job = self.prepare(_as_request(text, settings))
+        job.in_pieces = True
+        return self._pieces(job)
 
     def generate_batch(self, requests: Iterable[str | SpeechRequest], **settings: Any) -> list[Audio]:
-        """Speak many texts together, with `settings` applied to each. Results come in the requests' order."""
+        """Speak many texts together, with `settings` applied to each. Results come in the requests' order.
+
+        If some fail, the rest still finish, and the `BatchError` holds their results.
+        """
         if isinstance(requests, str):
             raise JaxAudioError("generate_batch takes a list of texts or requests. For one text, use generate.")
-        results = self.engine.run([self.prepare(_as_request(request, settings)) for request in requests])
+        _as_request("", settings)  # a bad setting is one mistake, not one for each request
+        results = self.engine.run_each(requests, lambda request: self.prepare(_as_request(request, settings)))
         if any(audio.truncated for audio in results):
             warn(TRUNCATED)
         return results
@@ -126,6 +171,13 @@ class SpeechModel(Model):
     def release(self) -> None:
         super().release()
         self._voices.clear()
+
+
+def _digest(recording: Audio | bytes) -> tuple[Any, ...]:
+    if isinstance(recording, bytes):
+        return (hashlib.sha256(recording).digest(),)
+    samples = np.ascontiguousarray(recording.samples)
+    return hashlib.sha256(samples.data).digest(), samples.shape, samples.dtype, recording.sample_rate
 
 
 def _as_request(text: str | Iterable[str] | SpeechRequest, settings: dict[str, Any]) -> SpeechRequest:

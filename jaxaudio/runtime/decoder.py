@@ -30,6 +30,10 @@ class Sequence(ABC):
         self.steps_left = steps_left  # the scheduler counts this down, and ends the sequence at zero
         self.slots: list[int] = []  # where its rows are now; they move between calls
         self.state: State = None  # its own rows once it has ended, if `keeps_state`
+        self.error: Exception | None = None  # raised by its own work on the host, which has ended it
+
+    def begin(self) -> None:  # noqa: B027
+        """The host's work before its first step, done while an accelerator is busy with the prefill."""
 
     @abstractmethod
     def receive(self, outputs: Any) -> bool:

@@ -3,10 +3,12 @@
 import threading
 from abc import ABC, abstractmethod
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
 import numpy as np
+
+from jaxaudio.errors import BatchError
 
 
 class Usage:
@@ -35,6 +37,7 @@ class Job:
         self.stage = "waiting"
         self.progress = (0, 0)  # within the stage: units done, and the most there can be
         self.done = False
+        self.is_abandoned = False  # nobody will read it, so the next step drops it
         self.result: Any = None
         self.error: BaseException | None = None
 
@@ -49,6 +52,7 @@ class Engine(ABC, Generic[AnyJob]):
         self.jobs: dict[AnyJob, None] = {}  # those not yet done, oldest first
         self.usage = Usage()
         self._news: dict[AnyJob, None] = {}
+        self._abandoned: deque[AnyJob] = deque()
         self._lock = threading.RLock()
 
     @abstractmethod
@@ -85,10 +89,18 @@ class Engine(ABC, Generic[AnyJob]):
                 self._news.pop(job, None)
                 job.done = True
 
+    def abandon(self, job: AnyJob) -> None:
+        """Have the next step cancel `job`. It takes no lock and changes no stage, so a finaliser may call it."""
+        if not job.done:
+            job.is_abandoned = True
+            self._abandoned.append(job)
+
     def step(self) -> list[AnyJob]:
         """Returns the jobs that have new samples, have progressed or are done. If it raises, all jobs have failed."""
         with self._lock:
             try:
+                while self._abandoned:
+                    self.cancel(self._abandoned.popleft())
                 self._advance()
             except BaseException as error:
                 for job in self.jobs:
@@ -116,21 +128,42 @@ class Engine(ABC, Generic[AnyJob]):
 
     def run(self, jobs: list[AnyJob]) -> list[Any]:
         """Run `jobs` together and return their results, or raise the first one's error."""
+        self._complete(jobs)
+        for job in jobs:
+            if job.error:
+                raise job.error
+        return [job.result for job in jobs]
+
+    def run_each(self, requests: Iterable[Any], prepare: Callable[[Any], AnyJob]) -> list[Any]:
+        """The result of each request. If some fail, the rest finish, and a `BatchError` carries both."""
+        outcomes: list[Job] = []
+        jobs: list[AnyJob] = []
+        for request in requests:
+            try:
+                jobs.append(prepare(request))
+                outcomes.append(jobs[-1])
+            except Exception as error:
+                outcomes.append(Job(request))
+                outcomes[-1].error = error
+        self._complete(jobs)
+        results = [job.result for job in outcomes]
+        if errors := {index: job.error for index, job in enumerate(outcomes) if job.error}:
+            raise BatchError(results, errors) from next(iter(errors.values()))
+        return results
+
+    def _complete(self, jobs: list[AnyJob]) -> None:
         try:
             for job in jobs:
                 self.add(job)
             for job in jobs:
                 while not job.done:
                     self.step()
-                if job.error:
-                    raise job.error
-            return [job.result for job in jobs]
         finally:
             for job in jobs:
                 self.cancel(job)
 
     def stream(self, job: AnyJob) -> Iterator[np.ndarray]:
-        """Yield the job's samples as they are made. Closing the iterator cancels it."""
+        """Yield the job's samples as they are made. Closing the iterator abandons it."""
         self.add(job)
         try:
             while not job.done or job.pieces:
@@ -141,4 +174,4 @@ class Engine(ABC, Generic[AnyJob]):
             if job.error:
                 raise job.error
         finally:
-            self.cancel(job)
+            self.abandon(job)  # the collector can get here on any thread, even in the middle of a step

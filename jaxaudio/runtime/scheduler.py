@@ -24,6 +24,7 @@ class Scheduler(Generic[Seq]):
         self._waiting: deque[Seq] = deque()
         self._seated: dict[Seq, None] = {}
         self._calls: deque[tuple[Any, dict[Seq, tuple[int, bool]]]] = deque()  # outputs, {sequence: (slot, is last)}
+        self._failed: list[Seq] = []
         self._state: State = None
         self.rows = self.capacity = 0
 
@@ -46,7 +47,8 @@ class Scheduler(Generic[Seq]):
         """Admit, decode and deliver. Returns each sequence that received outputs, and whether it has ended."""
         while len(self._calls) <= self._run_ahead and not self._awaits_urgent() and self._start_call():
             pass
-        return self._deliver() if self._calls else []
+        failed, self._failed = [(sequence, True) for sequence in self._failed], []
+        return failed + (self._deliver() if self._calls else [])
 
     def _awaits_urgent(self) -> bool:
         return any(sequence.is_urgent for _, owners in self._calls for sequence in owners)
@@ -62,6 +64,16 @@ class Scheduler(Generic[Seq]):
         longest = max(sequence.length + min(steps, sequence.steps_left) for sequence in everyone)
         self._move_to(rows, self._decoder.capacities.fit(longest))
         self._seat(newcomers)
+        for sequence in newcomers:
+            try:
+                sequence.begin()
+            except Exception as error:
+                sequence.error = error
+                self._unseat(sequence)
+                self._failed.append(sequence)
+                running.remove(sequence)
+        if not running:
+            return False
         self._state, outputs = self._decoder.decode(self._state, running, self.rows)
         for leaf in jax.tree.leaves(outputs) if self._run_ahead else ():
             leaf.copy_to_host_async()
@@ -137,7 +149,10 @@ class Scheduler(Generic[Seq]):
         leaves = [np.asarray(leaf) for leaf in leaves]
         delivered = []
         for sequence, (slot, is_last) in owners.items():
-            ended = sequence.receive(jax.tree.unflatten(structure, [leaf[slot] for leaf in leaves])) or is_last
+            try:
+                ended = sequence.receive(jax.tree.unflatten(structure, [leaf[slot] for leaf in leaves])) or is_last
+            except Exception as error:
+                sequence.error, ended = error, True
             if ended:
                 if sequence.keeps_state:
                     sequence.state = self._take(sequence.slots, self.capacity)

@@ -64,8 +64,6 @@ class CosyJob(SpeechJob):
         self.voice, self.script, self.new_sequence = voice, script, new_sequence
         self.input_tokens, self.progress = script.text_tokens, (0, script.count)
         self.takes: dict[Take, None] = {}  # begun and not ended
-        self.waveforms: list[np.ndarray] = []  # of each segment begun; empty ones if streamed
-        self.tempo: Tempo | None = None
         self.record: list[Take] | None = None  # set to a list to keep every segment's tokens and mel
 
 
@@ -141,14 +139,14 @@ class CosyEngine(Engine[CosyJob]):
                 self._complete_if_spoken(job)
 
     def _begin(self, job: CosyJob, segment: Line | np.ndarray) -> None:
-        index = len(job.waveforms)
+        index = job.segments_begun
         if isinstance(segment, Line):
             sequence = job.new_sequence(index, segment)
             take = Take(job, index, sequence, sequence.tokens)
         else:
             take = Take(job, index, None, segment.tolist())
         self._takes[take] = job.takes[take] = None
-        job.waveforms.append(np.zeros(0, np.float32))
+        job.segments_begun += 1
         job.stage = "speaking"
         if job.record is not None:
             job.record.append(take)
@@ -163,8 +161,8 @@ class CosyEngine(Engine[CosyJob]):
         for sequence, ended in delivered:
             if sequence not in self._decoding:  # another of its job's segments has just failed
                 continue
-            if not math.isfinite(sequence.logp[-1]):
-                self._fail(self._decoding[sequence].job, not_finite())
+            if sequence.error or not math.isfinite(sequence.logp[-1]):
+                self._fail(self._decoding[sequence].job, sequence.error or not_finite())
             elif ended:
                 del self._decoding[sequence]
                 sequence.left_scheduler()
@@ -184,6 +182,7 @@ class CosyEngine(Engine[CosyJob]):
         ready = {}
         for take in list(self._takes):
             if take.has_all_tokens and not take.tokens:
+                take.job.emit_segment(take.index, np.zeros(0, np.float32))
                 self._end(take)
             elif not take.job.is_behind(SAMPLE_RATE) and (task := self._flow_task(take)):
                 ready[take] = task
@@ -216,16 +215,12 @@ class CosyEngine(Engine[CosyJob]):
                 self._fail(job, not_finite())
                 continue
             if job.stream:
-                self._emit(job, job.tempo.write(samples) if job.tempo else samples)
+                job.emit(samples)
+                self._notify(job)
             else:
-                job.waveforms[take.index] = samples
+                job.emit_segment(take.index, samples)
             if take.track.is_complete:
                 self._end(take)
-
-    def _emit(self, job: CosyJob, samples: np.ndarray) -> None:
-        if len(samples):
-            job.pieces.append(samples)
-            self._notify(job)
 
     def _end(self, take: Take) -> None:
         job = take.job
@@ -241,7 +236,4 @@ class CosyEngine(Engine[CosyJob]):
             return
         if not job.output_tokens:
             return self._fail(job, JaxAudioError("The model ended before it had said anything. Try another seed."))
-        if job.tempo:
-            self._emit(job, job.tempo.close())
-        parts, job.waveforms = job.waveforms, []
-        self._finish(job, self._model.result_of(job, parts[0] if len(parts) == 1 else np.concatenate(parts)))
+        self._finish(job, self._model.result_of(job, job.close()))

@@ -1,7 +1,6 @@
 """The language model's programs: open a row from a voice, read its text, and sample frames until it ends."""
 
 from collections.abc import Iterator
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax
@@ -62,10 +61,8 @@ class Utterance(Sequence):
         self.frames = 0
         self.eos_frame = -1
 
-    @cached_property
-    def draws(self) -> np.ndarray:
-        """Made at the first step, when an accelerator is already busy with the prefill."""
-        return self.noise(self.rules.max_frames)
+    def begin(self) -> None:
+        self.draws = self.noise(self.rules.max_frames)
 
     def receive(self, outputs: Frames) -> bool:
         if not self.frames:

@@ -30,8 +30,6 @@ class PocketJob(SpeechJob):
         self.unstarted = count
         self.progress = (0, count)
         self.speaking: dict[Utterance, None] = {}
-        self.waveforms: list[np.ndarray] = []  # of each chunk, unless streamed
-        self.tempo: Tempo | None = None
 
 
 @dataclass(eq=False)
@@ -104,11 +102,11 @@ class PocketEngine(Engine[PocketJob]):
                 break
             while job.unstarted and self._may_start(job):
                 utterance = next(job.utterances)
-                utterance.is_urgent = job.stream and not job.waveforms
+                utterance.is_urgent = job.stream and not job.segments_begun
                 room = np.empty(utterance.rules.max_frames * self._frame, np.float32)
-                self._takes[utterance] = _Take(job, utterance, len(job.waveforms), room)
+                self._takes[utterance] = _Take(job, utterance, job.segments_begun, room)
                 self._scheduler.submit(utterance)
-                job.waveforms.append(np.empty(0, np.float32))
+                job.segments_begun += 1
                 job.speaking[utterance] = None
                 job.unstarted -= 1
                 job.stage = "speaking"
@@ -120,7 +118,11 @@ class PocketEngine(Engine[PocketJob]):
     def _advance(self) -> None:
         self._start_utterances()
         earlier = len(self._calls)
-        opens_stream = self._send(self._scheduler.step())
+        delivered = self._scheduler.step()
+        for utterance, _ in delivered:
+            if utterance.error and utterance in self._takes:
+                self._fail(self._takes[utterance].job, utterance.error)
+        opens_stream = self._send([entry for entry in delivered if entry[0] in self._takes])
         # Calls in flight are bounded. A stream's first piece, and the last of all, have nothing to overlap with.
         allowed = max(3, len(self._calls) - earlier, self._batches.top // 2)
         if opens_stream and (self._scheduler.rows == 1 or not self._model.on_cpu):
@@ -195,28 +197,13 @@ class PocketEngine(Engine[PocketJob]):
             return self._fail(job, not_finite())
         job.output_tokens += span.end - span.start
         if job.stream:
-            self._emit(job, take.samples[span.start * self._frame : span.end * self._frame])
+            job.emit(take.samples[span.start * self._frame : span.end * self._frame])
+            self._notify(job)
         elif span.is_last:
-            job.waveforms[take.index] = take.samples[: span.end * self._frame]
+            job.emit_segment(take.index, take.samples[: span.end * self._frame])
         if span.is_last:
             job.truncated |= take.utterance.eos_frame < 0 and job.request.force_seconds is None
             job.progress = (job.progress[0] + 1, job.progress[1])
             self._notify(job)
             if job.progress[0] == job.progress[1]:
-                self._complete(job)
-
-    def _emit(self, job: PocketJob, samples: np.ndarray) -> None:
-        if job.tempo and len(samples):
-            samples = job.tempo.write(samples)
-        if len(samples):
-            job.pieces.append(samples)
-            self._notify(job)
-
-    def _complete(self, job: PocketJob) -> None:
-        parts, job.waveforms = job.waveforms, []
-        if job.tempo and job.stream:
-            tempo, job.tempo = job.tempo, None
-            self._emit(job, tempo.close())
-        elif job.tempo:
-            parts = [*map(job.tempo.write, parts), job.tempo.close()]
-        self._finish(job, self._model.result_of(job, parts[0] if len(parts) == 1 else np.concatenate(parts)))
+                self._finish(job, self._model.result_of(job, job.close()))

@@ -139,8 +139,8 @@ class SongEngine(Engine[SongJob]):
         del self._sampling[sequence]
         state, sequence.state = sequence.state, None
         choices = np.array(sequence.choices, np.int32)
-        if not sequence.is_finite:
-            self._fail(job, not_finite())
+        if sequence.error or not sequence.is_finite:
+            self._fail(job, sequence.error or not_finite())
         elif sequence.phase is PLAN:
             tokenizer = self._model.tokenizer
             score = {"abc": tokenizer.decode(choices), "prefix": tokenizer.prefix(job.request, choices)}

@@ -24,14 +24,14 @@ class YuE2(Assembly):
 
     def run(self, start: Start = None, **settings: Any) -> SongResult:
         """Every stage that is not finished yet, as far as the request's `stop_after`."""
-        return self.run_batch([start], **settings)[0]
+        return _warned(self.engine.run([self._job(start, settings)]))[0]
 
     def run_batch(self, starts: Iterable[Start], **settings: Any) -> list[SongResult]:
-        """Many songs together, with `settings` applied to each. Results come in the same order."""
-        songs = self.engine.run([self._job(start, settings) for start in starts])
-        if any(song.truncated for song in songs):
-            warn(TRUNCATED)
-        return songs
+        """Many songs together, with `settings` applied to each. Results come in the same order.
+
+        If some fail, the rest still finish, and the `BatchError` holds their results.
+        """
+        return _warned(self.engine.run_each(starts, lambda start: self._job(start, settings)))
 
     def plan(self, start: Start = None, **settings: Any) -> SongResult:
         """The score: the result's `abc`."""
@@ -73,3 +73,9 @@ class YuE2(Assembly):
             raise JaxAudioError('Give a SongRequest, an earlier result, or settings: run(style="...", lyrics="...").')
         fields = given.to_json() if isinstance(given, SongRequest) else given
         return self.prepare(SongRequest.from_json({**fields, **settings}, None), earlier=earlier)
+
+
+def _warned(songs: list[SongResult]) -> list[SongResult]:
+    if any(song.truncated for song in songs):
+        warn(TRUNCATED)
+    return songs
