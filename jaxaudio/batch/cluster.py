@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from jaxaudio.batch.dispatch import MAX_LOSSES, Report, describe, gather
+from jaxaudio.batch.fingerprints import model_fingerprint
 from jaxaudio.batch.outputs import Outcome
 from jaxaudio.batch.rows import Row
 from jaxaudio.batch.worker import DeviceWorker, load_for_job
@@ -24,8 +25,33 @@ from jaxaudio.models.registry import open_model
 from jaxaudio.runtime.engine import Usage
 
 log = logging.getLogger(__name__)
+MAX_WORKERS = 4096
 _PROCESS_BYTES = 1 << 30  # Python, JAX and the compiler, besides the model
 _SURVEY_SECONDS = 10.0  # between looks for machines that have joined
+
+
+class Weights(NamedTuple):
+    fingerprint: str
+    files: list[str]  # as `chosen_files` gives them
+
+
+def chosen_files(model: Model) -> list[str]:
+    """Pocket TTS takes its gated weights or its open ones, by what this machine may download. Others have no choice."""
+    with suppress(JaxAudioError):  # the machine that runs the command need not reach the hub
+        if model.family == "pocket_tts":
+            return model.contents()[1]
+    return []
+
+
+def _check_weights(model: Model, wanted: Weights) -> None:
+    host = socket.gethostname()
+    if model_fingerprint(model) != wanted.fingerprint:
+        raise JaxAudioError(f"The files of {model.name} on {host} are not the job's. Give every machine the same ones.")
+    if wanted.files and (files := chosen_files(model)) and files != wanted.files:
+        raise JaxAudioError(
+            f"{host} would use {', '.join(files)}, but the job uses {', '.join(wanted.files)}. "
+            "Give every machine the same hub login and cached weights, or one shared cache (HF_HUB_CACHE)."
+        )
 
 
 @dataclass(frozen=True)
@@ -34,6 +60,7 @@ class Assignment:
 
     model: PathLike
     options: dict[str, Any]
+    weights: Weights
     rows: int
     staging: Path
     format: str | None
@@ -64,7 +91,9 @@ class BatchActor:
             )
         with suppress(OSError):  # only relative paths to a model need it
             os.chdir(job.working_folder)
-        return load_for_job(open_model(job.model, **job.options), job.rows)
+        model = open_model(job.model, **job.options)
+        _check_weights(model, job.weights)
+        return load_for_job(model, job.rows)
 
     def exchange(self, rows: list[Row]) -> _News:
         self._worker.submit(rows)
@@ -123,11 +152,16 @@ class _RemoteWorker:
 
 
 class Cluster:
-    def __init__(self, ray: Any, assignment: Assignment, model_bytes: int, reports: "SimpleQueue[Report]") -> None:
+    def __init__(
+        self, ray: Any, assignment: Assignment, model_bytes: int, workers: int | None, reports: "SimpleQueue[Report]"
+    ) -> None:
+        self._workers = workers
         self.ray, self.assignment, self.reports = ray, assignment, reports
         present = ray.cluster_resources()
         kind = assignment.options.get("device") or next((k for k in ("gpu", "tpu") if present.get(k.upper())), "cpu")
         check_choice("On Ray, the device", kind, ("cpu", "gpu", "tpu"))
+        if kind == "cpu" and not assignment.options.get("device"):
+            log.warning("The cluster has no accelerator now, so CPUs work. To wait for GPUs: --device gpu --workers N.")
         assignment.options["device"] = kind  # an actor whose JAX lacks the accelerator must say so, not use the CPU
         self._needs = {"CPU": 1, "memory": model_bytes + _PROCESS_BYTES} if kind == "cpu" else {kind.upper(): 1}
         asked: dict[str, dict[str, Any]] = {
@@ -142,7 +176,12 @@ class Cluster:
         self.closed = threading.Event()
         self.fill_places()
         if not self._places_filled:
-            raise JaxAudioError(f"No machine of the Ray cluster has what one worker needs: {self._needs}.")
+            raise JaxAudioError(
+                f"No machine of the Ray cluster has what one worker needs: {self._needs}. "
+                "If the cluster adds machines on demand, ask for some with --workers."
+            )
+        if waiting := max(0, self._places_filled - self._places()):
+            log.warning("%d of %d %s workers wait for machines to join.", waiting, self._places_filled, kind.upper())
 
     def hire(self, deaths: int = 0) -> None:
         """A new actor waits for its resources, so one that replaces a lost machine starts when another joins."""
@@ -150,9 +189,13 @@ class Cluster:
             if not self.closed.is_set():
                 _RemoteWorker(self, f"ray:{next(self._numbers)}", deaths)
 
-    def fill_places(self) -> None:
+    def _places(self) -> int:
         machines = [node["Resources"] for node in self.ray.nodes() if node["Alive"]]
-        places = sum(int(min(has.get(name, 0) // need for name, need in self._needs.items())) for has in machines)
+        return sum(int(min(has.get(name, 0) // need for name, need in self._needs.items())) for has in machines)
+
+    def fill_places(self) -> None:
+        """Ray's autoscaler adds machines for actors that wait, and not for those that are busy."""
+        places = self._workers or self._places()
         while self._places_filled < min(places, self.assignment.rows):
             self._places_filled += 1
             self.hire()
@@ -186,11 +229,14 @@ def connected(address: str) -> Iterator[Any]:
         return
     try:
         _check_reachable(address)
-        ray.init(address, logging_level=logging.ERROR)
-    except (OSError, ValueError, RuntimeError) as error:
+    except (OSError, ValueError) as error:
         raise JaxAudioError(
-            f"Cannot join a Ray cluster at {address}: {error!s:.300}. Start one with `ray start --head`."
+            f"Cannot join a Ray cluster at {address}: {error}. Start one with `ray start --head`."
         ) from error
+    try:
+        ray.init(address, logging_level=logging.ERROR)
+    except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:  # its message has the remedy
+        raise JaxAudioError(f"Cannot join a Ray cluster at {address}: {error}") from error
     try:
         yield ray
     finally:
@@ -198,9 +244,11 @@ def connected(address: str) -> Iterator[Any]:
 
 
 @contextmanager
-def staffed(ray: Any, assignment: Assignment, model_bytes: int, reports: "SimpleQueue[Report]") -> Iterator[None]:
-    """While this lasts, every place on the cluster has a worker."""
-    cluster = Cluster(ray, assignment, model_bytes, reports)
+def staffed(
+    ray: Any, assignment: Assignment, model_bytes: int, workers: int | None, reports: "SimpleQueue[Report]"
+) -> Iterator[None]:
+    """While this lasts, there are so many `workers`, or else one for every place on the cluster."""
+    cluster = Cluster(ray, assignment, model_bytes, workers, reports)
     threading.Thread(target=cluster.watch, daemon=True).start()
     try:
         yield

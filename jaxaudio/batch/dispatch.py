@@ -117,8 +117,9 @@ class Dispatcher:
 
     def _top_up(self) -> None:
         """Near the end each worker holds only its share, so that they finish together."""
-        for worker, held in self._held.items():
-            room = min(worker.depth, -(-self._unfinished // len(self._held))) - len(held)
+        ready = {worker: held for worker, held in self._held.items() if worker.depth}  # others may never get a machine
+        for worker, held in ready.items():
+            room = min(worker.depth, -(-self._unfinished // len(ready))) - len(held)
             rows = [self._returned.popleft() for _ in range(min(room, len(self._returned)))]
             rows += itertools.islice(self._rows, max(0, room - len(rows)))
             if rows:

@@ -7,12 +7,13 @@ import functools
 import hashlib
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import MISSING, fields
 from pathlib import Path
 from typing import Any
 
 from jaxaudio.errors import JaxAudioError
+from jaxaudio.files import PathLike
 from jaxaudio.models.base import Model
 from jaxaudio.weights import hub
 from jaxaudio.weights.checkpoint import Folder, Pack
@@ -35,28 +36,45 @@ def digest_of_file(path: str | Path) -> str:
         raise JaxAudioError(f"Cannot read {path}: {error.strerror}.") from error
 
 
-def _by_content(value: Any) -> Any:
+def _files_at(path: PathLike) -> list[Path]:
+    return [found for found in sorted([Path(path), *Path(path).rglob("*")]) if found.is_file()]
+
+
+def _by_content(value: Any, of_file: Callable[[Path], Any] = digest_of_file) -> Any:
     """An option, with the files and folders that it names replaced by their digests."""
     if isinstance(value, Mapping | list | tuple):
-        return [_by_content(part) for part in (value.items() if isinstance(value, Mapping) else value)]
+        return [_by_content(part, of_file) for part in (value.items() if isinstance(value, Mapping) else value)]
     if isinstance(value, str | os.PathLike) and os.path.exists(value):
-        return [digest_of_file(path) for path in sorted([Path(value), *Path(value).rglob("*")]) if path.is_file()]
+        return [of_file(path) for path in _files_at(value)]
     return value
 
 
-def _checkpoint_identity(model: Model) -> Any:
+def _checkpoint_files(model: Model) -> list[Path]:
     checkpoint = model.checkpoint
     if isinstance(checkpoint, Converted):
-        return _by_content(checkpoint.root)
+        return _files_at(checkpoint.root)
     if not isinstance(checkpoint, Folder):
-        return checkpoint.label
+        return []
     try:
         small, weights = model.contents()
     except JaxAudioError:  # some of it comes from an option, or is missing, which loading will report
         small, weights = checkpoint.listing("*.json"), checkpoint.listing("*.safetensors")
-    paths = [checkpoint.find(name) for name in (*small, *weights) if not hub.is_address(name)]
-    recipe = [checkpoint.spec["seed"], checkpoint.spec["weights"]] if isinstance(checkpoint, Pack) else None
-    return [recipe, [digest_of_file(path) for path in paths if path]]
+    return [path for name in (*small, *weights) if not hub.is_address(name) and (path := checkpoint.find(name))]
+
+
+def model_files(model: Model) -> list[Path]:
+    """The local files that it is loaded from."""
+    paths = _checkpoint_files(model)
+    _by_content([getattr(model.options, name, None) for name in ("vae", "lora", "rknn")], paths.append)
+    return paths
+
+
+def _checkpoint_identity(model: Model) -> Any:
+    checkpoint = model.checkpoint
+    digests = [digest_of_file(path) for path in _checkpoint_files(model)]
+    if not isinstance(checkpoint, Folder):
+        return digests if isinstance(checkpoint, Converted) else checkpoint.label
+    return [[checkpoint.spec["seed"], checkpoint.spec["weights"]] if isinstance(checkpoint, Pack) else None, digests]
 
 
 def model_fingerprint(model: Model) -> str:

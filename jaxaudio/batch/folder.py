@@ -5,14 +5,14 @@ only if the file is there at the recorded size. So after a kill at any moment, n
 """
 
 import errno
-import fcntl
 import functools
+import itertools
 import json
+import logging
 import os
 import re
-import shutil
 import stat
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -20,10 +20,13 @@ from typing import Any
 
 from jaxaudio.batch.ledger import Ledger
 from jaxaudio.batch.outputs import Outcome, cannot_write, size_of_folder
-from jaxaudio.batch.rows import FILE_FIELDS, Row
+from jaxaudio.batch.ownership import clear_staging, is_cut_short, is_untouched, move_aside, remove
+from jaxaudio.batch.rows import Row
 from jaxaudio.errors import JaxAudioError
+from jaxaudio.files import locked, resolved
 from jaxaudio.models.yue2.saved import holds_song
 
+log = logging.getLogger(__name__)
 VERSION = 1
 _MOVERS = 4  # threads; on shared storage, each rename is a round trip
 _OPENING = '{"version": '
@@ -64,6 +67,7 @@ class OutputFolder:
         self.results = root / f"{name}.jsonl"
         self.staging = root / f".{name}.partial"
         self._earlier = root / f".{name}.earlier.jsonl"
+        self._lock = root / f".{name}.lock"
         self._is_inside = functools.lru_cache(1024)(self._resolves_inside)
         self._movers = ThreadPoolExecutor(_MOVERS, "move")
 
@@ -73,17 +77,21 @@ class OutputFolder:
         with ExitStack() as stack:
             with self._writing():
                 self.root.mkdir(parents=True, exist_ok=True)
-                self._journal = stack.enter_context(self.results.open("a+b", buffering=0))
-                self._lock()
+                busy = f"Another job is writing {self.results}. Wait for it, or use --shard."
+                stack.enter_context(locked(self._lock, busy))
+                for path in (self.results, self._earlier):
+                    self._check_is_no_input(path, "Move it, or choose another output folder.")
                 self._read_earlier_runs()
+                self._journal = stack.enter_context(self.results.open("a+b", buffering=0))
                 self._end_torn_line()
-                shutil.rmtree(self.staging, ignore_errors=True)
+                clear_staging(self.staging)
                 self.staging.mkdir(exist_ok=True)
                 start = self._journal.seek(0, os.SEEK_END)
-            stack.callback(shutil.rmtree, self.staging, ignore_errors=True)
+            stack.callback(clear_staging, self.staging)
             stack.enter_context(self._movers)
             yield
             with self._writing():
+                self._journal.close()  # Windows replaces no open file
                 self._tidy(start)
 
     @contextmanager
@@ -92,13 +100,6 @@ class OutputFolder:
             yield
         except OSError as error:
             raise cannot_write(self.root, error) from error
-
-    def _lock(self) -> None:
-        with suppress(OSError):  # some network file systems have no locks
-            try:
-                fcntl.flock(self._journal, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise JaxAudioError(f"Another job is writing {self.results}. Wait for it, or use --shard.") from None
 
     def _read_earlier_runs(self) -> None:
         """Every shard's records count, so that a job can go on with another number of shards."""
@@ -112,39 +113,58 @@ class OutputFolder:
                         self._ledger.remember(record["path"], record.get("revision", 0), text, path in ours)
 
     def _end_torn_line(self) -> None:
-        size = self._journal.seek(0, os.SEEK_END)
-        if size and os.pread(self._journal.fileno(), 1, size - 1) != b"\n":
-            self.append(["\n"])
+        if self._journal.seek(0, os.SEEK_END):
+            self._journal.seek(-1, os.SEEK_END)
+            if self._journal.read(1) != b"\n":
+                self.append(["\n"])
 
     def _resolves_inside(self, subfolder: str) -> bool:
-        return Path(os.path.realpath(self.root / subfolder)).is_relative_to(os.path.realpath(self.root))
+        return resolved(self.root / subfolder).is_relative_to(resolved(self.root))
 
     def is_made(self, row: Row) -> bool:
-        """If an earlier run made `row`, its record is kept. If not, the row learns what it will replace."""
+        """If an earlier run made `row`, its record is kept. If not, the row learns whether its name is taken."""
         target = f"{self.root}/{row.path}"
         if _RESULTS_NAME.fullmatch(row.path.partition("/")[0]):
             raise JaxAudioError(f"The id {row.id} is the name of a results file. Choose another.")
         if "/" in row.path and not self._is_inside(row.path.rpartition("/")[0]):
             raise JaxAudioError(f"The id {row.id} leads out of the output folder through a link. Choose another.")
-        record = self._ledger.earlier_record(row.path)
-        earlier = json.loads(record) if record else {}
+        earlier = self._earlier_record(row)
         row.revision = earlier.get("revision", 0) + 1
+        row.replaces = os.path.lexists(target)
+        if not row.replaces or earlier.get("fingerprint") != row.fingerprint:
+            return False
         try:
-            found = os.stat(target)
+            found, size = os.stat(target), earlier.get("bytes", 0)
+            is_whole = size_of_folder(target) >= size if stat.S_ISDIR(found.st_mode) else found.st_size == size
         except OSError:
             return False
-        is_folder, size = stat.S_ISDIR(found.st_mode), earlier.get("bytes", 0)
-        if is_folder and not earlier and not holds_song(Path(target)):
-            raise JaxAudioError(f"{target} is a folder that holds no song. Move it, or choose another id.")
-        inputs = [path for name in FILE_FIELDS if (path := getattr(row.request, name, None)) and os.path.isabs(path)]
-        if any(os.path.exists(path) and os.path.samefile(path, target) for path in inputs):
-            raise JaxAudioError(f"{target} is this row's own recording. Choose another id or output folder.")
-        is_whole = size_of_folder(target) >= size if is_folder else found.st_size == size
-        if is_whole and earlier.get("fingerprint") == row.fingerprint:
+        if is_whole:
             self._ledger.settle([(row.line, row.path, json.dumps(earlier | {"line": row.line}) + "\n")])
-            return True
-        row.replaces = True
-        return False
+        return is_whole
+
+    def _earlier_record(self, row: Row) -> dict[str, Any]:
+        return json.loads(self._ledger.earlier_record(row.path) or "{}")
+
+    def _check_is_no_input(self, path: Path, remedy: str) -> None:
+        if role := self._ledger.role_of_input(path):
+            raise JaxAudioError(f"{path} would be replaced, but it is {role}. {remedy}")
+
+    def check_replaceable(self, row: Row) -> None:
+        """Refuse a row if what has its name must stay where it is. All of the job's inputs must be known by now."""
+        target, remedy = self.root / row.path, "Choose another id or output folder."
+        self._check_is_no_input(target, remedy)
+        if not os.path.isdir(target):
+            return
+        try:
+            entries = list(target.iterdir())
+        except OSError as error:
+            raise JaxAudioError(f"Cannot read {target}: {error.strerror}. {remedy}") from error
+        if not (self._earlier_record(row) or holds_song(target)):
+            raise JaxAudioError(f"{target} is a folder that holds no song. Move it, or choose another id.")
+        for entry in entries:
+            self._check_is_no_input(entry, remedy)
+            if os.path.isdir(entry):  # it may hold other rows' songs
+                raise JaxAudioError(f"{target} holds the folder {entry.name}. Move that, or choose another id.")
 
     def append(self, records: Iterable[str]) -> None:
         rest = memoryview("".join(records).encode())
@@ -155,27 +175,46 @@ class OutputFolder:
     def commit(self, finished: list[tuple[Row, Outcome]]) -> list[str | None]:
         """Record staged results and move them into place. For each, why it could not take its name, or None."""
         with self._writing():
-            for row, outcome in finished:
-                if row.replaces:  # first, or a kill could leave the old file under the new record
-                    self._discard(row.path, f"{outcome.staged}.old")
-            self.append(self._success_record(row, outcome) for row, outcome in finished)
-            size = len(finished) // _MOVERS + 1
-            shares = [finished[start : start + size] for start in range(0, len(finished), size)]
-            moved = self._movers.map(lambda share: [self._move(*pair) for pair in share], shares)
-            return [error for errors in moved for error in errors]
+            # First, or a kill could leave the old file under the new record. Files can appear while a job runs.
+            taken = self._on_movers(lambda row, _: os.path.lexists(f"{self.root}/{row.path}"), finished)
+            errors: dict[int, str | None] = {}
+            for row, outcome in itertools.compress(finished, taken):
+                try:
+                    self._make_room(row, outcome)
+                except JaxAudioError as error:
+                    errors[row.line] = str(error)
+            ready = [(row, outcome) for row, outcome in finished if row.line not in errors]
+            self.append(self._success_record(row, outcome) for row, outcome in ready)
+            errors.update(zip((row.line for row, _ in ready), self._on_movers(self._move, ready), strict=True))
+            return [errors[row.line] for row, _ in finished]
 
-    def _discard(self, path: str, name: str) -> None:
+    def _on_movers(self, action: Callable[[Row, Outcome], Any], finished: list[tuple[Row, Outcome]]) -> list[Any]:
+        size = len(finished) // _MOVERS + 1
+        shares = [finished[start : start + size] for start in range(0, len(finished), size)]
+        done = self._movers.map(lambda share: [action(*pair) for pair in share], shares)
+        return list(itertools.chain.from_iterable(done))
+
+    def _make_room(self, row: Row, outcome: Outcome) -> None:
+        self.check_replaceable(row)
+        target, earlier = self.root / row.path, self._earlier_record(row)
         with suppress(FileNotFoundError):
-            old = (self.root / path).replace(self.staging / name)
-            if old.is_dir():
-                shutil.rmtree(old, ignore_errors=True)
+            if is_untouched(target, earlier):
+                remove(target.replace(self.staging / f"{outcome.staged}.old"))  # a kill must not leave half a folder
+            elif is_cut_short(target, earlier):
+                target.unlink()
+                log.warning("%s was cut short, and has been made again.", target)
             else:
-                old.unlink()
+                kept = move_aside(target)
+                row.kept = kept.relative_to(self.root).as_posix()
+                reason = "has changed since it was made" if earlier else "is not in this folder's records"
+                log.warning("%s %s, so it is kept as %s.", target, reason, kept.name)
 
     def _success_record(self, row: Row, outcome: Outcome) -> str:
         facts = {"path": row.path, "seconds": outcome.seconds, "seed": row.request.seed, "truncated": outcome.truncated}
-        identity = {"bytes": outcome.size, "fingerprint": row.fingerprint, "revision": row.revision}
-        return _record(row.id, row.line, "ok", **facts, is_noise=self._is_noise, **identity)
+        written = {"bytes": outcome.size, "sha256": outcome.sha256}
+        identity = {"fingerprint": row.fingerprint, "revision": row.revision}
+        kept = {"kept": row.kept} if row.kept else {}
+        return _record(row.id, row.line, "ok", **facts, is_noise=self._is_noise, **written, **identity, **kept)
 
     def _move(self, row: Row, outcome: Outcome) -> str | None:
         target = f"{self.root}/{row.path}"

@@ -10,22 +10,20 @@ from pathlib import Path
 from typing import Any
 
 from jaxaudio.batch import cluster, local
-from jaxaudio.batch.dispatch import Dispatcher
-from jaxaudio.batch.fingerprints import model_fingerprint
+from jaxaudio.batch.dispatch import Dispatcher, describe
+from jaxaudio.batch.fingerprints import model_files, model_fingerprint
 from jaxaudio.batch.folder import OutputFolder, failure_record
 from jaxaudio.batch.ledger import Ledger
 from jaxaudio.batch.manifest import Entry, read_manifest
-from jaxaudio.batch.outputs import Outcome
+from jaxaudio.batch.outputs import FORMATS, Outcome
 from jaxaudio.batch.rows import Row, RowMaker, id_of
 from jaxaudio.batch.summary import Summary
 from jaxaudio.errors import JaxAudioError, check_choice, check_number
-from jaxaudio.files import PathLike
+from jaxaudio.files import PathLike, resolved
 from jaxaudio.models.base import Model
 from jaxaudio.models.registry import DEFAULT_MODEL, open_model
 from jaxaudio.models.speech import SpeechModel
 from jaxaudio.models.speech_request import MAX_SEED
-
-FORMATS = ("wav", "flac", "mp3", "opus")
 
 
 def run_batch(
@@ -38,6 +36,7 @@ def run_batch(
     settings: Mapping[str, Any] | None = None,
     shard: str | tuple[int, int] | None = None,
     ray: str | None = None,
+    workers: int | None = None,
     dry_run: bool = False,
     on_progress: Callable[[Summary], None] | None = None,
     **options: Any,
@@ -45,10 +44,16 @@ def run_batch(
     """Make every row of `manifest` that the folder `output` lacks. A bad row is recorded, and the others go on.
 
     `model` is what `load` takes, with its `options`, or what it returned. `settings` are request fields for the rows
-    that leave them out. `shard` is "I/N", counted from 0, and `ray` the address of a cluster.
+    that leave them out. `shard` is "I/N", counted from 0, and `ray` the address of a cluster. `workers` is how many
+    to ask that cluster for, whether or not it has the machines yet.
     """
     check_choice("format", format, FORMATS)
     check_number("seed", seed, 0, MAX_SEED, whole=True)
+    check_number("workers", workers, 1, cluster.MAX_WORKERS, whole=True)
+    if workers and ray is None:
+        raise JaxAudioError(
+            "--workers is for a Ray cluster. Add --ray, or choose this machine's devices with --device."
+        )
     if output is None and not dry_run:
         raise JaxAudioError("Give the folder for the audio, as in: jaxaudio batch rows.csv -o out")
     job = _Job(Path(manifest), _parse_shard(shard), on_progress)
@@ -63,8 +68,13 @@ def run_batch(
             if output is None or dry_run:
                 job.read(entries, maker, opened, None)
                 return job.progress()
-            folder = OutputFolder(Path(output).absolute(), job.shard, job.ledger, opened.is_noise)
+            folder = OutputFolder(resolved(output), job.shard, job.ledger, opened.is_noise)
             job.summary.results = str(folder.results)
+            job.ledger.add_input(manifest, "the manifest")
+            for path in maker.shared_files():
+                job.ledger.add_input(path, "the job's own recording or score")
+            for file in model_files(opened):
+                job.ledger.add_input(file, "a file of the model")
             stack.enter_context(folder.opened())
             job.read(entries, maker, opened, folder)
             if count := job.ledger.pending_count:
@@ -76,9 +86,10 @@ def run_batch(
                     local.start_workers(model, options, count, folder.staging, format, dispatcher.reports)
                 else:
                     assert not isinstance(model, Model)
-                    assignment = cluster.Assignment(model, options, count, folder.staging, format, os.getcwd())
+                    weights = cluster.Weights(salt, cluster.chosen_files(opened))
+                    assignment = cluster.Assignment(model, options, weights, count, folder.staging, format, os.getcwd())
                     need = opened.plan_for(opened.options.batch_size or opened.ladders["batch"].top).peak
-                    stack.enter_context(cluster.staffed(connection, assignment, need, dispatcher.reports))
+                    stack.enter_context(cluster.staffed(connection, assignment, need, workers, dispatcher.reports))
                 job.make(dispatcher, folder)
     except sqlite3.OperationalError as error:
         raise JaxAudioError(f"Cannot keep the job's temporary file: {error}. Free space, or set TMPDIR.") from error
@@ -124,6 +135,8 @@ class _Job:
         for position, entry in enumerate(entries):
             id = id_of(entry)
             first = entry.line if entry.problem else self.ledger.claim(id, entry.line)
+            for path in maker.files_named(entry.values):  # other shards' rows too
+                self.ledger.add_input(path, f"line {entry.line}'s own recording or score")
             if position % count != index:
                 continue
             self.summary.rows += 1
@@ -136,17 +149,35 @@ class _Job:
                     )
                 if folder and folder.is_made(row):
                     self.summary.skipped += 1
-                    continue
-                if not self.ledger.pending_count:  # workers check the rest; bad rows alone should load no weights
-                    model.check(row.request)
-                if folder:
-                    self.ledger.add_pending(row)
-            except JaxAudioError as error:
-                record = self._failure(id, entry.line, str(error), row)
-                if folder:
-                    folder.append([record])
+                elif row.replaces:
+                    self.ledger.hold(row)
+                else:
+                    self._accept(row, model, folder)
+            except Exception as error:
+                self._refuse(id, entry.line, error, row, folder)
         if position < 0:
             raise JaxAudioError(f"{self.manifest} has no rows.")
+        for row in self.ledger.held():
+            try:
+                assert folder
+                folder.check_replaceable(row)
+                self._accept(row, model, folder)
+            except Exception as error:
+                self._refuse(row.id, row.line, error, row, folder)
+
+    def _accept(self, row: Row, model: Model, folder: OutputFolder | None) -> None:
+        if not self.ledger.pending_count:  # workers check the rest; bad rows alone should load no weights
+            model.check(row.request)
+        if folder:
+            self.ledger.add_pending(row)
+
+    def _refuse(self, id: str, line: int, error: Exception, row: Row | None, folder: OutputFolder | None) -> None:
+        """Whatever one row raises fails that row alone, as it does in a worker."""
+        if isinstance(error, sqlite3.OperationalError):
+            raise error
+        record = self._failure(id, line, describe(error), row)
+        if folder:
+            folder.append([record])
 
     def _failure(self, id: str, line: int, error: str, row: Row | None) -> str:
         message = f"Line {line}: {error}"

@@ -1,6 +1,7 @@
 """What a job knows of each row, kept in a temporary database so that memory does not grow with the manifest."""
 
 import itertools
+import os
 import pickle
 import sqlite3
 import unicodedata
@@ -8,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from jaxaudio.batch.rows import Row
+from jaxaudio.files import PathLike, identity
 from jaxaudio.models.speech import VOICES_KEPT
 
 WINDOW_ROWS = 4096
@@ -17,6 +19,8 @@ _TABLES = """
     CREATE TABLE made (path TEXT PRIMARY KEY, revision INTEGER, record TEXT, is_ours INTEGER);
     CREATE TABLE ids (key TEXT PRIMARY KEY, line INTEGER);
     CREATE TABLE results (line INTEGER PRIMARY KEY, path TEXT, record TEXT);
+    CREATE TABLE inputs (identity TEXT PRIMARY KEY, role TEXT);
+    CREATE TABLE held (row BLOB);
     CREATE TABLE windows (rows BLOB);
 """
 
@@ -60,6 +64,21 @@ class Ledger:
         if self._database.execute("INSERT OR IGNORE INTO ids VALUES (?, ?)", (key, line)).rowcount:
             return line
         return next(self._column("SELECT line FROM ids WHERE key = ?", key))
+
+    def add_input(self, path: PathLike, role: str) -> None:
+        if os.path.exists(path):
+            self._database.execute("INSERT OR IGNORE INTO inputs VALUES (?, ?)", (ascii(identity(path)), role))
+
+    def role_of_input(self, path: PathLike) -> str | None:
+        """What the job reads `path` as, under this name or another."""
+        return next(self._column("SELECT role FROM inputs WHERE identity = ?", ascii(identity(path))), None)
+
+    def hold(self, row: Row) -> None:
+        """Keep a row that cannot be judged until the whole manifest has been read."""
+        self._database.execute("INSERT INTO held VALUES (?)", [pickle.dumps(row)])
+
+    def held(self) -> Iterator[Row]:
+        return map(pickle.loads, self._column("SELECT row FROM held ORDER BY rowid"))
 
     def settle(self, results: Iterable[tuple[int, str | None, str]]) -> None:
         """Each is a line number, the path if there is one, and the record."""

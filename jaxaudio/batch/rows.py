@@ -6,22 +6,29 @@ import json
 import os
 import re
 import typing
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields, replace
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
 from jaxaudio.batch.fingerprints import digest_of, digest_of_file, settings_made
-from jaxaudio.batch.manifest import Entry, column_name
+from jaxaudio.batch.manifest import REFERENCE, Entry
+from jaxaudio.batch.tables import MISSING, column_name
 from jaxaudio.errors import JaxAudioError
+from jaxaudio.files import identity
 from jaxaudio.models.base import Model
 from jaxaudio.models.speech import SpeechModel
+from jaxaudio.runtime.recent import Recent
 
 _MAX_NAME_BYTES, _MAX_ID_BYTES = 240, 1000
-FILE_FIELDS = ("voice", "source")
+_FILE_FIELDS = ("voice", "source")
+_PATH_COLUMNS = (*_FILE_FIELDS, "abc_path")
 _SONG_COLUMNS = ("tags", "abc_path", "prompt", "lang", "eval_index", "clip_id")  # upstream's, besides the fields
 _TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 _WHOLE_NUMBER = re.compile(r"([+-]?\d{1,30})(?:[.,]00?)?")
+# R's form, exact up to its 15 digits. A spreadsheet's 1.2E+11, with a capital, has been rounded.
+_POWER_OF_TEN = re.compile(r"\d(?:[.,]\d{1,14})?e\+(?:0\d|1[0-4])")
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 _CHARACTERS_SPOKEN, _CHARACTERS_SUNG = 15, 6  # in a second; only the order of rows depends on them
 
@@ -37,6 +44,7 @@ class Row:
     expected_seconds: float
     revision: int = 1  # how many times its path will have been written
     replaces: bool = False  # something is at its path now
+    kept: str | None = None  # where that was moved, if it was the user's
 
 
 def default_seed(job_seed: int, id: str) -> int:
@@ -67,6 +75,8 @@ def _from_cell(name: str, kind: Any, cell: str) -> Any:
         if kind is bool:
             return _TRUTH.get(cell.lower(), cell)
         if kind is int:
+            if _POWER_OF_TEN.fullmatch(cell) and (number := Decimal(cell.replace(",", "."))) == int(number):
+                return int(number)
             return int(whole[1]) if (whole := _WHOLE_NUMBER.fullmatch(cell)) else cell
         if kind is float:
             if _THOUSANDS.fullmatch(cell):
@@ -95,6 +105,8 @@ class RowMaker:
         self._types = {field.name: _plain_type(hints[field.name]) for field in fields(model.request_type)}
         self.columns = dict.fromkeys(["id", *self._types, *(() if self._speaker else _SONG_COLUMNS)])
         self._file_digest = functools.lru_cache(4096)(digest_of_file)
+        self._identity = functools.lru_cache(4096)(identity)
+        self._first_names: Recent[str] = Recent(4096)  # of voice files, by identity
         self._settings = self._read({column_name(name): value for name, value in settings.items()}, Path.cwd())
         if self._settings.keys() & {"id", "seed"}:
             raise JaxAudioError("Rows cannot share an id or a seed. Give the job's seed as --seed.")
@@ -105,6 +117,18 @@ class RowMaker:
         trial = self._request({"text": "Hi."} if self._speaker else {"style": "", "lyrics": ""})
         if self._speaker:  # the rows may bring their own voices, so the model needs no default one
             SpeechModel.check(self._speaker, replace(trial, voice=trial.voice or b""))
+
+    def shared_files(self) -> Iterator[str]:
+        return self.files_named(self._settings)
+
+    def files_named(self, values: Mapping[str, Any]) -> Iterator[str]:
+        """Whether or not the row that they are from is good."""
+        for name in (*_PATH_COLUMNS, REFERENCE):
+            if isinstance(value := values.get(name), str) and value and not self._is_voice_name(name, value):
+                yield self._located(name, value, self._base)
+
+    def _is_voice_name(self, name: str, value: Any) -> bool:
+        return name == "voice" and value in self._voice_names
 
     def row(self, entry: Entry) -> Row:
         if entry.problem:
@@ -121,6 +145,9 @@ class RowMaker:
         values.pop("id", None)
         if entry.is_seed_tts and "voice_text" not in self._speaker.settings:
             values.pop("voice_text", None)
+        if (voice := values.get("voice")) and voice not in self._voice_names and os.path.isfile(voice):
+            # The model keeps voices by path, so all the names of one recording go by the first.
+            values["voice"] = self._first_names.get(self._identity(voice), lambda: voice)
         request = self._request(values)
         seconds = request.force_seconds or len(request.text) / _CHARACTERS_SPOKEN
         path = f"{id}.{self._format}"
@@ -134,7 +161,9 @@ class RowMaker:
             if name not in self.columns:
                 known = ", ".join(self.columns)
                 raise JaxAudioError(f"There is no field {name!r:.60}. There are {known}; _names are ignored.")
-            if name in FILE_FIELDS or name == "abc_path":
+            if self._types.get(name) in (int, float, bool) and value in MISSING:  # quoted or not, it is no number
+                continue
+            if name in _PATH_COLUMNS:
                 value = self._located(name, value, base)
             elif isinstance(value, str):
                 value = _from_cell(name, self._types.get(name), value)
@@ -146,7 +175,7 @@ class RowMaker:
     def _located(self, name: str, value: Any, base: Path) -> str:
         if not isinstance(value, str | os.PathLike):
             raise JaxAudioError(f"{name} must be a name or a path, not {value!r:.60}.")
-        if name == "voice" and value in self._voice_names:
+        if self._is_voice_name(name, value):
             return str(value)
         return os.path.join(base, os.fspath(value).replace("\\", "/"))
 
@@ -166,7 +195,7 @@ class RowMaker:
 
     def _fingerprint(self, request: Any) -> str:
         made = settings_made(request)
-        for name in FILE_FIELDS:
+        for name in _FILE_FIELDS:
             if name in made and made[name] not in self._voice_names and os.path.isfile(made[name]):
                 made[name] = self._file_digest(made[name])
         return digest_of([self._salt, self._format, made])

@@ -14,7 +14,7 @@ import typer
 from rich.progress import BarColumn, Progress, TextColumn
 
 from jaxaudio.batch import Summary, run_batch
-from jaxaudio.batch.job import FORMATS
+from jaxaudio.batch.outputs import FORMATS
 from jaxaudio.cli.common import Json, LoadOptions, ModelName, err, print_json, with_load_flags
 from jaxaudio.errors import JaxAudioError
 from jaxaudio.models.registry import DEFAULT_MODEL
@@ -89,6 +89,7 @@ def batch(
     ] = None,
     shard: Annotated[str | None, typer.Option(metavar="I/N", help="Do every Nth row; I counts from 0.")] = None,
     ray: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run on a Ray cluster: HOST:PORT or auto.")] = None,
+    workers: Annotated[int | None, typer.Option(help="With --ray: ask for this many, so the cluster can grow.")] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Check every row, and load no weights.")] = False,
     as_json: Json = False,
 ) -> None:
@@ -107,6 +108,7 @@ def batch(
             settings=_settings(voice, assignments or []),
             shard=shard,
             ray=ray,
+            workers=workers,
             dry_run=dry_run,
             on_progress=_Meter(progress).update,
             **options,

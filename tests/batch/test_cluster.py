@@ -78,6 +78,14 @@ def test_a_killed_workers_rows_are_made_with_the_seeds_of_one_device(head, loopb
     assert seeds_in(out) == seeds_in(tmp_path / "one")
 
 
+def test_a_job_ends_while_spare_workers_wait_for_machines(head, loopback_only, tmp_path):
+    rows, out = short_rows(6), tmp_path / "out"
+    arguments = [write_manifest(tmp_path, rows), "-o", out, *TINY_FLAGS, "--ray", head.address, "--workers", 3]
+    job = start_command(*arguments, env=loopback_only, stderr=subprocess.PIPE, text=True)
+    assert "1 of 3 CPU workers wait" in job.communicate()[1]
+    assert_complete(out, rows)
+
+
 def test_an_address_without_a_cluster_is_refused_at_once(loopback_only, tmp_path):
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))

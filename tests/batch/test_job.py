@@ -1,7 +1,9 @@
 import errno
 import json
 import os
+import re
 import shutil
+from pathlib import Path
 
 import pytest
 import soundfile
@@ -21,16 +23,6 @@ from tests.batch.jobs import (
     whole_seconds,
     write_manifest,
 )
-
-
-@pytest.fixture
-def out(tmp_path):
-    return tmp_path / "out"
-
-
-@pytest.fixture
-def run(tiny, tmp_path, out):
-    return lambda rows, **how: run_batch(write_manifest(tmp_path, rows), out, tiny, **how)
 
 
 def rewritten(out, action):
@@ -210,3 +202,15 @@ def test_a_results_file_that_this_release_did_not_write_is_left_alone(run, out, 
     with pytest.raises(JaxAudioError, match=cause):
         run(short_rows(1))
     assert (out / "results.jsonl").read_text() == content
+
+
+def test_any_fault_in_checking_a_row_fails_that_row_alone(run, tiny, monkeypatch):
+    check = tiny.check
+    monkeypatch.setattr(tiny, "check", lambda request: 1 / request.seed and check(request))
+    summary = run([row | {"seed": seed} for seed, row in enumerate(short_rows(3))])
+    assert (summary.made, summary.failed) == (2, 1) and "ZeroDivisionError" in summary.errors[0]
+
+
+def test_no_module_needs_what_windows_lacks():
+    for path in Path(outputs.__file__).parent.glob("*.py"):
+        assert not re.search(r"\b(fcntl|pread)\b", path.read_text()), path

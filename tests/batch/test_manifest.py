@@ -43,6 +43,17 @@ def read(tmp_path_factory):
         ("joined.csv", CLEAN.replace("\nb", "\nid,text,speed,seed\nb")),
         ("tabs.tsv", 'id\ttext\tspeed\tseed\na\tHello, café.\t1.5\t7\nb\tSay "go"; now.\n'),
         ("table.txt", CLEAN),
+        ("pandas.csv", ',id,text,speed,seed\n0,a,"Hello, café.",1.5,7.0\n1,b,"Say ""go""; now.",,\n2,,,,\n'),
+        (
+            "r.csv",
+            '"","id","text","voice","speed","seed"\n"1","a","Hello, café.",NA,1.5,7\n'
+            '"2","b","Say ""go""; now.",NA,NA,NA\n',
+        ),
+        (
+            "pandas.jsonl",
+            '{"id": "a", "text": "Hello, café.", "speed": 1.5, "seed": 7.0, "voice": NaN}\n'
+            '{"id": "b", "text": "Say \\"go\\"; now.", "speed": "NA", "seed": NaN}',
+        ),
         (
             "rows.jsonl",
             '\ufeff{"ID": "a", "Text": "Hello, café.", "speed": "1.5", "seed": 7.0}\r\n\r\n'
@@ -65,6 +76,10 @@ def test_a_manifest_as_people_save_it_gives_the_same_rows(read, name, content):
         ("a.csv", "id,text,vioce\na,Hi.,x\n", "unknown column vioce"),
         ("a.csv", "text,Text\nHi.,Ho.\n", "column text twice"),
         ("a.csv", "id,text\na,Hello, you.\n", "no column name"),
+        ("a.csv", ",id,text\n0,a,Hello, you.\n", "no column name"),
+        ("a.csv", "id,text,\na,Hello, you.\n", "no column name"),
+        ("a.csv", "text,seed\nHi.,1.5e+00\n", "seed must be a whole number"),
+        ("a.csv", "c1|Hi.\nc2|Ho.\nc3 Hum.\n", "LJSpeech"),
         ("a.csv", 'id,text\na,"Hi\nb,Ho\n', "on line 2 .* not closed"),
         ("a.csv", 'id,text\na,"Hi" she said\n', "closing mark"),
         ("a.csv", "text;force_seconds\nHi.;1,250\n", "two ways"),
@@ -85,6 +100,59 @@ def test_what_cannot_be_read_names_the_cause(read, name, content, cause):
 def test_an_id_that_names_no_file_in_the_folder_is_refused(read, id):
     with pytest.raises(JaxAudioError, match=r"\bid\b"):
         read("a.jsonl", json.dumps({"id": id, "text": "Hi."}))
+
+
+@pytest.mark.parametrize("separator", [",", "\t", ";", ", ", "|"])
+@pytest.mark.parametrize(
+    ("header", "row"),
+    [("id,text", "{0},{1}"), ("text,id", "{1},{0}"), ("id,text,seed", "{0},{1}"), (",id,text", "0,{},{}")],
+)
+def test_stray_quotation_marks_do_not_join_rows(read, separator, header, row):
+    texts = ['"Hello.', "Good day.", 'He is 6 foot 2"', "Bye."]
+    lines = [header, *(row.format(id, text) for id, text in zip("abcd", texts, strict=True))]
+    with pytest.raises(JaxAudioError, match=r"quotation mark on line 2 .* ends on line 4"):
+        read("a.csv", "\n".join(lines).replace(",", separator))
+
+
+@pytest.mark.parametrize("separator", ",\t;")
+@pytest.mark.parametrize(
+    "text",
+    ["One.\nTwo.", "Oh, rain,\nOh, road", "Dear Al,\n\nIt costs 1,000 euros.", "Verse\n\tindented", "好，走\n来，坐"],
+)
+def test_a_real_cell_of_several_lines_is_one_row(read, separator, text):
+    for table in ([("id", "text"), ("a", text)], [("id", "text", "speed"), ("a", text, 2)]):
+        file = io.StringIO()
+        csv.writer(file, delimiter=separator).writerows(table)
+        assert [row.request.text for row in read("a.csv", file.getvalue())] == [text]
+
+
+def test_with_one_column_a_cell_of_several_lines_is_pointed_out(read):
+    with pytest.warns(JaxAudioWarning, match="on line 2 .* ends on line 3"):
+        assert len(read("a.csv", 'text\n"Hello.\nHe is 6 foot 2"\n')) == 1
+
+
+def test_na_is_an_empty_cell_unless_it_is_quoted_or_an_id(read):
+    rows = read("a.csv", 'id,text,voice\nNA,"NA",NA\nb,NA,NA\nc,"Say ""NA"".",NA\nNA2,NA means none.\n')
+    expected = [("NA", "NA"), ("b", ""), ("c", 'Say "NA".'), ("NA2", "NA means none.")]
+    assert [(row.id, row.request.text) for row in rows] == expected
+    assert not any(row.request.voice for row in rows)
+
+
+def test_whole_numbers_as_r_writes_them(read):
+    rows = read("a.csv", "text;seed\nHi.;1e+05\nHi.;1.2e+07\nHi.;1,2e+07\n")
+    assert [row.request.seed for row in rows] == [100_000, 12_000_000, 12_000_000]
+
+
+@pytest.mark.parametrize("name", ["metadata.csv", "metadata.txt"])
+def test_an_ljspeech_list_names_its_files_and_speaks_its_last_column(read, name):
+    rows = read(name, 'clip1|"Hello, there.\r\n\r\nclip2|Room 2.|Room two.\r\nwavs/clip3.wav|Six foot"|\r\n')
+    expected = [("clip1.wav", '"Hello, there.'), ("clip2.wav", "Room two."), ("wavs/clip3.wav", 'Six foot"')]
+    assert [(row.path, row.request.text) for row in rows] == expected
+
+
+@pytest.mark.parametrize("text", ["Either|or, she said.", "Press 1|2 to go on.", "2024 | A good year", "A1|B2\nGo on."])
+def test_plain_text_that_holds_a_bar_stays_plain(read, text):
+    assert [row.request.text for row in read("a.txt", text)] == text.splitlines()
 
 
 def test_a_column_for_people_is_ignored_with_a_warning(read):
@@ -139,7 +207,10 @@ def test_seeds_and_fingerprints_stay_what_results_files_hold(read):
 def test_no_text_is_lost_from_a_table(read, texts, separator):
     file = io.StringIO()
     csv.writer(file, delimiter=separator).writerows([("id", "text"), *enumerate(texts)])
-    assert [row.request.text for row in read("any.csv", file.getvalue())] == texts
+    try:
+        assert [row.request.text for row in read("any.csv", file.getvalue())] == texts
+    except JaxAudioError as error:
+        assert "look like rows" in str(error) and any("\n" in text and separator in text for text in texts)
 
 
 def test_rows_run_longest_first_unless_voices_would_be_encoded_again():

@@ -60,6 +60,17 @@ def test_each_voice_is_read_once(tiny, tmp_path, monkeypatch):
     assert sorted(sources) == ["a", "b", "c"]
 
 
+def test_a_recording_is_cloned_once_however_its_path_is_spelt(tiny, tmp_path, monkeypatch):
+    (tmp_path / "me.wav").write_bytes(b"a recording")
+    (tmp_path / "link.wav").symlink_to("me.wav")
+    voice, sources = tiny.voice(), []
+    monkeypatch.setattr(tiny, "read_voice", lambda source, text: sources.append(source) or voice)
+    names = ["me.wav", "link.wav", f"../{tmp_path.name}/me.wav"]
+    rows = [row | {"voice": names[number % 3]} for number, row in enumerate(short_rows(6))]
+    assert run_batch(write_manifest(tmp_path, rows), tmp_path / "out", tiny).made == 6
+    assert len(sources) == 1
+
+
 class Mortal:
     """Dies of line 0, and is replaced. It reports its rows all the same, as a worker cut off from the job may."""
 
