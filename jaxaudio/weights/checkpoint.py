@@ -37,9 +37,12 @@ class Checkpoint(ABC):
             return path
         raise JaxAudioError(f"The model {self.label} has no file {name}. Is the download or copy complete?")
 
-    def is_at_hand(self, name: str) -> bool:
-        """Whether the file, or the hub address, can be read without a download."""
-        return bool(hub.cached(name) if hub.is_address(name) else self._locate(name))
+    def is_local(self, name: str) -> bool:
+        """Whether the file, or the hub address, can be read without a download. Makes no request."""
+        try:
+            return bool(hub.cached(name) if hub.is_address(name) else self._locate(name))
+        except hub.NotOnHub:
+            return False
 
     def listing(self, pattern: str) -> list[str]:
         """The names that match a glob pattern, where that needs no request."""
@@ -75,10 +78,14 @@ class Hub(Checkpoint):
         self.repo = repo
         self.revision = revision
 
+    def _address(self, name: str) -> str:
+        return f"hf://{self.repo}/{name}" + (f"@{self.revision}" if self.revision else "")
+
     def _locate(self, name: str) -> Path | None:
-        if self.repo is None:
-            return None
-        return hub.fetch(f"hf://{self.repo}/{name}" + (f"@{self.revision}" if self.revision else ""))
+        return None if self.repo is None else hub.fetch(self._address(name))
+
+    def is_local(self, name: str) -> bool:
+        return super().is_local(name if self.repo is None or hub.is_address(name) else self._address(name))
 
 
 class Synthetic(Checkpoint):
@@ -118,6 +125,9 @@ class Pack(Folder):
         self.spec = read_json(root / "pack.json")
         if not isinstance(self.spec, dict) or not {"family", "seed", "weights", "cases"} <= self.spec.keys():
             raise JaxAudioError(f"{root / 'pack.json'} must hold family, seed, weights and cases.")
+
+    def is_local(self, name: str) -> bool:
+        return name in self.spec["weights"] or super().is_local(name)
 
     def tensors(self, name: str) -> TensorFile:
         if name in self.spec["weights"]:

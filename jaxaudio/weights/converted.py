@@ -3,6 +3,8 @@
 Tensors keep their published names and types, so the format does not depend on how a release arranges them in memory.
 """
 
+import os
+import re
 import shutil
 from collections.abc import Collection
 from pathlib import Path, PurePosixPath
@@ -26,24 +28,45 @@ def _checkpointer() -> Any:
     return ocp.PyTreeCheckpointer()
 
 
+def _layer_of(name: str) -> str:
+    """The name up to its first number, as in `model.layers.3.`; without a number, its module."""
+    numbered = re.match(r".*?\.\d+\.", name)
+    return numbered[0] if numbered else name.rpartition(".")[0] or name
+
+
 class _OrbaxTensors:
+    """Restores a layer at a time, since each call to Orbax has a fixed cost. A tensor is let go once it is read."""
+
     def __init__(self, folder: Path, shapes: dict[str, list[int]]) -> None:
         self._folder = folder
-        self._restored: dict[str, np.ndarray] = {}
         self.shapes = {name: tuple(shape) for name, shape in shapes.items()}
+        self._read: set[str] = set()
+        self._waiting: dict[str, np.ndarray] = {}  # the rest of the last layer
 
     def read(self, name: str) -> np.ndarray:
         if 0 in self.shapes[name]:
             return np.zeros(self.shapes[name], np.float32)
-        if name not in self._restored:
-            try:
-                self._restored = _checkpointer().restore(self._folder)
-            except Exception as error:  # Orbax and TensorStore have no common error type
-                raise JaxAudioError(f"The weights in {self._folder} are damaged. Convert the model again.") from error
-        tensor = np.asarray(self._restored[name])
-        if tensor.shape != self.shapes[name]:
+        tensor = self._waiting.pop(name, None)
+        if tensor is None:
+            self._waiting = {}
+            prefix = _layer_of(name)
+            layer = {other for other, shape in self.shapes.items() if _layer_of(other) == prefix and 0 not in shape}
+            restored = self._restore({name} | (layer - self._read))
+            tensor, self._waiting = restored.pop(name), restored
+        self._read.add(name)
+        if not isinstance(tensor, np.ndarray) or tensor.shape != self.shapes[name]:
             raise JaxAudioError(f"{name} in {self._folder} does not match the manifest. Convert the model again.")
         return tensor
+
+    def _restore(self, names: Collection[str]) -> dict[str, np.ndarray]:
+        import orbax.checkpoint as ocp
+
+        as_numpy = dict.fromkeys(names, ocp.RestoreArgs(restore_type=np.ndarray))
+        wanted = ocp.args.PyTreeRestore(dict.fromkeys(names, 0), restore_args=as_numpy, partial_restore=True)
+        try:
+            return _checkpointer().restore(self._folder, args=wanted)
+        except Exception as error:  # Orbax and TensorStore have no common error type
+            raise JaxAudioError(f"The weights in {self._folder} are damaged. Convert the model again.") from error
 
 
 class Converted(Checkpoint):
@@ -72,7 +95,7 @@ class Converted(Checkpoint):
         names = [name for name in [*self._files, *self._weights] if not hub.is_address(name)]
         return sorted(name for name in names if PurePosixPath("/", name).match(f"/{pattern}"))
 
-    def is_at_hand(self, name: str) -> bool:
+    def is_local(self, name: str) -> bool:
         return name in self._weights or name in self._files
 
     def tensors(self, name: str) -> TensorFile:
@@ -85,7 +108,8 @@ def convert(
     source: Checkpoint, family: str, files: Collection[str], weight_files: Collection[str], target: PathLike
 ) -> None:
     """Write the named files of `source` to the new folder `target`."""
-    if Path(target).exists() and (not Path(target).is_dir() or any(Path(target).iterdir())):
+    written = Path(os.path.realpath(target))
+    if written.exists() and (not written.is_dir() or any(written.iterdir())):
         raise JaxAudioError(f"{target} already exists. Choose a new or empty folder.")
     stored = {name: f"files/{i}/{PurePosixPath(name.partition('@')[0]).name}" for i, name in enumerate(files)}
     weights = {}

@@ -2,6 +2,7 @@
 
 import logging
 import re
+import ssl
 from pathlib import Path
 
 from jaxaudio.errors import JaxAudioError
@@ -11,7 +12,7 @@ _ADDRESS = re.compile(r"hf://(?P<repo>[\w.-]+/[\w.-]+)/(?P<path>[^@]+)(?:@(?P<re
 
 
 class HubError(JaxAudioError):
-    """The hub refused a file or could not be reached."""
+    """A file could not be downloaded."""
 
 
 class NotOnHub(HubError):
@@ -53,10 +54,34 @@ def fetch(address: str) -> Path:
     except errors.RemoteEntryNotFoundError as error:
         raise NotOnHub(f"{repo} has no file {path}.") from error
     except Exception as error:  # the client passes on whatever its transport raised
-        cause = error.__cause__ or error
-        status = getattr(getattr(cause, "response", None), "status_code", None)
-        reason = f"the hub answered {status}" if status else f"the hub cannot be reached ({type(cause).__name__})"
-        raise HubError(
-            f"Cannot download {path} from {repo}: {reason}. If the repository is gated, accept its terms at "
-            f"https://huggingface.co/{repo} and run `hf auth login`. To try jaxaudio offline, use --model starter."
-        ) from error
+        raise HubError(f"Cannot download {path} from {repo}: {_explain(error, repo, revision)}") from error
+
+
+def _explain(error: BaseException, repo: str, revision: str | None) -> str:
+    """Why a download failed, and what to do about it."""
+    from huggingface_hub import constants, errors
+
+    if isinstance(error, errors.LocalEntryNotFoundError):  # "not cached either", around the request's own error
+        error = error.__cause__ or error
+    page, starter = f"https://huggingface.co/{repo}", "To try jaxaudio without a download, use --model starter."
+    match error:
+        case errors.OfflineModeIsEnabled():
+            return f"it is not in the cache, and offline mode is on. Unset HF_HUB_OFFLINE. {starter}"
+        case errors.GatedRepoError():
+            return f"the repository is gated. Accept its terms at {page} and run `hf auth login`. {starter}"
+        case errors.RepositoryNotFoundError():
+            return "there is no such repository, or it is private. Check the name; if private, run `hf auth login`."
+        case errors.RevisionNotFoundError():
+            return f"it has no revision {revision or 'main'}. Choose a branch, tag or commit listed at {page}."
+        case errors.HFValidationError():
+            return f"that is not a repository's name. {error}"
+        case errors.HfHubHTTPError():
+            status = error.response.status_code
+            if status in (401, 403):
+                return f"the hub refused access ({status}). Check HF_TOKEN, or run `hf auth login`. {starter}"
+            return f"the hub answered {status}. Try again later. {starter}"
+        case OSError(errno=int()) if not isinstance(error, ConnectionError | TimeoutError | ssl.SSLError):
+            folder = constants.HF_HUB_CACHE
+            return f"the cache {folder} cannot be written ({error.strerror}). Mend that, or set HF_HUB_CACHE."
+    reason = f"{type(error).__name__}: {error}"
+    return f"the transfer failed ({reason}). Check the connection, and any proxy or HF_ENDPOINT. {starter}"

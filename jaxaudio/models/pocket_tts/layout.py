@@ -109,7 +109,7 @@ def choose_weight_file(checkpoint: Checkpoint, config: PocketConfig) -> str:
     if checkpoint.label.partition(":")[0] == _HUB_IDS[1]:
         return ungated
     for name in (gated, ungated):
-        if checkpoint.is_at_hand(name):
+        if checkpoint.is_local(name):
             return name
     try:
         checkpoint.file(gated)

@@ -98,9 +98,7 @@ class PocketTTS(SpeechModel):
     def contents(self) -> tuple[list[str], list[str]]:
         self.checkpoint.weights(self._weight_file, self.survey)
         default, *others = self.layout.voices.values()
-        voice_files = [
-            name for name in (default, *filter(self.checkpoint.is_at_hand, others)) if ".safetensors" in name
-        ]
+        voice_files = [name for name in (default, *filter(self.checkpoint.is_local, others)) if ".safetensors" in name]
         tokenizer = self.config.flow_lm.lookup_table.tokenizer_path
         return [*self.layout.config_files, tokenizer, *filter(self.checkpoint.find, voice_files)], [self._weight_file]
 

@@ -11,7 +11,6 @@ from typing import Any
 from jaxaudio.errors import JaxAudioError
 from jaxaudio.files import PathLike, read_json
 from jaxaudio.models.yue2.config import GenerationConfig, LMConfig, VaeConfig
-from jaxaudio.weights import hub
 from jaxaudio.weights.checkpoint import Checkpoint, Folder, Hub, Synthetic
 
 log = logging.getLogger(__name__)
@@ -36,12 +35,6 @@ class Source:
     def json(self, file: str) -> tuple[Any, str]:
         """The file's content, and what to call it in a message."""
         return read_json(self.checkpoint.file(self.name(file))), f"{self.name(file)} of {self.checkpoint.label}"
-
-    def will_download(self) -> bool:
-        name, checkpoint = self.name(WEIGHTS), self.checkpoint
-        if isinstance(checkpoint, Hub) and not hub.is_address(name):
-            name = f"hf://{checkpoint.repo}/{name}" + (f"@{checkpoint.revision}" if checkpoint.revision else "")
-        return isinstance(checkpoint, Hub | Folder) and hub.is_address(name) and not hub.cached(name)
 
     def check_digest(self) -> None:
         """Against `weights_manifest.json`, where there is one."""
@@ -110,7 +103,8 @@ class Sources:
         return files + optional, [self.lm.name(WEIGHTS), self.vae.name(WEIGHTS)]
 
     def state_licence(self) -> None:
-        if self.lm.will_download() or self.vae.will_download():
+        stored = [source for source in (self.lm, self.vae) if not isinstance(source.checkpoint, Synthetic)]
+        if not all(source.checkpoint.is_local(source.name(WEIGHTS)) for source in stored):
             log.warning(
                 "YuE2's weights are licensed under CC BY-NC 4.0, for non-commercial use. "
                 "The terms, and what they allow for your songs, are at https://huggingface.co/%s.",

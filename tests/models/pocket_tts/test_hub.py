@@ -2,7 +2,9 @@
 
 import copy
 import hashlib
+import re
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
@@ -15,6 +17,7 @@ import jaxaudio
 from jaxaudio import Audio, JaxAudioError, JaxAudioWarning
 from jaxaudio.files import write_json
 from jaxaudio.models.pocket_tts import layout
+from jaxaudio.weights.checkpoint import Hub
 from tests.models.pocket_tts.folders import TINY, pack_tensors, without_encoder
 from tests.support import run_command
 
@@ -29,9 +32,12 @@ class _Hub(BaseHTTPRequestHandler):
         self.server.requests.append(self.path)
         self.body = self.server.files.get(self.path, b"")
         refused = self.path.startswith(GATED) and not self.server.grants_access
-        self.send_response(403 if refused else 200 if self.body else 404)
-        if refused or not self.body:
-            self.send_header("X-Error-Code", "GatedRepo" if refused else "EntryNotFound")
+        failure = self.server.failure or (
+            (403, "GatedRepo") if refused else None if self.body else (404, "EntryNotFound")
+        )
+        self.send_response(failure[0] if failure else 200)
+        if failure:
+            self.send_header("X-Error-Code", failure[1])
             self.body = b""
         self.send_header("X-Repo-Commit", [*self.path.split("/"), "", "", ""][4])
         self.send_header("ETag", hashlib.sha256(self.body).hexdigest())
@@ -56,6 +62,7 @@ def hub(monkeypatch, tmp_path):
 
     server = ThreadingHTTPServer(("127.0.0.1", 0), _Hub)
     server.requests, server.grants_access, tensors = [], True, pack_tensors(TINY)
+    server.failure = None  # a status and an error code, for every request
     server.files = {
         f"{GATED}/model.safetensors": safetensors.numpy.save(tensors),
         f"{VOICES}/model.safetensors": safetensors.numpy.save(without_encoder(tensors)),
@@ -115,6 +122,66 @@ def test_a_refusal_says_how_to_get_access_and_names_the_starter(hub, tmp_path, c
     message = capsys.readouterr().err
     assert "hf auth login" in message
     assert "--model starter" in message
+
+
+def _failure(monkeypatch):
+    monkeypatch.setattr(time, "sleep", lambda seconds: None)  # between the client's retries
+    with pytest.raises(JaxAudioError) as caught:
+        Hub("model", "owner/repo", "v9").file("config.yaml")
+    return str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("status", "code", "expected", "needs_login"),
+    [
+        (403, "GatedRepo", "is gated. Accept its terms", True),
+        (401, "RepoNotFound", "no such repository", True),
+        (403, "", "refused access.*HF_TOKEN", True),
+        (404, "RevisionNotFound", "no revision v9", False),
+        (500, "", "answered 500. Try again later", False),
+    ],
+)
+def test_each_answer_of_the_hub_has_its_own_remedy(hub, monkeypatch, status, code, expected, needs_login):
+    hub.failure = status, code
+    message = _failure(monkeypatch)
+    assert re.search(expected, message)
+    assert ("hf auth login" in message) == needs_login
+    assert ("terms" in message) == (code == "GatedRepo")
+
+
+@pytest.mark.parametrize("cause", ["offline", "cache", "connection"])
+def test_each_cause_on_this_side_has_its_own_remedy(hub, monkeypatch, tmp_path, cause):
+    hub.files["/owner/repo/resolve/v9/config.yaml"] = b"a: 1"
+    if cause == "offline":
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    elif cause == "cache":
+        (tmp_path / "cache").touch()
+    else:
+        monkeypatch.setattr(_Hub, "do_HEAD", lambda handler: None)  # hangs up
+    message = _failure(monkeypatch)
+    remedies = {"offline": "HF_HUB_OFFLINE", "cache": f"{tmp_path / 'cache'} cannot be", "connection": "the connection"}
+    assert [name for name, remedy in remedies.items() if remedy in message] == [cause]
+    assert "login" not in message
+
+
+def test_converting_a_repository_takes_only_the_voices_already_downloaded(hub, tmp_path, monkeypatch):
+    monkeypatch.setattr(layout, "_catalogue", lambda: jaxaudio.files.read_json(tmp_path / "published.json"))
+    commit = "c" * 40
+    files = {
+        f"/owner/repo/resolve/{commit}/{name.split('/', 5)[5]}": body for name, body in reversed(hub.files.items())
+    }
+    voices = f"/owner/repo/resolve/{commit}/languages/english/embeddings"
+    hub.files = files | {
+        f"{voices}/{name}.safetensors": files[f"{voices}/alba.safetensors"] for name in ("marius", "jean")
+    }
+    repository = Hub("model", "owner/repo", commit)
+    assert repository.find("languages/english/embeddings/jean.safetensors")
+    assert not repository.find("languages/english/embeddings/javert.safetensors")
+    hub.requests.clear()
+    assert run_command("convert", f"owner/repo@{commit}", "-o", tmp_path / "converted") == 0
+    assert [path for path in hub.requests if path.startswith(voices) and "alba" not in path] == []
+    copied = {path.stem for path in (tmp_path / "converted").glob("files/*/*.safetensors")}
+    assert copied == {"alba", "jean"}
 
 
 def test_a_conversion_of_the_published_model_needs_neither_hub_nor_cache(hub, tmp_path, monkeypatch):

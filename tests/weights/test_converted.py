@@ -1,0 +1,65 @@
+"""Conversions are read a layer at a time, and written only where nothing is."""
+
+import gc
+import weakref
+
+import numpy as np
+import orbax.checkpoint as ocp
+import pytest
+from safetensors.numpy import save_file
+
+from jaxaudio import JaxAudioError
+from jaxaudio.files import read_json, write_json
+from jaxaudio.weights.checkpoint import Folder
+from jaxaudio.weights.converted import MANIFEST, Converted, convert
+
+FILE = "model.safetensors"
+NAMES = [f"model.layers.{layer}.{part}.weight" for part in ("text", "sound") for layer in (1, 2, 10)]
+TENSORS = {name: np.full((2, 3), index, np.float32) for index, name in enumerate(NAMES)}
+
+
+@pytest.fixture
+def source(tmp_path):
+    save_file(TENSORS, tmp_path / FILE)
+    return Folder(tmp_path, "source")
+
+
+@pytest.mark.parametrize(("order", "sizes"), [(sorted(NAMES), [2, 2, 2]), (NAMES, [2, 2, 2, 1, 1])])
+def test_a_layer_is_restored_at_a_time_and_none_is_kept(source, tmp_path, monkeypatch, order, sizes):
+    convert(source, "any", [], [FILE], tmp_path / "out")
+    calls, restore = [], ocp.PyTreeCheckpointer.restore
+
+    def watched(*arguments, **options):
+        restored = restore(*arguments, **options)
+        calls.append([weakref.ref(tensor) for tensor in restored.values()])
+        return restored
+
+    monkeypatch.setattr(ocp.PyTreeCheckpointer, "restore", watched)
+    file = Converted(tmp_path / "out", "out").tensors(FILE)
+    for name in order:
+        assert np.array_equal(file.read(name), TENSORS[name])
+    assert [len(call) for call in calls][: len(sizes)] == sizes
+    gc.collect()
+    assert not [tensor for call in calls for tensor in call if tensor() is not None]
+    assert np.array_equal(file.read(order[0]), TENSORS[order[0]])
+
+
+def test_a_tensor_that_only_the_manifest_has_is_an_error(source, tmp_path):
+    convert(source, "any", [], [FILE], tmp_path / "out")
+    manifest = read_json(tmp_path / "out" / MANIFEST)
+    manifest["weights"][FILE]["shapes"]["scale"] = []
+    write_json(tmp_path / "out" / MANIFEST, manifest)
+    with pytest.raises(JaxAudioError, match="Convert the model again"):
+        Converted(tmp_path / "out", "out").tensors(FILE).read("scale")
+
+
+@pytest.mark.parametrize("target", ["mine", "link", "new/../mine", "new/../mine/notes.txt"])
+def test_what_is_there_is_refused_however_it_is_spelt(source, tmp_path, target):
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "mine" / "notes.txt").write_text("mine")
+    (tmp_path / "link").symlink_to("mine")
+    before = sorted(tmp_path.rglob("*"))
+    with pytest.raises(JaxAudioError, match="already exists"):
+        convert(source, "any", [], [FILE], tmp_path / target)
+    assert sorted(tmp_path.rglob("*")) == before
+    assert (tmp_path / "mine" / "notes.txt").read_text() == "mine"
