@@ -80,7 +80,7 @@ def attend_window(
 def has_flash(dtype: Any, width: int) -> bool:
     """Whether cuDNN's fused attention, which never holds the scores, can serve the program being traced."""
     program = target()
-    fits = program.platform == "gpu" and dtype in (jnp.bfloat16, jnp.float16) and width % 8 == 0 and width <= 128
+    fits = program.flash_attention and dtype in (jnp.bfloat16, jnp.float16) and width % 8 == 0 and width <= 128
     program.has_flash_attention |= fits
     return fits
 

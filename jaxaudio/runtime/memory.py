@@ -1,15 +1,14 @@
 """What a model will need on its device, known before anything is loaded."""
 
-import os
 import re
-import resource
 import sys
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import jax
+import psutil
 
 from jaxaudio.errors import JaxAudioError
+from jaxaudio.runtime.cgroup import room_under_limits
 
 
 @dataclass(frozen=True)
@@ -45,14 +44,15 @@ def parse_size(size: int | str) -> int:
 def free_memory(device: jax.Device) -> int:
     if stats := device.memory_stats():
         return stats["bytes_limit"] - stats["bytes_in_use"]
-    meminfo = Path("/proc/meminfo")
-    if meminfo.exists() and (available := re.search(r"MemAvailable: +(\d+)", meminfo.read_text())):
-        return int(available[1]) * 1024
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return min([psutil.virtual_memory().available, *room_under_limits()])
 
 
 def peak_memory(device: jax.Device) -> int:
     """The most this process has held on `device` so far; on the CPU, its peak resident size."""
     if stats := device.memory_stats():
         return stats["peak_bytes_in_use"]
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset
+    import resource  # psutil has the peak on Windows only, and Windows has no such module
+
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

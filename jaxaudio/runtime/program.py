@@ -7,14 +7,15 @@ import time
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import jax
+from jax._src.config import traceback_in_locations_limit  # the public setter is for the whole process
 
 from jaxaudio.nn.target import Listener, Target, tracing_for
-from jaxaudio.runtime.devices import kernels_available
+from jaxaudio.runtime.devices import is_ampere_or_later, kernels_available
 from jaxaudio.runtime.turns import Turns
 
 log = logging.getLogger(__name__)
@@ -108,7 +109,10 @@ class Program:
         sharding = jax.device_put(0, device).sharding
         shapes = _shapes(arguments)
         kernels: Any = "compiled" if self._owner.use_kernels else None
-        with tracing_for(Target(device.platform, listener, kernels)) as target, jax.default_device(device):
+        target = replace(self._owner.plain_target(), listener=listener, kernels=kernels)
+        # A kernel's text is part of the cache's key. With the caller's stack in it, each entry point would miss.
+        without_stack = traceback_in_locations_limit(0) if kernels else nullcontext()
+        with tracing_for(target), jax.default_device(device), without_stack:
             jitted = self._jit(static, in_shardings=sharding, out_shardings=sharding)
             lowered = jitted.lower(_shapes(self.weight_leaves), *shapes)
         options = _compiler_options(target)
@@ -124,7 +128,7 @@ class Program:
 
     def jaxpr(self, variant: Variant) -> Any:
         """What `variant` computes, in plain XLA operations."""
-        with tracing_for(Target(self._owner.device.platform)):
+        with tracing_for(self._owner.plain_target()):
             return self._jit(variant.static).trace(_shapes(self.weight_leaves), *variant.arguments).jaxpr
 
     def export(self, variant: Variant, platform: str) -> jax.export.Exported:
@@ -162,9 +166,13 @@ class Programs:
     def __iter__(self) -> Iterator[Program]:
         return iter(self._programs)
 
+    def plain_target(self) -> Target:
+        """This device, without kernels or a listener."""
+        return Target(self.device.platform, flash_attention=is_ampere_or_later(self.device))
+
     def shapes_of(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """What `function` would return on this device, without running it."""
-        with tracing_for(Target(self.device.platform)):
+        with tracing_for(self.plain_target()):
             return jax.eval_shape(partial(function), *arguments)  # wrapped anew: traces are cached by identity
 
     @property

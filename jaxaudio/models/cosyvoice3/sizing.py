@@ -8,7 +8,9 @@ from jaxaudio.models.cosyvoice3.config import FFT_HOP, FRAME_SAMPLES, MEL_BINS, 
 from jaxaudio.models.cosyvoice3.dit import TILE_ROWS
 from jaxaudio.models.cosyvoice3.tokenizer import Tokenizer
 from jaxaudio.models.cosyvoice3.voices import CosyVoice
+from jaxaudio.nn.attention import has_flash
 from jaxaudio.nn.storage import compute_type, size_in_bytes
+from jaxaudio.nn.target import tracing_for
 from jaxaudio.runtime.memory import MemoryPlan
 
 if TYPE_CHECKING:
@@ -45,8 +47,9 @@ def memory_plan(model: "CosyVoice3", batch_size: int) -> MemoryPlan:
         return ladders[ladder].up_to_fit(batch_size)[-1]
 
     cache_row = 2 * lm.layers * lm.key_value_heads * (lm.width // lm.heads) * value_bytes * ladders["capacity"].top
-    has_flash = model.device.platform == "gpu" and value_bytes == 2
-    scores = 0 if has_flash else 2 * 4 * TILE_ROWS * (1 if model.on_cpu else flow.heads)
+    with tracing_for(model.programs.plain_target()):
+        flash = has_flash(compute_type(model.weights), flow.head_width)
+    scores = 0 if flash else 2 * 4 * TILE_ROWS * (1 if model.on_cpu else flow.heads)
     flow_frame = 16 * flow.width * value_bytes + scores
     vocoder_frame = 12 * (FRAME_SAMPLES // FFT_HOP) * (hift.width >> len(hift.rates)) * codec_bytes
     resident = {

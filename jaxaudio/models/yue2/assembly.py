@@ -29,7 +29,7 @@ from jaxaudio.models.yue2.tokenizer import PLAN, SEMANTIC, Tokenizer
 from jaxaudio.models.yue2.vae import VaeHalf
 from jaxaudio.nn.attention import has_flash
 from jaxaudio.nn.storage import compute_type, size_in_bytes
-from jaxaudio.nn.target import Target, tracing_for
+from jaxaudio.nn.target import tracing_for
 from jaxaudio.runtime.ladder import Ladder
 from jaxaudio.runtime.memory import MemoryPlan
 from jaxaudio.runtime.program import CompileTask
@@ -69,9 +69,8 @@ class Assembly(Model):
         self.attention = Attention(self._uses_flash(), options.attention_tile_rows, self.lm_config.num_attention_heads)
 
     def _uses_flash(self) -> bool:
-        with tracing_for(Target(self.device.platform)):
-            fits = has_flash(compute_type(self.weights), self.lm_config.head_dim)
-        possible = fits and "cuda" in self.device.client.platform_version and float(self.device.compute_capability) >= 8
+        with tracing_for(self.programs.plain_target()):
+            possible = has_flash(compute_type(self.weights), self.lm_config.head_dim)
         if self.options.attention == "flash" and not possible:
             raise JaxAudioError("Flash attention needs an NVIDIA GPU from Ampere on, and not f32. Use attention=auto.")
         return possible and self.options.attention != "eager"

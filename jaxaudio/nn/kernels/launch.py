@@ -4,14 +4,11 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-import jax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
 
-# JAX says so on every lowering. `kernels_available` stops using the backend at the first release not known to have it.
+# JAX says so on every lowering. Where the backend is gone, `kernels_available` keeps this module from being imported.
 warnings.filterwarnings("ignore", "The Pallas Triton backend is deprecated")
-# A kernel's text is part of the compilation cache's key. With the caller's stack in it, each entry point would miss.
-jax.config.update("jax_traceback_in_locations_limit", 0)
 
 
 def launch(

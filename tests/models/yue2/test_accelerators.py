@@ -20,7 +20,7 @@ def test_gpu_programs_have_no_sort_or_branch(monkeypatch, weights):
     texts = {}
 
     def shapes_of(function):
-        with tracing_for(Target("gpu")):
+        with tracing_for(Target("gpu", flash_attention=True)):
             return jax.eval_shape(lambda: function())
 
     monkeypatch.setattr(model.programs, "shapes_of", shapes_of)
@@ -28,7 +28,7 @@ def test_gpu_programs_have_no_sort_or_branch(monkeypatch, weights):
     for task in model.compile_tasks(Ladder([2])):
         program = task.func.__self__
         if program.name not in ("slots", "plan"):
-            with tracing_for(Target("gpu")):
+            with tracing_for(Target("gpu", flash_attention=True)):
                 traced = program._jit(task.keywords).trace(program.weight_leaves, *task.args)
             texts[program.name] = str(traced.jaxpr)
     assert texts.pop("flash") == np.dtype("bfloat16")

@@ -1,0 +1,132 @@
+"""Starting JAX, its process-wide settings, and what each kind of card is asked to run."""
+
+import os
+import subprocess
+import sys
+from types import ModuleType, SimpleNamespace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxaudio import JaxAudioError, JaxAudioWarning
+from jaxaudio.models.cosyvoice3 import dit
+from jaxaudio.models.registry import open_model
+from jaxaudio.runtime.devices import kernels_available
+from jaxaudio.runtime.program import Programs
+
+TRITON = "jax.experimental.pallas.triton"
+
+
+def _card(capability, runtime="cuda 13000"):
+    client = SimpleNamespace(platform_version=f"PJRT C API\n{runtime}")
+    kind = "NVIDIA card" if "cuda" in runtime else "AMD card"
+    return SimpleNamespace(platform="gpu", device_kind=kind, compute_capability=capability, client=client)
+
+
+def _python(*arguments, **variables):
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("JAX_")}
+    environment = {**inherited, "JAX_PLATFORMS": "cpu", **variables}
+    return subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True)
+
+
+def test_a_platform_that_cannot_start_is_one_error_with_its_remedy():
+    command = "from jaxaudio.cli import run; run()"
+    result = _python("-c", command, "info", "--device", "gpu", JAX_PLATFORMS="absent,cpu")
+    assert result.returncode == 2
+    assert "Traceback" not in result.stderr
+    assert "'absent'" in result.stderr
+    assert "JAX_PLATFORMS=cpu" in result.stderr
+
+
+@pytest.mark.parametrize("name", [None, "tpu"])
+@pytest.mark.parametrize("failure", [RuntimeError("Unable to initialize backend 'tpu'"), AssertionError()])
+def test_jax_is_not_asked_again_after_it_failed_to_start(name, failure, monkeypatch):
+    calls = []
+
+    def local_devices(**options):
+        calls.append(options)
+        raise failure
+
+    monkeypatch.setattr(jax, "local_devices", local_devices)
+    with pytest.raises(JaxAudioError, match=f"{failure}.*JAX_PLATFORMS=cpu"):
+        open_model("starter", device=name)
+    assert len(calls) == 1
+
+
+def test_kernels_follow_what_can_be_imported_and_say_when_they_are_off(monkeypatch):
+    monkeypatch.delenv("JAXAUDIO_KERNELS", raising=False)
+    monkeypatch.setitem(sys.modules, TRITON, None)
+    with pytest.warns(JaxAudioWarning, match="kernels are off.*Triton"):
+        assert not kernels_available(_card("9.0"))
+    monkeypatch.setitem(sys.modules, TRITON, ModuleType(TRITON))
+    monkeypatch.setattr(jax, "__version_info__", (0, 99, 0))
+    assert kernels_available(_card("9.0"))
+    with pytest.warns(JaxAudioWarning, match="kernels are off.*Ampere"):
+        assert not kernels_available(_card("7.5"))
+
+
+@pytest.mark.filterwarnings("error::jaxaudio.JaxAudioWarning")
+def test_kernels_are_off_in_silence_on_the_cpu_or_on_request(monkeypatch):
+    assert not kernels_available(jax.devices("cpu")[0])
+    monkeypatch.setenv("JAXAUDIO_KERNELS", "0")
+    assert not kernels_available(_card("7.5"))
+    assert not kernels_available(_card("9.0"))
+
+
+@pytest.mark.parametrize("chunk", [None, 4])
+@pytest.mark.parametrize(
+    ("card", "expected"), [(_card("8.0"), ["cudnn"]), (_card("7.5"), []), (_card("gfx942", "rocm 60400"), [])]
+)
+def test_only_cards_that_have_it_are_asked_for_cudnn_attention(card, expected, chunk, monkeypatch):
+    asked = []
+
+    def attention(queries, *arguments, implementation, **options):
+        asked.append(implementation)
+        return queries
+
+    monkeypatch.setenv("JAXAUDIO_KERNELS", "0")
+    monkeypatch.setattr(jax.nn, "dot_product_attention", attention)
+    x = jax.ShapeDtypeStruct((1, 8, 2, 64), jnp.bfloat16)
+    Programs(card).shapes_of(lambda x: dit._attend(x, x, x, jnp.array([8]), chunk), x)
+    assert asked == expected
+
+
+def test_the_memory_plan_counts_the_scores_on_a_card_without_cudnn_attention(monkeypatch):
+    monkeypatch.setenv("JAXAUDIO_KERNELS", "0")
+    model = open_model("synthetic:cosyvoice3", weights="bf16", device="cpu")
+    monkeypatch.setattr(model, "surveys", {})
+    needs = []
+    for capability in ("8.0", "7.5"):
+        model.device = model.programs.device = _card(capability)
+        needs.append(model.plan_for(1).stages["flow"])
+    assert needs[0] < needs[1]
+
+
+def test_the_users_jax_settings_stay(tmp_path):
+    script = """
+import jax
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 5)
+jax.config.update("jax_traceback_in_locations_limit", 7)
+from jaxaudio.runtime.devices import find_device
+import jaxaudio.nn.kernels.launch
+find_device()
+print(jax.config.jax_persistent_cache_min_compile_time_secs, jax.config.jax_traceback_in_locations_limit)
+"""
+    result = _python("-c", script, XDG_CACHE_HOME=str(tmp_path))
+    assert [float(value) for value in result.stdout.split()] == [5, 7], result.stderr
+
+
+def test_a_program_with_kernels_is_lowered_without_the_callers_stack():
+    limits = []
+
+    def function(x):
+        limits.append(jax.config.jax_traceback_in_locations_limit)
+        return x
+
+    before, programs = jax.config.jax_traceback_in_locations_limit, Programs(jax.devices()[0])
+    programs.use_kernels = True
+    programs.add("function", function)(np.zeros(1))
+    assert limits == [0]
+    assert jax.config.jax_traceback_in_locations_limit == before != 0
