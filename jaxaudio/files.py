@@ -20,6 +20,12 @@ def resolved(path: PathLike) -> Path:
     return Path(os.path.realpath(path))
 
 
+def reachable(path: PathLike) -> Path:
+    """A name under which what is written to `path` can be read: `path` itself, unless `..` undoes a missing folder."""
+    steps_back = (place for place in (Path(path), *Path(path).parents) if place.name == "..")
+    return Path(path) if all(map(os.path.exists, steps_back)) else resolved(path)
+
+
 def identity(path: PathLike) -> Hashable:
     """Equal for all names of one file or folder, hard links included. It need not exist."""
     place = os.path.realpath(path)
@@ -56,7 +62,8 @@ class Inputs:
         if source := self._names.get(identity(output)):
             raise JaxAudioError(f"Writing {output} would replace {source}, which is an input. {remedy}")
         if self._has_folders and (target := resolved(output)).is_file():
-            for folder in filter(None, (self._names.get(identity(parent)) for parent in target.parents)):
+            folders = (self._names.get(identity(parent)) for parent in target.parents)
+            if folder := next(filter(None, folders), None):
                 raise JaxAudioError(f"Writing {output} would replace a file of {folder}, which is an input. {remedy}")
 
 

@@ -1,9 +1,13 @@
 """Samples to bytes, whole or as a stream."""
 
 import io
+import shutil
 import struct
+import tempfile
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
@@ -71,18 +75,44 @@ class _Compressor:
         self._container.mux(self._stream.encode(None))
         self._container.close()
 
+    def abandon(self) -> None:
+        """Close it while its sink is still open. Left alone, it would write its trailer when it is collected."""
+        with suppress(Exception):  # the error that stopped the writing is the one to report
+            self._container.close()
+
+
+def encode_into(file: IO[bytes], pieces: Iterable[np.ndarray], rate: int, format: str, channels: int = 1) -> None:
+    """Fill an empty file from pieces of samples, keeping none of them. Its header gets exact sizes."""
+    check_choice("The audio format", format, FORMATS)
+    if not file.seekable():  # the header is finished last
+        with tempfile.TemporaryFile() as spool:
+            encode_into(spool, pieces, rate, format, channels)
+            spool.seek(0)
+            shutil.copyfileobj(spool, file)
+    elif format in _CODECS:
+        compressor = _Compressor(file, format, rate, channels)
+        try:
+            for samples in pieces:
+                compressor.write(samples)
+            compressor.close()
+        except BaseException:
+            compressor.abandon()
+            raise
+    else:
+        header, size = _wav_header(rate, channels, 0) if format == "wav" else b"", 0
+        file.write(header)
+        for samples in pieces:
+            size += samples.size * 2
+            header = header and _wav_header(rate, channels, size)  # refuses too long a file as soon as it is one
+            file.write(np.ascontiguousarray(to_int16(samples)).data)
+        file.seek(0)
+        file.write(header)
+
 
 def encode(samples: np.ndarray, rate: int, format: str) -> bytes:
     """A whole file, with exact sizes in its header."""
-    check_choice("The audio format", format, FORMATS)
-    channels = 1 if samples.ndim == 1 else samples.shape[1]
-    if format not in _CODECS:
-        header = _wav_header(rate, channels, samples.size * 2) if format == "wav" else b""
-        return b"".join([header, np.ascontiguousarray(to_int16(samples)).data])
     file = io.BytesIO()
-    compressor = _Compressor(file, format, rate, channels)
-    compressor.write(samples)
-    compressor.close()
+    encode_into(file, [samples], rate, format, 1 if samples.ndim == 1 else samples.shape[1])
     return file.getvalue()
 
 

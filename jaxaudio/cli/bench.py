@@ -9,7 +9,8 @@ from rich.console import Console
 
 from jaxaudio.cli.common import Json, LoadOptions, ModelName, err, numbers, out, print_json, with_load_flags
 from jaxaudio.errors import JaxAudioError
-from jaxaudio.files import check_writable, write_json
+from jaxaudio.files import check_writable, reachable, write_json
+from jaxaudio.models.local_files import local_files_of
 from jaxaudio.study.bench import plots, results, tables
 from jaxaudio.study.bench.sweep import Benchmark, Sweep
 from jaxaudio.study.common import figures
@@ -66,9 +67,9 @@ def bench(
     console = err if as_json else out
     if (compare or saved) and (output or trace or (compare and saved)):
         raise JaxAudioError("--from and --compare read saved results. Use one of them, without --output or --trace.")
-    for place in (output, plot and plot / "throughput.png", trace and trace / "trace"):
-        if place:
-            check_writable(place)
+    trace = trace and reachable(trace)
+    for place in filter(None, (output, trace and trace / "trace", *(plots.paths(plot) if plot else ()))):
+        check_writable(place, [*(compare or ()), *(saved or ())] or local_files_of(model, options))
     if plot:
         figures()
     if compare:

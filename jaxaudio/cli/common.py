@@ -4,7 +4,9 @@ import functools
 import inspect
 import json
 import math
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Annotated, Any
 
 import typer
@@ -14,8 +16,29 @@ from jaxaudio.errors import JaxAudioError
 from jaxaudio.models.registry import open_model
 from jaxaudio.models.speech import SpeechModel
 
+
+@contextmanager
+def writing_standard_output() -> Iterator[None]:
+    """Flush what the block writes, and report a failure as for a file."""
+    try:
+        yield
+        sys.stdout.flush()
+    except BrokenPipeError:
+        raise  # the reader has had enough, and Typer ends quietly
+    except OSError as error:
+        with suppress(OSError):
+            sys.stdout.close()  # or Python would try the same bytes again as it exits
+        raise JaxAudioError(f"Cannot write to standard output: {error.strerror or error}.") from error
+
+
+class _Output(Console):
+    def print(self, *objects: Any, **options: Any) -> None:
+        with writing_standard_output():
+            super().print(*objects, **options)
+
+
 # Users' text and file names pass through these, so nothing in them is read as markup.
-out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+out = _Output(markup=False, highlight=False, emoji=False, soft_wrap=True)
 err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
 
 ModelName = Annotated[str, typer.Option("--model", "-m", help="A name (see `info`), a hub id or a folder.")]
@@ -87,4 +110,5 @@ def _finite(value: Any) -> Any:
 
 def print_json(value: object) -> None:
     """JSON has no infinity, so an exact match's SNR is the string "inf"."""
-    print(json.dumps(_finite(value), indent=1))
+    with writing_standard_output():
+        print(json.dumps(_finite(value), indent=1))

@@ -8,6 +8,7 @@ import typer
 
 from jaxaudio.cli.common import Json, ModelName, err, numbers, out, print_json
 from jaxaudio.errors import JaxAudioError, check_number
+from jaxaudio.files import reachable
 from jaxaudio.models.cosyvoice3.model import CosyVoice3
 from jaxaudio.models.cosyvoice3.npu_backend import estimator_of, open_ladder
 from jaxaudio.models.registry import open_model, resolve
@@ -105,7 +106,7 @@ def build(
     rungs, budget = numbers("--frames", frames), settings.budget_mib()
     check_request(rungs, chip.lower(), min_snr)
     build_ladder(estimator_of(_open(model)), output, rungs, chip.lower(), min_snr)
-    (print_json if as_json else _show_engines)(_engines(output, budget))
+    (print_json if as_json else _show_engines)(_engines(reachable(output), budget))
 
 
 def _waste_line(waste: dict[str, Any]) -> str:

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,12 +12,12 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from jaxaudio.cli.common import Json, LoadOptions, ModelName, Seed, err, print_json, with_load_flags
 from jaxaudio.errors import JaxAudioError, warn
-from jaxaudio.files import read_json, read_text
+from jaxaudio.files import Inputs, read_json, read_text
 from jaxaudio.models.registry import open_model
 from jaxaudio.models.yue2.engine import SongJob
 from jaxaudio.models.yue2.model import TRUNCATED, YuE2
 from jaxaudio.models.yue2.request import SongRequest
-from jaxaudio.models.yue2.takes import Take, new_takes, record, saved_takes
+from jaxaudio.models.yue2.takes import Take, check_replaceable, new_takes, record, saved_takes
 
 _SAMPLING_HELP = "such as temperature=0.8,top_k=50."
 
@@ -55,6 +56,11 @@ def _overridden(mapping: Any, flags: dict[str, Any], base: Path | None) -> SongR
             before = mapping.get(name)
             mapping[name] = before | value if isinstance(before, dict) and isinstance(value, dict) else value
     return SongRequest.from_json(mapping, base)
+
+
+def _score_file(request: Path | None, mapping: Any) -> Path | None:
+    name = mapping.get("abc_path")
+    return request.parent / name.replace("\\", "/") if request and isinstance(name, str) else None
 
 
 def _make(model: YuE2, takes: dict[SongJob, Take]) -> None:
@@ -124,12 +130,6 @@ def sing(
         "stop_after": stop_after,
     }
     flags = {name: value for name, value in flags.items() if value not in (None, {})}
-    if resume and request is None and not {"style", "lyrics"} <= flags.keys():
-        flags.pop("id", None)
-        takes = saved_takes(output, id, lambda saved: _overridden(saved.to_json(), flags, None))
-    else:
-        wanted = _overridden(read_json(request) if request else {}, flags, request.parent if request else None)
-        takes = new_takes(output, wanted, count, resume)
     controls = {
         "vae": vae,
         "lora": dict(map(_adapter, lora)) if lora else None,
@@ -140,14 +140,24 @@ def sing(
         "vae_tile_frames": vae_tile_frames,
         "memory_saver": memory_saver,
     }
-    singer = open_model(model, **options, **controls)
-    if not isinstance(singer, YuE2):
-        raise JaxAudioError(f"{singer.name} makes speech, not songs. Use `jaxaudio speak`.")
-    jobs = {singer.prepare(take.request, earlier=take.earlier): take for take in takes}
-    if any(job.song.stages_left for job in jobs):
-        singer.load()
-        singer.warn_if_noise()
-    _make(singer, jobs)
+    given = read_json(request) if request else {}
+    with ExitStack() as locks:
+        if resume and request is None and not {"style", "lyrics"} <= flags.keys():
+            flags.pop("id", None)
+            takes = saved_takes(output, id, lambda saved: _overridden(saved.to_json(), flags, None), locks)
+        else:
+            wanted = _overridden(given, flags, request.parent if request else None)
+            takes = new_takes(output, wanted, count, resume, locks)
+        singer = open_model(model, **options, **controls)
+        if not isinstance(singer, YuE2):
+            raise JaxAudioError(f"{singer.name} makes speech, not songs. Use `jaxaudio speak`.")
+        jobs = {singer.prepare(take.request, earlier=take.earlier): take for take in takes}
+        read = filter(None, (request, _score_file(request, given), lyrics, lyrics_file, abc))
+        check_replaceable(jobs, Inputs(filter(os.path.isfile, read)))
+        if any(job.song.stages_left for job in jobs):
+            singer.load()
+            singer.warn_if_noise()
+        _make(singer, jobs)
     for job, take in jobs.items():
         if job.song.truncated:
             warn(f"{take.folder}: {TRUNCATED}")

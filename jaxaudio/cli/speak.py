@@ -1,17 +1,32 @@
 """jaxaudio speak"""
 
+import os
 import sys
 import time
+from collections.abc import Generator
+from contextlib import closing
 from pathlib import Path
 from typing import Annotated
 
+import numpy as np
 import typer
 from rich.progress import Progress
 
-from jaxaudio.audio.encoders import FORMATS, StreamEncoder, format_of
-from jaxaudio.cli.common import Json, LoadOptions, ModelName, Seed, err, open_speech_model, print_json, with_load_flags
+from jaxaudio.audio.encoders import FORMATS, StreamEncoder, encode_into, format_of
+from jaxaudio.cli.common import (
+    Json,
+    LoadOptions,
+    ModelName,
+    Seed,
+    err,
+    open_speech_model,
+    print_json,
+    with_load_flags,
+    writing_standard_output,
+)
 from jaxaudio.errors import JaxAudioError, check_choice, warn
-from jaxaudio.files import check_writable, decode_text, read_text
+from jaxaudio.files import check_writable, decode_text, read_text, written_whole
+from jaxaudio.models.local_files import local_files
 from jaxaudio.models.registry import DEFAULT_MODEL
 from jaxaudio.models.speech import TRUNCATED, SpeechModel
 from jaxaudio.models.speech_request import MAX_CHARACTERS, SpeechRequest
@@ -31,31 +46,36 @@ def _text(text: str | None, file: str | None, has_source: bool) -> str:
 
 def _to_standard_output(model: SpeechModel, request: SpeechRequest, format: str) -> None:
     encoder = StreamEncoder(format, model.sample_rate)
-    for piece in model.stream(request):
-        sys.stdout.buffer.write(encoder.write(piece.samples))
-        sys.stdout.buffer.flush()
-    sys.stdout.buffer.write(encoder.close())
-    sys.stdout.buffer.flush()
+    with writing_standard_output():
+        for piece in model.stream(request):
+            sys.stdout.buffer.write(encoder.write(piece.samples))
+            sys.stdout.buffer.flush()
+        sys.stdout.buffer.write(encoder.close())
 
 
 def _to_file(model: SpeechModel, request: SpeechRequest, output: Path, format: str, as_json: bool) -> None:
-    started = time.perf_counter()
-    job = model.engine.add(model.prepare(request))
-    with Progress(console=err, transient=True, disable=not err.is_terminal) as progress:
-        bar = progress.add_task("Speaking", total=None)
-        while not job.done:
-            if model.engine.step():
+    started, length = time.perf_counter(), 0
+    job = model.prepare(request)
+    job.in_pieces = True
+
+    def pieces() -> Generator[np.ndarray, None, None]:
+        nonlocal length
+        with Progress(console=err, transient=True, disable=not err.is_terminal) as progress:
+            bar = progress.add_task("Speaking", total=None)
+            for samples in model.engine.stream(job):
                 progress.update(bar, completed=job.progress[0], total=job.progress[1] or None)
-    if job.error:
-        raise job.error
-    audio = job.result
-    audio.save(output, format)
+                length += len(samples)
+                yield samples
+
+    with written_whole(output) as temporary, temporary.open("wb") as file, closing(pieces()) as source:
+        encode_into(file, source, model.sample_rate, format)
+    audio, seconds = job.result, length / model.sample_rate
     if audio.truncated:
         warn(TRUNCATED)
-    err.print(f"Wrote {output}: {audio.seconds:.1f} s in {time.perf_counter() - started:.1f} s, seed {audio.seed}.")
+    err.print(f"Wrote {output}: {seconds:.1f} s in {time.perf_counter() - started:.1f} s, seed {audio.seed}.")
     if as_json:
-        facts = {name: getattr(audio, name) for name in ("seconds", "sample_rate", "seed", "truncated", "is_noise")}
-        print_json({"path": str(output), "model": model.name, "weights": model.weights, **facts})
+        facts = {name: getattr(audio, name) for name in ("sample_rate", "seed", "truncated", "is_noise")}
+        print_json({"path": str(output), "model": model.name, "weights": model.weights, "seconds": seconds, **facts})
 
 
 @with_load_flags
@@ -105,11 +125,14 @@ def speak(
     check_choice("--format", format, FORMATS)
     if output != _STANDARD_STREAM:
         format = format or format_of(Path(output))
-        check_writable(output)
+        text_file = "/dev/stdin" if _STANDARD_STREAM in (text, file) else file
+        check_writable(output, (path for path in (text_file, voice, source) if path and os.path.isfile(path)))
     elif as_json:
         raise JaxAudioError("--json and -o - both need standard output. Write the audio to a file.")
     tts = open_speech_model(model, options)
     tts.check(request)
+    if output != _STANDARD_STREAM:
+        check_writable(output, local_files(tts))
     tts.load()
     tts.warn_if_noise()
     if output == _STANDARD_STREAM:

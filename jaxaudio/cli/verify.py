@@ -1,6 +1,7 @@
 """jaxaudio verify"""
 
 import math
+import os
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -11,6 +12,7 @@ import typer
 from jaxaudio.cli.common import Json, LoadOptions, Seed, err, out, print_json, with_load_flags
 from jaxaudio.errors import JaxAudioError, check_number
 from jaxaudio.files import check_writable, write_bytes
+from jaxaudio.models.local_files import local_files_of
 from jaxaudio.models.registry import DEFAULT_MODEL
 from jaxaudio.study.common import figures
 from jaxaudio.study.numerics.checks import Check, check_model
@@ -62,7 +64,7 @@ class _Log:
             worst = min(result.snr_db.values(), default=math.inf)
             faults, passed = "; ".join(result.faults), result.passed
             if reduced_least_db is not None and (model.weights, model.codec_weights) != ("f32", "f32"):
-                passed = worst > -math.inf and worst >= reduced_least_db
+                passed = not result.hard_faults and worst >= reduced_least_db
             entry = {"pack": str(pack), "weights": model.weights, **asdict(result)}
             self._add("results", entry, passed, f"{result.name:32} {faults or f'{decibels(worst):>9}'}")
             yield [result.name, model.weights, decibels(worst) if result.snr_db or not faults else "", faults]
@@ -93,6 +95,13 @@ def _with_default_storage(subject: Subject) -> Subject:
     return replace(subject, storages=(("bf16", None),)) if subject.unloaded.weights == "f32" else subject
 
 
+def _inputs(models: list[str], voice: str | None, options: LoadOptions) -> Iterator[Path]:
+    if voice and os.path.isfile(voice):
+        yield Path(voice)
+    for name in models:
+        yield from local_files_of(name, options)
+
+
 @with_load_flags
 def verify(
     options: LoadOptions,
@@ -121,7 +130,8 @@ def verify(
         raise JaxAudioError("--report studies precision alone. Run the checks of --only without it.")
     check_number("--min-snr", min_snr)
     if report:
-        check_writable(report)
+        models = [str(pack) for pack in packs or ()] or [model or DEFAULT_MODEL]
+        check_writable(report, _inputs([*models, *filter(None, [reference])], voice, options))
         figures()
     log, storages, studies = _Log(as_json), _storages(options), []
     given = {"text": text, "voice": voice, "voice_text": voice_text}
@@ -154,7 +164,10 @@ def verify(
         write_bytes(report, page(studies).encode(errors="replace"))
         log.console.print(f"Wrote {report}")
     if as_json:
-        print_json({"version": 1, "passed": all(log.verdicts), **log.document})
+        print_json({"version": 1, "passed": bool(log.verdicts) and all(log.verdicts), **log.document})
+    if not log.verdicts:
+        reasons = dict.fromkeys(f"{check['check']}: {check['skipped'].rstrip('.')}" for check in log.document["checks"])
+        raise JaxAudioError(f"Nothing was checked ({'; '.join(reasons) or 'no such check applies to this model'}).")
     outcome = "cases match" if packs and not report else "checks pass"
     log.console.print(f"{sum(log.verdicts)} of {len(log.verdicts)} {outcome}.")
     raise typer.Exit(0 if all(log.verdicts) else 1)

@@ -1,13 +1,14 @@
 """jaxaudio voice"""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from jaxaudio.cli.common import Json, LoadOptions, ModelName, err, open_speech_model, print_json, with_load_flags
-from jaxaudio.errors import JaxAudioError
 from jaxaudio.files import check_writable
+from jaxaudio.models.local_files import local_files
 from jaxaudio.models.registry import DEFAULT_MODEL
 
 
@@ -21,10 +22,9 @@ def voice(
     as_json: Json = False,
 ) -> None:
     """Clone a voice and save it, so that later runs skip the encoder. It is made in float32 unless --weights is set."""
-    if output.exists() and Path(clip).exists() and output.samefile(clip):
-        raise JaxAudioError("The voice file would replace the recording. Choose another name for -o.")
-    check_writable(output)
+    check_writable(output, filter(os.path.isfile, [clip]))
     tts = open_speech_model(model, {"weights": "f32", **options})
+    check_writable(output, local_files(tts))
     if tts.voices_need_weights:
         tts.load()
     tts.voice(clip, voice_text).save(output)

@@ -1,10 +1,12 @@
 """The files on this machine that a model is read from, which no output may replace."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 from jaxaudio.errors import JaxAudioError
 from jaxaudio.models.base import Model
+from jaxaudio.models.registry import open_model
 from jaxaudio.weights import hub
 from jaxaudio.weights.checkpoint import Folder, Pack, Synthetic
 from jaxaudio.weights.converted import MANIFEST, Converted
@@ -31,3 +33,8 @@ def local_files(model: Model) -> Iterator[Path]:
         from huggingface_hub import constants
 
         yield Path(constants.HF_HUB_CACHE)
+
+
+def local_files_of(name: str, options: Mapping[str, Any]) -> Iterator[Path]:
+    """The same for a model that is not open yet. It is opened only if the files are asked for."""
+    yield from local_files(open_model(name, device="cpu", rknn=options.get("rknn")))

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from jaxaudio.errors import JaxAudioError, check_choice, check_number, warn
-from jaxaudio.files import written_whole
+from jaxaudio.files import reachable, written_whole
 from jaxaudio.npu import compiler, contract
 from jaxaudio.npu.folder import engine_name, engine_paths
 from jaxaudio.npu.manifest import EngineRecord, Manifest, read_manifest
@@ -41,6 +41,18 @@ def _is_done(path: Path, record: EngineRecord | None, min_snr_db: float) -> bool
     if record is None or not path.exists():
         return False
     return min(record.snr_db.values()) >= min_snr_db and _sha256(path) == record.file_sha256
+
+
+def _set_aside_if_changed(path: Path, record: EngineRecord | None) -> None:
+    """A damaged engine cannot be told from another that the user has put in its place."""
+    if record is None or not path.exists() or (digest := _sha256(path)) == record.file_sha256:
+        return
+    aside = path.with_name(f"{path.name}.{digest[:12]}.changed")
+    try:
+        path.rename(aside)
+    except OSError as error:
+        raise JaxAudioError(f"Cannot move {path} aside: {error.strerror}.") from error
+    warn(f"{path} had changed since it was built. It is kept as {aside.name}.")
 
 
 def _checked(engine: compiler.Compiled, frames: int, estimator: Estimator, min_snr_db: float) -> EngineRecord:
@@ -81,7 +93,7 @@ def build_ladder(
     estimator: Estimator, folder: Path, rungs: Iterable[int], chip: str, min_snr_db: float = MIN_SNR_DB
 ) -> Manifest:
     """Build the rungs that `folder` does not hold yet, shortest first."""
-    rungs = sorted(set(rungs))
+    rungs, folder = sorted(set(rungs)), reachable(folder)
     check_request(rungs, chip, min_snr_db)
     if uneven := [str(frames) for frames in rungs if frames % contract.FRAME_MULTIPLE]:
         warn(f"At {', '.join(uneven)} frames some reshapes may run on the CPU. Multiples of 8 avoid that.")
@@ -96,6 +108,7 @@ def build_ladder(
         with compiler.compiled(estimator.graph(frames), chip) as engine:
             log.info("Checking %s in the simulator", path.name)
             record = _checked(engine, frames, estimator, min_snr_db)
+            _set_aside_if_changed(path, manifest.engines.get(path.name))
             with written_whole(path) as temporary:
                 shutil.move(engine.path, temporary)
                 manifest = read_manifest(folder) or manifest  # another build may have added a rung meanwhile

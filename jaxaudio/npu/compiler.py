@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from jaxaudio.errors import JaxAudioError
-from jaxaudio.files import write_bytes
+from jaxaudio.files import reachable, write_bytes
 from jaxaudio.runtime.devices import cache_folder
 
 if TYPE_CHECKING:
@@ -64,7 +64,7 @@ def _run(doing: str, *command: object) -> None:
 
 def install(python: str | None = None) -> None:
     """Make the environment, or finish making it. The caller has shown `LICENCE` and had it accepted."""
-    folder, python = environment(), python or sys.executable
+    folder, python = reachable(environment()), python or sys.executable
     if folder.is_dir() and any(folder.iterdir()) and not (folder / "jaxaudio-made").exists():
         raise JaxAudioError(f"{folder} holds other files. Point JAXAUDIO_RKNN_COMPILER at a new folder.")
     supported = "import sys; sys.platform == 'linux' and (3, 11) <= sys.version_info < (3, 13) or sys.exit(sys.argv[1])"

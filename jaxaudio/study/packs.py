@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,8 @@ from jaxaudio.models.registry import open_model
 from jaxaudio.runtime.snr import snr_db
 from jaxaudio.weights.checkpoint import Pack
 
+_SAMPLING_STAGES = {"generate", "lm_generate", "tts", "plan", "semantic", "song"}  # the model picks what comes next
+
 
 @dataclass(frozen=True)
 class CaseResult:
@@ -23,6 +25,7 @@ class CaseResult:
     min_snr_db: float
     snr_db: dict[str, float]  # for each float output
     faults: list[str]
+    hard_faults: list[str] = field(default_factory=list)  # those of them that rounding cannot explain
 
     @property
     def passed(self) -> bool:
@@ -61,21 +64,30 @@ def check_case(model: Model, case: dict[str, Any]) -> CaseResult:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", JaxAudioWarning)
         outputs = stages[case["stage"]](model, params, inputs)
-    ratios, faults = {}, [] if expected else ["the case has no outputs"]
+    results = {name: np.asarray(outputs[name]) for name in expected if name in outputs}
+    # Once rounding has changed a pick, the later picks and every length may differ too.
+    took_another_way = case["stage"] in _SAMPLING_STAGES and any(
+        expected[name].dtype.kind != "f" and not np.array_equal(result, expected[name])
+        for name, result in results.items()
+    )
+    ratios, faults = {}, {} if expected else {"the case has no outputs": True}  # whether each fault is hard
     for name, reference in expected.items():
-        result = np.asarray(outputs[name]) if name in outputs else None
+        result = results.get(name)
         if result is None:
-            faults.append(f"{name} was not produced")
+            faults[f"{name} was not produced"] = True
         elif result.shape != reference.shape:
-            faults.append(f"{name} has shape {list(result.shape)}, not {list(reference.shape)}")
+            is_finite = result.dtype.kind != "f" or np.isfinite(result).all()
+            is_hard = not (took_another_way and result.ndim == reference.ndim and is_finite)
+            faults[f"{name} has shape {list(result.shape)}, not {list(reference.shape)}"] = is_hard
         elif reference.dtype.kind == "f":
             ratios[name] = snr_db(reference, result)
             bar = params.get(f"{name}_min_snr_db", case["min_snr_db"])
             if ratios[name] < bar:
-                faults.append(f"{name} reaches {ratios[name]:.1f} dB, under {bar}")
+                faults[f"{name} reaches {ratios[name]:.1f} dB, under {bar}"] = ratios[name] == -np.inf
         elif reference.size and not np.array_equal(result, reference):
-            faults.append(f"{name} differs")
-    return CaseResult(case["name"], case["stage"], case["min_snr_db"], ratios, faults)
+            faults[f"{name} differs"] = not took_another_way
+    hard_faults = [fault for fault, is_hard in faults.items() if is_hard]
+    return CaseResult(case["name"], case["stage"], case["min_snr_db"], ratios, list(faults), hard_faults)
 
 
 def check_pack(model: Model, only: Collection[str] = ()) -> Iterator[CaseResult]:

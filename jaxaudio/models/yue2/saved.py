@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from jaxaudio.models.yue2.song import SongResult
 
 PROGRESS = "progress.json"
+LOCK = ".jaxaudio.lock"  # there while a run holds the folder
 VERSION = 1
 PROTOCOL = "yue2-native-v1"
 _FILES = {  # in the order that they are written

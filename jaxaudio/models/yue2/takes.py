@@ -1,11 +1,12 @@
 """Songs that are made into folders, each stage saved as it finishes, so that stopping loses only the running one."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from jaxaudio.errors import JaxAudioError, check_number
-from jaxaudio.files import check_writable
+from jaxaudio.files import Inputs, check_writable, identity, locked, reachable
 from jaxaudio.models.speech_request import MAX_SEED
 from jaxaudio.models.yue2 import saved
 from jaxaudio.models.yue2.engine import SongJob
@@ -14,7 +15,8 @@ from jaxaudio.models.yue2.song import SongResult
 from jaxaudio.runtime.engine import Engine
 
 MAX_TAKES = 1000
-_LEFTOVERS = (saved.PROGRESS, "failure.json", ".*.partial")  # of a run, ours or upstream's, that finished no stage
+_OTHER_OPEN_FILES = 256
+_LEFTOVERS = (saved.LOCK, "failure.json", ".*.partial")  # of a run, ours or upstream's, that finished no stage
 
 
 @dataclass(frozen=True)
@@ -24,32 +26,72 @@ class Take:
     earlier: SongResult | None  # what the folder holds
 
 
-def new_takes(output: Path, request: SongRequest, count: int, resume: bool) -> list[Take]:
-    """One song goes to `output/<id>`, as upstream's does. Several go to `<id>-1`, `<id>-2` and so on."""
+def new_takes(
+    output: Path, request: SongRequest, count: int, resume: bool, locks: ExitStack | None = None
+) -> list[Take]:
+    """One song goes to `output/<id>`, as upstream's does. Several go to `<id>-1`, `<id>-2` and so on.
+
+    No other run gets these folders until `locks` is closed.
+    """
     check_number("--count", count, 1, MAX_TAKES, whole=True)
+    output = reachable(output)
     if count == 1:
-        return [_take(output if saved.holds_song(output) else output / request.id, request, resume)]
-    requests = [replace(request, id=f"{request.id}-{i + 1}", seed=(request.seed + i) & MAX_SEED) for i in range(count)]
-    return [_take(output / one.id, one, resume) for one in requests]
+        requests = {output if saved.holds_song(output) else output / request.id: request}
+    else:
+        seeds = {f"{request.id}-{i + 1}": (request.seed + i) & MAX_SEED for i in range(count)}
+        requests = {output / id: replace(request, id=id, seed=seed) for id, seed in seeds.items()}
+    _hold(requests, locks)
+    return [_take(folder, one, resume) for folder, one in requests.items()]
+
+
+def _hold(folders: Collection[Path], locks: ExitStack | None) -> None:
+    """A folder is looked into only once it is held, or what was seen could change."""
+    if locks is None:
+        return
+    with suppress(ImportError, ValueError, OSError):  # each lock is an open file, and a process may get only 256
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if 0 <= soft < (wanted := len(folders) + _OTHER_OPEN_FILES):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+    for folder in folders:
+        busy = f"Another run is writing {folder}. Wait for it, or choose another folder or --id."
+        locks.enter_context(locked(folder / saved.LOCK, busy))
 
 
 def _take(folder: Path, request: SongRequest, resume: bool) -> Take:
     check_writable(folder / saved.PROGRESS)
-    if resume and saved.holds_song(folder):
+    is_song = saved.holds_song(folder)
+    if resume and is_song:
         return Take(folder, request, SongResult.load(folder))
-    if any(not any(map(path.match, _LEFTOVERS)) for path in folder.glob("*")):
-        remedy = "Add --resume to continue its song, or choose" if saved.holds_song(folder) else "Choose"
+    leftovers = (*_LEFTOVERS, saved.PROGRESS) if is_song else _LEFTOVERS
+    if any(not any(map(path.match, leftovers)) for path in folder.glob("*")):
+        remedy = "Add --resume to continue its song, or choose" if is_song else "Choose"
         raise JaxAudioError(f"{folder} is not empty. {remedy} another folder or --id.")
     return Take(folder, request, None)
 
 
-def saved_takes(output: Path, id: str | None, amended: Callable[[SongRequest], SongRequest]) -> list[Take]:
+def saved_takes(
+    output: Path, id: str | None, amended: Callable[[SongRequest], SongRequest], locks: ExitStack | None = None
+) -> list[Take]:
     """The song in `output`, or those in its subfolders, each under its own saved request."""
-    folders = [output] if saved.holds_song(output) else sorted(filter(saved.holds_song, output.glob("*/")))
-    songs = {folder: SongResult.load(folder) for folder in folders if id is None or folder in (output, output / id)}
-    if not songs:
+    output = reachable(output)
+    found = [output] if saved.holds_song(output) else sorted(filter(saved.holds_song, output.glob("*/")))
+    wanted = [folder for folder in found if id is None or folder in (output, output / id)]
+    folders = {identity(folder): folder for folder in wanted}.values()  # a link to a song is not a second song
+    if not folders:
         raise JaxAudioError(f"{output} holds no song to resume. Give a request, or --style and --lyrics.")
+    _hold(folders, locks)
+    songs = {folder: SongResult.load(folder) for folder in folders}
     return [Take(folder, amended(song.request), song) for folder, song in songs.items()]
+
+
+def check_replaceable(takes: Mapping[SongJob, Take], inputs: Inputs) -> None:
+    """Refuse, before the work, to replace a file that is an input or is not the song's own."""
+    for job, take in takes.items():
+        for stage in job.song.stages_left[:1]:
+            for path in saved.replaced_files(stage, take.folder):
+                inputs.check(path, "Give a copy of it.")
 
 
 def record(engine: Engine, takes: Mapping[SongJob, Take]) -> Iterator[tuple[SongJob, tuple[str, ...]]]:

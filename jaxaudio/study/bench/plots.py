@@ -103,11 +103,15 @@ _PLOTS: dict[str, Callable[[Any, Document], None]] = {
 }
 
 
+def paths(folder: Path) -> list[Path]:
+    return [folder / f"{name}.png" for name in _PLOTS]
+
+
 def draw(documents: list[Document], folder: Path) -> Iterator[Path]:
     """Write each plot, with a panel for each document."""
     if not all(map(_series, documents)):
         raise JaxAudioError("There is no measured point to plot.")
-    for name, plot in _PLOTS.items():
+    for path, plot in zip(paths(folder), _PLOTS.values(), strict=True):
         figure = figures().Figure((5.4 * len(documents), 4.2), layout="constrained")
         for axes, document in zip(figure.subplots(1, len(documents), squeeze=False)[0], documents, strict=True):
             plot(axes, document)
@@ -117,5 +121,5 @@ def draw(documents: list[Document], folder: Path) -> Iterator[Path]:
             if axes.get_legend_handles_labels()[0]:
                 axes.legend(fontsize=8)
         figure.savefig(image := io.BytesIO(), format="png", dpi=110)
-        write_bytes(path := folder / f"{name}.png", image.getvalue())
+        write_bytes(path, image.getvalue())
         yield path
