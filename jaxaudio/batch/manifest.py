@@ -1,9 +1,11 @@
 """Reading a manifest, a line at a time, in any of its formats."""
 
+import csv
 import itertools
 import json
 import re
 from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -42,10 +44,10 @@ def read_manifest(path: Path, columns: Collection[str]) -> Iterator[Entry]:
     if header and (ending in _TABLE_ENDINGS or header.is_unmistakable(columns)):
         header.check(path, columns)
         return _table_entries(path, header, columns, itertools.chain(head[header.position + 1 :], lines))
+    if ending != _LIST_ENDING and "text" in columns and _is_ljspeech(path, head):
+        return _ljspeech_entries(itertools.chain(head, lines))
     if ending == _LIST_ENDING or first.count("|") in (3, 4):
         return _seed_tts_entries(itertools.chain(head, lines))
-    if "text" in columns and _is_ljspeech(path, head):
-        return _ljspeech_entries(itertools.chain(head, lines))
     if ending in _TABLE_ENDINGS or "text" not in columns:
         needed = "text" if "text" in columns else "lyrics"
         raise JaxAudioError(f"{path} has no header with a column named {needed}. Add one, or use JSON Lines.")
@@ -92,9 +94,18 @@ def _seed_tts_entries(lines: Iterable[Line]) -> Iterator[Entry]:
             yield Entry(number, {}, "A line of a Seed-TTS list is id|prompt text|prompt audio|text.")
 
 
+def _bare(line: str) -> str:
+    """A line of an LJSpeech list without empty last cells. Marks are quoting only if they open the line."""
+    line = line.strip()
+    if line.startswith('"'):
+        with suppress(csv.Error):
+            line = "|".join(next(csv.reader([line], delimiter="|", strict=True)))
+    return line.rstrip("| ")
+
+
 def _is_ljspeech(path: Path, head: list[Line]) -> bool:
     """Outside a table's file the ids must be numbered, since plain text can have a bar after its first word too."""
-    texts = [text.strip() for _, text in head if text.strip()]
+    texts = [text for _, line in head if (text := _bare(line))]
     listed = [match for text in texts if (match := _LJSPEECH_LINE.fullmatch(text))]
     if 2 * len(listed) <= len(texts):
         return False
@@ -107,12 +118,12 @@ def _is_ljspeech(path: Path, head: list[Line]) -> bool:
 
 
 def _ljspeech_entries(lines: Iterable[Line]) -> Iterator[Entry]:
-    """These lists have no quoting. The last column is the text with its numbers spelt."""
+    """The last column is the text with its numbers spelt."""
     for number, text in lines:
-        id, *texts = (cell.strip() for cell in text.split("|"))
-        if len(texts) in (1, 2) and (id or any(texts)):
-            yield Entry(number, {"id": id.removesuffix(".wav"), "text": texts[-1] or texts[0]})
-        elif id or any(texts):
+        id, *texts = (cell.strip() for cell in _bare(text).split("|"))
+        if len(texts) in (1, 2):
+            yield Entry(number, {"id": id.removesuffix(".wav"), "text": texts[-1]})
+        elif id or texts:
             yield Entry(number, {}, "A line of an LJSpeech list is id|text, or id|text|normalised text.")
 
 

@@ -150,6 +150,11 @@ def test_an_ljspeech_list_names_its_files_and_speaks_its_last_column(read, name)
     assert [(row.path, row.request.text) for row in rows] == expected
 
 
+@pytest.mark.parametrize("line", ["c1|Oh, 2.|Oh, two.|", '"c1"|"Oh, 2."|"Oh, two."', '"c1|Oh, 2.|Oh, two."'])
+def test_an_ljspeech_list_as_r_or_a_spreadsheet_saves_it(read, line):
+    assert [(row.id, row.request.text) for row in read("a.txt", line)] == [("c1", "Oh, two.")]
+
+
 @pytest.mark.parametrize("text", ["Either|or, she said.", "Press 1|2 to go on.", "2024 | A good year", "A1|B2\nGo on."])
 def test_plain_text_that_holds_a_bar_stays_plain(read, text):
     assert [row.request.text for row in read("a.txt", text)] == text.splitlines()
