@@ -65,7 +65,8 @@ class Listener:
         self._lock = threading.Lock()
 
     def _run(self, name: str, *inputs: np.ndarray) -> np.ndarray:
-        runtime, path = extra("onnxruntime"), self._checkpoint.file(name)
+        runtime = extra("onnxruntime", ", on Python 3.14 or earlier, or use a voice file")
+        path = self._checkpoint.file(name)
         try:
             with self._lock:
                 if name not in self._sessions:
