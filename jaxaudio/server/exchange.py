@@ -16,7 +16,7 @@ from starlette.types import Receive, Scope, Send
 
 from jaxaudio.errors import JaxAudioError, JaxAudioWarning
 from jaxaudio.files import decode_text
-from jaxaudio.server.refusal import Refusal
+from jaxaudio.server.refusal import Refusal, without_paths
 from jaxaudio.server.settings import STALLED_READER_SECONDS
 
 Result = TypeVar("Result")
@@ -86,7 +86,7 @@ def blaming(param: str) -> Iterator[None]:
     except Refusal:
         raise
     except JaxAudioError as error:
-        raise Refusal(str(error), param=param) from error
+        raise Refusal(without_paths(error), param=param) from error
 
 
 def header_text(text: str) -> str:
@@ -110,7 +110,7 @@ class _WarningRelay:
     def __call__(self, message: Warning | str, *details: Any, **more: Any) -> None:
         collected = _collected.get()
         if collected is not None and isinstance(message, JaxAudioWarning):
-            collected.append(str(message))
+            collected.append(without_paths(message))
         else:
             self._show(message, *details, **more)
 

@@ -17,7 +17,7 @@ from jaxaudio.runtime.devices import find_device
 from jaxaudio.runtime.engine import Job
 from jaxaudio.runtime.memory import free_memory, in_units, parse_size
 from jaxaudio.server.readiness import collect_garbage, get_ready
-from jaxaudio.server.refusal import Refusal
+from jaxaudio.server.refusal import Refusal, without_paths
 from jaxaudio.server.worker import Worker
 
 log = logging.getLogger(__name__)
@@ -196,7 +196,7 @@ class Guard:
         except Refusal:
             raise
         except JaxAudioError as error:
-            raise Refusal(str(error), 503, "model_unavailable", "model") from error
+            raise Refusal(without_paths(error), 503, "model_unavailable", "model") from error
         finally:
             served.loading = None
 

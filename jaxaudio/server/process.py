@@ -4,6 +4,7 @@ import asyncio
 import logging
 import signal
 import socket
+import time
 from types import FrameType
 
 import uvicorn
@@ -11,7 +12,7 @@ import uvicorn
 from jaxaudio.errors import JaxAudioError, warn
 from jaxaudio.server.app import create_app
 from jaxaudio.server.guard import Guard
-from jaxaudio.server.settings import Settings, is_loopback
+from jaxaudio.server.settings import STALLED_READER_SECONDS_WHILE_STOPPING, Settings, is_loopback
 
 log = logging.getLogger(__name__)
 _LAST_DOWNLOADS_SECONDS = 30
@@ -68,6 +69,20 @@ class Server(uvicorn.Server):
                 await asyncio.sleep(0.05)
             log.info("Finishing what is running. Interrupt again to quit at once.")
         finally:
+            dropping = asyncio.create_task(self._drop_stalled_readers())
             await self.guard.stop()
             self.should_exit = True
             await serving
+            dropping.cancel()
+
+    async def _drop_stalled_readers(self) -> None:
+        """Ending the response is not enough: a closed connection still waits to send what it has buffered."""
+        since: dict[tuple[asyncio.Transport, int], float] = {}  # when it was first seen with that much unsent
+        while True:
+            now, transports = time.monotonic(), [each.transport for each in self.server_state.connections]
+            waiting = [(transport, size) for transport in transports if (size := transport.get_write_buffer_size())]
+            since = {state: since.get(state, now) for state in waiting}
+            for (transport, _), first_seen in since.items():
+                if now - first_seen >= STALLED_READER_SECONDS_WHILE_STOPPING:
+                    transport.abort()
+            await asyncio.sleep(0.05)

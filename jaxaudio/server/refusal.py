@@ -1,12 +1,16 @@
 """Errors as OpenAI's clients expect them."""
 
 import logging
+import re
 from typing import Any
 
 from jaxaudio.errors import JaxAudioError
 
 log = logging.getLogger(__name__)
 _TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
+_PATH_START = r"(?<![\w:/.~<-])[.~]*/(?=\S)"
+# From a path's first slash to its last. A folder's name may hold spaces, so this errs towards taking too much.
+_FOLDERS = re.compile(rf"{_PATH_START}(?:(?:(?!\s\W?{_PATH_START})[^/:\n])*/)*")
 
 
 class Refusal(JaxAudioError):
@@ -28,11 +32,19 @@ class Refusal(JaxAudioError):
         return {"Retry-After": "1" if self.status == 429 else "5"} if self.status in (429, 503) else {}
 
 
+def without_paths(message: object) -> str:
+    """A message of the library's, for a client: files keep only their names. The log gets it whole."""
+    shortened = _FOLDERS.sub("", str(message))
+    if shortened != str(message):
+        log.warning("%s", message)
+    return shortened
+
+
 def as_refusal(error: BaseException) -> Refusal:
     """What the client is told. The details of a fault of ours go to the log."""
     if isinstance(error, Refusal):
         return error
     if isinstance(error, JaxAudioError):
-        return Refusal(str(error))
+        return Refusal(without_paths(error))
     log.error("A request failed.", exc_info=error)
     return Refusal("The server failed. Its log has the details.", 500, "internal_error")

@@ -13,6 +13,8 @@ MAX_VOICES = 256
 SONGS_KEPT = 50
 # A player that reads MP3 in real time can leave a full socket untouched for minutes.
 STALLED_READER_SECONDS = 300
+# Supervisors kill a server that is slow to stop: Docker does after 10 s.
+STALLED_READER_SECONDS_WHILE_STOPPING = 3
 
 
 def default_data_folder() -> Path:

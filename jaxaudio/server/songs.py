@@ -1,12 +1,14 @@
 """Songs take minutes, so they are jobs: submitted, watched, and fetched when they are done."""
 
 import asyncio
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from fastapi import Request, Response
 from fastapi.responses import FileResponse
+from starlette.types import Receive, Scope, Send
 
 from jaxaudio.audio.encoders import FORMATS, encode
 from jaxaudio.errors import check_choice
@@ -22,6 +24,19 @@ from jaxaudio.server.settings import SONGS_KEPT, Settings
 from jaxaudio.server.shelf import Record, Shelf
 
 _AUDIO, _SCORE = "audio.flac", "score.abc"
+_INTERRUPTED = Refusal("The server stopped before the song was made. Submit it again.", 500, "interrupted")
+
+
+class _HeldFile(FileResponse):
+    """A song's file, sent whole even if the song is deleted meanwhile."""
+
+    def __init__(self, shelf: Shelf, song_id: str, path: Path, **options: Any) -> None:
+        super().__init__(path, **options)
+        self._shelf, self._song_id = shelf, song_id
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with self._shelf.holding(self._song_id):
+            await super().__call__(scope, receive, send)
 
 
 @dataclass
@@ -62,6 +77,8 @@ class Songs:
                 wanted = SongRequest.from_json(body, base=None)  # without a base it opens no files
                 await asyncio.to_thread(served.model.check, wanted)
             song = _Unfinished(self._shelf.new_record(served.name, object="song", seed=wanted.seed, warnings=notes))
+            # On disk a song has failed until it ends otherwise, so that no way of stopping can lose it.
+            await asyncio.to_thread(self._shelf.write, song.record | {"status": "failed", **_INTERRUPTED.body})
             song.making = asyncio.create_task(self._make(served, wanted, song))
             song.keeping = asyncio.create_task(self._keep(song, place.pop_all()))
         self._unfinished[song.record["id"]] = song
@@ -81,11 +98,11 @@ class Songs:
             try:
                 await asyncio.wait([song.making])
                 if song.making.cancelled():
-                    self._shelf.remember(song.record | {"status": "cancelled"})
+                    await asyncio.to_thread(self._save_unmade, song.record | {"status": "cancelled"})
                 else:
                     await long_work(self._save, song.record, song.making.result())
             except Exception as error:
-                self._shelf.remember(song.record | {"status": "failed", **as_refusal(error).body})
+                await asyncio.to_thread(self._save_unmade, song.record | {"status": "failed", **as_refusal(error).body})
             finally:
                 del self._unfinished[song.record["id"]]
             await asyncio.to_thread(self._forget_oldest)
@@ -101,6 +118,15 @@ class Songs:
 
         facts = {"seconds": audio.seconds, "has_score": bool(result.abc), "truncated": result.truncated}
         self._shelf.put(record | {"status": "completed", **facts}, write_files)
+
+    def _save_unmade(self, record: Record) -> None:
+        def remove_files(folder: Path) -> None:
+            for name in (_AUDIO, _SCORE):
+                (folder / name).unlink(missing_ok=True)
+
+        with suppress(Refusal):  # the disk may be why it failed
+            self._shelf.write(record, remove_files)
+        self._shelf.remember(record)
 
     def _forget_oldest(self) -> None:
         """Songs that failed or were cancelled are counted apart, so that they never push out one with audio."""
@@ -146,7 +172,7 @@ class Songs:
         """It can be read as soon as it is planned."""
         if (song := self._unfinished.get(song_id)) and song.score:
             return Response(song.score.encode(errors="replace"), media_type="text/plain")
-        return FileResponse(self._file(song_id, _SCORE), media_type="text/plain")
+        return _HeldFile(self._shelf, song_id, self._file(song_id, _SCORE), media_type="text/plain")
 
     async def audio(self, song_id: str, response_format: str = "flac") -> Response:
         with blaming("response_format"):
@@ -154,8 +180,9 @@ class Songs:
         path, kind = self._file(song_id, _AUDIO), MEDIA_TYPES[response_format]
         headers = {"Content-Disposition": f'attachment; filename="{song_id}.{response_format}"'}
         if response_format == "flac":
-            return FileResponse(path, headers=headers, media_type=kind)
-        return Response(await long_work(_converted, path, response_format), headers=headers, media_type=kind)
+            return _HeldFile(self._shelf, song_id, path, headers=headers, media_type=kind)
+        with self._shelf.holding(song_id):
+            return Response(await long_work(_converted, path, response_format), headers=headers, media_type=kind)
 
 
 def _converted(path: Path, format: str) -> bytes:

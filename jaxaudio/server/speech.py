@@ -5,7 +5,7 @@ import base64
 import json
 import time
 from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from contextlib import aclosing, nullcontext
 from dataclasses import replace
 from functools import partial
 
@@ -58,17 +58,17 @@ class Speech:
 
     async def _prepare(self, order: SpeechOrder) -> SpeechJob:
         served, wanted = order.served, order.voice
-        if not served.worker:  # a request that will be refused must not push another model out
-            source = wanted.source if isinstance(wanted, KnownVoice) else b""
-            await asyncio.to_thread(served.model.check, replace(order.request, voice=source))
-            await self._guard.load(served)
-        with warnings_into(order.notes):
-            if isinstance(wanted, KnownVoice):
-                with blaming("voice"):
-                    voice = await asyncio.to_thread(served.model.voice, wanted.source)
-            else:
-                voice = await read_upload(served, wanted, order.transcript, "voice_wav")
-            return await asyncio.to_thread(served.model.prepare, replace(order.request, voice=voice), order.stream)
+        with self._voices.source_of(wanted) if isinstance(wanted, KnownVoice) else nullcontext(b"") as source:
+            if not served.worker:  # a request that will be refused must not push another model out
+                await asyncio.to_thread(served.model.check, replace(order.request, voice=source))
+                await self._guard.load(served)
+            with warnings_into(order.notes):
+                if isinstance(wanted, KnownVoice):
+                    with blaming("voice"):
+                        voice = await asyncio.to_thread(served.model.voice, source)
+                else:
+                    voice = await read_upload(served, wanted, order.transcript, "voice_wav")
+                return await asyncio.to_thread(served.model.prepare, replace(order.request, voice=voice), order.stream)
 
     async def _streamed(self, order: SpeechOrder, job: SpeechJob, news: asyncio.Event) -> Parts:
         """Pieces stay in the job until the client has taken the last, so a slow reader pauses only its own stream."""

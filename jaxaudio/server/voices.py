@@ -1,5 +1,7 @@
 """The voices that clients can name: a model's own, OpenAI's aliases, and uploads."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -30,7 +32,8 @@ _FILE = "voice.safetensors"
 
 class KnownVoice(NamedTuple):
     id: str
-    source: str | Path  # one of the model's own names, or a file on the shelf: safe to give to `model.voice`
+    is_built_in: bool
+    param: str  # the field that named it
 
 
 async def read_upload(served: Served, upload: UploadFile, transcript: str | None, param: str) -> Voice:
@@ -59,8 +62,7 @@ class Voices:
         voices = self._of(served)
         found = [voice for voice in voices if name in (voice["id"], voice["name"])]
         if found := found or (voices if name is None or name in OPENAI_VOICES else []):
-            id_ = found[0]["id"]
-            return KnownVoice(id_, id_ if found[0]["type"] == "built_in" else self._shelf.folder(id_) / _FILE)
+            return KnownVoice(found[0]["id"], found[0]["type"] == "built_in", param)
         message = (
             f"{served.name} has no voice called {name!r:.100}. GET /v1/audio/voices lists them; "
             "the server opens no paths or addresses."
@@ -68,6 +70,16 @@ class Voices:
             else f"{served.name} has no voice yet. Upload a recording on the page, or to POST /v1/audio/voices."
         )
         raise Refusal(message, code="voice_not_found", param=param)
+
+    @contextmanager
+    def source_of(self, voice: KnownVoice) -> Iterator[str | Path]:
+        """What to give `model.voice`: a name of the model's, or a file that stays until the block ends."""
+        with ExitStack() as held:
+            try:
+                source = voice.id if voice.is_built_in else held.enter_context(self._shelf.holding(voice.id)) / _FILE
+            except Refusal as gone:
+                raise Refusal(str(gone), code="voice_not_found", param=voice.param) from gone
+            yield source
 
     async def listing(self, request: Request) -> Response:
         name = request.query_params.get("model")

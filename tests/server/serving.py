@@ -81,7 +81,7 @@ def serving(models, data, budget=1 << 40, wait=True, **chosen):
     thread = threading.Thread(target=server.run_until_stopped, daemon=True)
     thread.start()
     client = Client(server.url, settings.api_key or "unused")
-    client.server, client.thread = server, thread
+    client.server, client.thread, client.data = server, thread, data
     try:
         if wait:
             eventually(lambda: server.guard.state != "starting", 600)
