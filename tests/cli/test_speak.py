@@ -1,15 +1,34 @@
 import io
 import json
+import os
+import resource
 import struct
+import subprocess
+import sys
 
 import numpy as np
 import pytest
 import soundfile
 
+from jaxaudio.audio.encoders import FORMATS
+from jaxaudio.study.packs import open_pack
 from tests.support import PACKS, run_command
 
 TINY = ("--model", PACKS / "pocket_tts" / "tiny", "--weights", "f32", "--rungs", "batch=1,4 capacity=48,96 text=12")
 SHORT = (*TINY, "--seed", 1, "--force-seconds", 0.4)
+
+
+@pytest.fixture(scope="module")
+def loaded():
+    return open_pack(TINY[1], rungs=TINY[-1])
+
+
+@pytest.fixture
+def tiny(loaded, monkeypatch):
+    """The command runs on this model, to compile nothing more."""
+    monkeypatch.setattr("jaxaudio.cli.common.open_model", lambda name, **options: loaded)
+    monkeypatch.setattr(loaded, "load", lambda: loaded)
+    return loaded
 
 
 def test_the_starter_speaks(tmp_path, capsys):
@@ -74,3 +93,72 @@ def test_help_lists_every_command(capsys):
     assert {"speak", "sing", "voice", "batch", "serve", "convert", "verify", "bench", "rknn", "info"} <= set(
         capsys.readouterr().out.split()
     )
+
+
+@pytest.mark.parametrize(("format", "speed"), [*((format, 1) for format in FORMATS), ("wav", 1.3)])
+def test_a_file_is_written_as_chunks_end_and_equals_the_whole(tiny, tmp_path, monkeypatch, format, speed):
+    text, sizes, step = " ".join(f"Line {letter} is here." for letter in "abcdefghijklmnop"), [], tiny.engine.step
+    whole = tiny.generate(text, seed=1, max_tokens=12, eos_threshold=-1e3, frames_after_eos=5, speed=speed)
+
+    def watched_step():
+        sizes.append(sum(path.stat().st_size for path in tmp_path.glob(".*.partial")))
+        return step()
+
+    monkeypatch.setattr(tiny.engine, "step", watched_step)
+    flags = ["--seed", 1, "--max-tokens", 12, "--eos-threshold", -1e3, "--frames-after-eos", 5, "--speed", speed]
+    assert run_command("speak", text, *flags, "-o", tmp_path / f"a.{format}") == 0
+    assert (tmp_path / f"a.{format}").read_bytes() == whole.encode(format)
+    assert max(sizes) > len(whole.encode(format)) / 3
+
+
+@pytest.mark.parametrize("format", ["wav", "flac"])
+def test_a_failure_midway_keeps_the_old_file(tiny, tmp_path, capfd, format):
+    (path := tmp_path / f"a.{format}").write_bytes(b"precious")
+    arguments = ["speak", "Hi.", "--force-seconds", 2, "-o"]
+    assert run_command(*arguments, os.devnull, "--format", format) == 0  # compiles what it needs
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))
+    try:
+        code = run_command(*arguments, path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    errors = capfd.readouterr().err
+    assert code == 2 and "File too large" in errors.splitlines()[-1] and "Traceback" not in errors
+    assert {file: file.read_bytes() for file in tmp_path.iterdir()} == {path: b"precious"}
+
+
+def test_a_named_pipe_gets_exact_sizes(tiny, tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe.wav")
+    reader = os.open(pipe, os.O_RDONLY | os.O_NONBLOCK)
+    assert run_command("speak", "Hi.", "--seed", 1, "--force-seconds", 0.16, "-o", pipe) == 0
+    assert os.read(reader, 1 << 16) == tiny.generate("Hi.", seed=1, force_seconds=0.16).encode()
+    os.close(reader)
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
+@pytest.mark.parametrize("arguments", [["speak", "Hi.", *SHORT, "-o", "-"], ["info"], ["info", "--json"]])
+def test_a_full_standard_output_is_one_message(tiny, monkeypatch, capsys, arguments):
+    with open("/dev/full", "w") as full, monkeypatch.context() as patch:  # closing it fails if bytes are left to write
+        patch.setattr("sys.stdout", full)
+        assert run_command(*arguments) == 2
+    assert "Cannot write to standard output: No space left" in capsys.readouterr().err.splitlines()[-1]
+
+
+@pytest.mark.soak
+def test_memory_does_not_grow_with_the_audio(tmp_path):
+    # A child's peak starts at its parent's size, so a small process stands between pytest and the command.
+    launcher = "import os, sys; _, status, usage = os.wait4(os.spawnv(os.P_NOWAIT, sys.argv[1], sys.argv[1:]), 0)"
+    launcher += "; print(usage.ru_maxrss); sys.exit(bool(status))"
+
+    def peak(sentences):
+        (tmp_path / "book.txt").write_text("Line a is here. " * sentences)
+        flags = [*TINY, "--seed", 1, "--max-tokens", 12, "--eos-threshold", 1e3, "-f", tmp_path / "book.txt"]
+        command = [sys.executable, "-m", "jaxaudio", "speak", *map(str, flags), "-o", str(tmp_path / "book.wav")]
+        return int(subprocess.check_output([sys.executable, "-c", launcher, *command])), soundfile.info(
+            tmp_path / "book.wav"
+        ).duration
+
+    peak(16)  # fills the compilation cache: compiling takes memory of its own
+    (short, _), (long, seconds) = peak(16), peak(160)
+    assert seconds > 600
+    assert long < 1.15 * short

@@ -154,3 +154,50 @@ def test_saving_replaces_a_song_but_not_other_files(yue, upstream, tmp_path):
     (tmp_path / "request.json").write_text("{}")
     with pytest.raises(JaxAudioError, match="would be replaced"):
         plan.save(tmp_path)
+
+
+def test_one_run_holds_a_folder_at_a_time(yue, tmp_path, monkeypatch, capsys):
+    """The second run starts while the first is loading, when the folder is still empty."""
+    codes = []
+
+    def load_while_another_starts():
+        monkeypatch.setattr(yue, "load", lambda: yue)
+        codes.append(run_command("sing", *SHORT, "--lyrics", "other", "-o", tmp_path / "new/../out"))
+
+    monkeypatch.setattr(yue, "load", load_while_another_starts)
+    assert run_command("sing", *SHORT, "-o", tmp_path / "out") == 0
+    assert codes == [2]
+    assert "Another run is writing" in capsys.readouterr().err
+    assert SongResult.load(tmp_path / "out/song").request.lyrics == "la"
+
+
+@pytest.mark.parametrize("name", ["progress.json", "plan_manifest.json"])
+def test_a_files_name_does_not_make_a_folder_a_song(upstream, tmp_path, name):
+    for file in (name, "audio.flac"):
+        (tmp_path / file).write_text('{"version": 1}')
+    with pytest.raises(JaxAudioError, match="would be replaced"):
+        SongResult.load(upstream).save(tmp_path)
+    assert (tmp_path / name).read_text() == (tmp_path / "audio.flac").read_text() == '{"version": 1}'
+
+
+def test_resuming_replaces_neither_an_edited_file_nor_an_input(upstream, capsys):
+    used, same = read(upstream / "config.json")["generation"], []
+    for stage in ("abc", "semantic"):
+        same += [f"--{stage}-sampling", ",".join(f"{name}={value}" for name, value in used[stage].items())]
+    (upstream / "latent.npy").unlink()
+    assert run_command("sing", upstream / "request.json", *same, "-o", upstream, "--resume") == 2
+    assert "which is an input" in capsys.readouterr().err
+    (upstream / "audio.flac").write_text("mastered")
+    assert run_command("sing", "-o", upstream, "--resume") == 2
+    assert "has been edited" in capsys.readouterr().err
+    assert (upstream / "audio.flac").read_text() == "mastered"
+
+
+def test_an_unfinished_song_without_digests_can_redo_a_stage(tmp_path):
+    assert run_command("sing", *SHORT, "-o", tmp_path, "--stop-after", "latents") == 0
+    progress = read(tmp_path / "song/progress.json")
+    del progress["files"]
+    (tmp_path / "song/progress.json").write_text(json.dumps(progress))
+    (tmp_path / "song/semantic.npy").unlink()
+    assert run_command("sing", "-o", tmp_path, "--resume") == 0
+    assert SongResult.load(tmp_path / "song").audio
