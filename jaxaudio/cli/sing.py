@@ -12,7 +12,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from jaxaudio.cli.common import Json, LoadOptions, ModelName, Seed, err, print_json, with_load_flags
 from jaxaudio.errors import JaxAudioError, warn
-from jaxaudio.files import Inputs, read_json, read_text
+from jaxaudio.files import Inputs, PathLike, read_json, read_text
 from jaxaudio.models.registry import open_model
 from jaxaudio.models.yue2.engine import SongJob
 from jaxaudio.models.yue2.model import TRUNCATED, YuE2
@@ -152,8 +152,8 @@ def sing(
         if not isinstance(singer, YuE2):
             raise JaxAudioError(f"{singer.name} makes speech, not songs. Use `jaxaudio speak`.")
         jobs = {singer.prepare(take.request, earlier=take.earlier): take for take in takes}
-        read = filter(None, (request, _score_file(request, given), lyrics, lyrics_file, abc))
-        check_replaceable(jobs, Inputs(filter(os.path.isfile, read)))
+        read: list[PathLike | None] = [request, _score_file(request, given), lyrics, lyrics_file, abc]
+        check_replaceable(jobs, Inputs(path for path in read if path and os.path.isfile(path)))
         if any(job.song.stages_left for job in jobs):
             singer.load()
             singer.warn_if_noise()

@@ -22,7 +22,7 @@ def voice(
     as_json: Json = False,
 ) -> None:
     """Clone a voice and save it, so that later runs skip the encoder. It is made in float32 unless --weights is set."""
-    check_writable(output, filter(os.path.isfile, [clip]))
+    check_writable(output, [clip] if os.path.isfile(clip) else [])
     tts = open_speech_model(model, {"weights": "f32", **options})
     check_writable(output, local_files(tts))
     if tts.voices_need_weights:
