@@ -16,8 +16,8 @@ import numpy as np
 from jaxaudio.models.registry import open_model
 from jaxaudio.models.speech import SpeechModel
 from jaxaudio.runtime.devices import device_name
-from jaxaudio.runtime.engine import Job
-from jaxaudio.server.readiness import get_ready
+from jaxaudio.runtime.job import Job
+from jaxaudio.server.warm_up import get_ready
 from jaxaudio.server.worker import Worker
 
 

@@ -3,6 +3,7 @@
 from jaxaudio.audio.sound import Audio
 from jaxaudio.batch import run_batch
 from jaxaudio.errors import BatchError, JaxAudioError, JaxAudioWarning
+from jaxaudio.models.networks import load_networks, save_networks
 from jaxaudio.models.registry import load
 from jaxaudio.models.speech import Voice
 from jaxaudio.models.speech_request import SpeechRequest
@@ -21,5 +22,7 @@ __all__ = [
     "Voice",
     "capture",
     "load",
+    "load_networks",
     "run_batch",
+    "save_networks",
 ]

@@ -22,7 +22,7 @@ from jaxaudio.errors import JaxAudioError, check_choice
 from jaxaudio.files import PathLike
 from jaxaudio.models.base import Model
 from jaxaudio.models.registry import open_model
-from jaxaudio.runtime.engine import Usage
+from jaxaudio.runtime.job import Usage
 
 log = logging.getLogger(__name__)
 MAX_WORKERS = 4096

@@ -12,7 +12,7 @@ from typing import NamedTuple, Protocol
 from jaxaudio.batch.outputs import CannotWrite, Outcome
 from jaxaudio.batch.rows import Row
 from jaxaudio.errors import JaxAudioError
-from jaxaudio.runtime.engine import Usage
+from jaxaudio.runtime.job import Usage
 
 log = logging.getLogger(__name__)
 MAX_LOSSES = 4  # of workers, while they held one row

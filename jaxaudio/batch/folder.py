@@ -18,13 +18,13 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from jaxaudio.batch.ledger import Ledger
 from jaxaudio.batch.outputs import Outcome, cannot_write, size_of_folder
 from jaxaudio.batch.ownership import clear_staging, is_cut_short, is_untouched, move_aside, remove
+from jaxaudio.batch.row_index import Ledger
 from jaxaudio.batch.rows import Row
 from jaxaudio.errors import JaxAudioError
 from jaxaudio.files import locked, resolved
-from jaxaudio.models.yue2.saved import holds_song
+from jaxaudio.models.yue2.song import holds_song
 
 log = logging.getLogger(__name__)
 VERSION = 1

@@ -13,9 +13,9 @@ from jaxaudio.batch import cluster, local
 from jaxaudio.batch.dispatch import Dispatcher, describe
 from jaxaudio.batch.fingerprints import model_files, model_fingerprint
 from jaxaudio.batch.folder import OutputFolder, failure_record
-from jaxaudio.batch.ledger import Ledger
 from jaxaudio.batch.manifest import Entry, read_manifest
 from jaxaudio.batch.outputs import FORMATS, Outcome
+from jaxaudio.batch.row_index import Ledger
 from jaxaudio.batch.rows import Row, RowMaker, id_of
 from jaxaudio.batch.summary import Summary
 from jaxaudio.errors import JaxAudioError, check_choice, check_number

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxaudio.batch.outputs import FORMATS, digest_of_folder, size_of_folder
-from jaxaudio.models.yue2.saved import own_files
+from jaxaudio.models.yue2.song import own_files
 
 _STAGED_NAME = re.compile(r"[0-9a-f]{12}-\d+(\.old)?|records")
 

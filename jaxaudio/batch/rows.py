@@ -19,7 +19,7 @@ from jaxaudio.errors import JaxAudioError
 from jaxaudio.files import identity
 from jaxaudio.models.base import Model
 from jaxaudio.models.speech import SpeechModel
-from jaxaudio.runtime.recent import Recent
+from jaxaudio.runtime.lru import LruCache
 
 _MAX_NAME_BYTES, _MAX_ID_BYTES = 240, 1000
 _FILE_FIELDS = ("voice", "source")
@@ -106,7 +106,7 @@ class RowMaker:
         self.columns = dict.fromkeys(["id", *self._types, *(() if self._speaker else _SONG_COLUMNS)])
         self._file_digest = functools.lru_cache(4096)(digest_of_file)
         self._identity = functools.lru_cache(4096)(identity)
-        self._first_names: Recent[str] = Recent(4096)  # of voice files, by identity
+        self._first_names: LruCache[str] = LruCache(4096)  # of voice files, by identity
         self._settings = self._read({column_name(name): value for name, value in settings.items()}, Path.cwd())
         if self._settings.keys() & {"id", "seed"}:
             raise JaxAudioError("Rows cannot share an id or a seed. Give the job's seed as --seed.")

@@ -16,7 +16,7 @@ from jaxaudio.batch.outputs import CannotWrite, Outcome, stage
 from jaxaudio.batch.rows import Row
 from jaxaudio.errors import JaxAudioError
 from jaxaudio.models.base import Model
-from jaxaudio.runtime.engine import Job, Usage
+from jaxaudio.runtime.job import Job, Usage
 
 log = logging.getLogger(__name__)
 _PREPARERS = 4
@@ -34,7 +34,7 @@ def load_for_job(model: Model, rows: int) -> Model:
     """A job that fills the batch will pass through most rungs, and they compile faster side by side."""
     try:
         model.load()
-        if not model.on_cpu and rows >= model.batch_size:
+        if model.backend.is_accelerator and rows >= model.batch_size:
             model.warm_up()
     except Exception as error:
         if _is_out_of_memory(error):

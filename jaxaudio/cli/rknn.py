@@ -10,7 +10,6 @@ from jaxaudio.cli.common import Json, ModelName, err, numbers, out, print_json
 from jaxaudio.errors import JaxAudioError, check_number
 from jaxaudio.files import reachable
 from jaxaudio.models.cosyvoice3.model import CosyVoice3
-from jaxaudio.models.cosyvoice3.npu_backend import estimator_of, open_ladder
 from jaxaudio.models.registry import open_model, resolve
 from jaxaudio.npu import compiler, planning, settings
 from jaxaudio.npu.board import Board
@@ -18,7 +17,7 @@ from jaxaudio.npu.build import build_ladder, check_request
 from jaxaudio.npu.check import RungReport, check_ladder
 from jaxaudio.npu.folder import priced_engines
 from jaxaudio.npu.manifest import read_manifest
-from jaxaudio.npu.probe import MIN_SNR_DB
+from jaxaudio.npu.test_inputs import MIN_SNR_DB
 
 rknn = typer.Typer(no_args_is_help=True, help="Run CosyVoice3's flow estimator on a Rockchip NPU.")
 Budget = Annotated[int | None, typer.Option("--rknn-budget", help="The NPU's memory in MiB; 0 keeps every rung.")]
@@ -105,7 +104,7 @@ def build(
     """Compile an engine for each rung and check it against JAX. Run it again to resume, or to add rungs."""
     rungs, budget = numbers("--frames", frames), settings.budget_mib()
     check_request(rungs, chip.lower(), min_snr)
-    build_ladder(estimator_of(_open(model)), output, rungs, chip.lower(), min_snr)
+    build_ladder(_open(model).npu_source(), output, rungs, chip.lower(), min_snr)
     (print_json if as_json else _show_engines)(_engines(reachable(output), budget))
 
 
@@ -173,10 +172,10 @@ def check(
     check_number("--repeats", repeats, 1, 1000, whole=True)
     check_number("--min-snr", min_snr, 0, 200)
     opened = _open(model, rknn=folder, rknn_budget=budget, rknn_core_mask=core_mask)
-    ladder = open_ladder(opened)
+    ladder = opened.npu
     ladder.require_device()
     rungs = []
-    for rung in check_ladder(ladder, estimator_of(opened), min_snr, repeats):
+    for rung in check_ladder(ladder, opened.npu_source(), min_snr, repeats):
         rungs.append(rung)
         if not as_json:
             out.print(_rung_line(rung))

@@ -8,7 +8,7 @@ import typer
 from jaxaudio.cli.common import LoadOptions, with_load_flags
 from jaxaudio.errors import JaxAudioError
 from jaxaudio.models.registry import DEFAULT_MODEL
-from jaxaudio.server.guard import Guard, open_served
+from jaxaudio.server.model_pool import Guard, open_served
 from jaxaudio.server.settings import Settings, default_data_folder
 
 

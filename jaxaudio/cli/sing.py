@@ -11,13 +11,13 @@ import typer
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from jaxaudio.cli.common import Json, LoadOptions, ModelName, Seed, err, print_json, with_load_flags
+from jaxaudio.cli.song_folders import SongFolder, check_replaceable, new_takes, record, saved_takes
 from jaxaudio.errors import JaxAudioError, warn
 from jaxaudio.files import Inputs, PathLike, read_json, read_text
 from jaxaudio.models.registry import open_model
-from jaxaudio.models.yue2.engine import SongJob
 from jaxaudio.models.yue2.model import TRUNCATED, YuE2
+from jaxaudio.models.yue2.recipe.stages import SongJob
 from jaxaudio.models.yue2.request import SongRequest
-from jaxaudio.models.yue2.takes import Take, check_replaceable, new_takes, record, saved_takes
 
 _SAMPLING_HELP = "such as temperature=0.8,top_k=50."
 
@@ -63,7 +63,7 @@ def _score_file(request: Path | None, mapping: Any) -> Path | None:
     return request.parent / name.replace("\\", "/") if request and isinstance(name, str) else None
 
 
-def _make(model: YuE2, takes: dict[SongJob, Take]) -> None:
+def _make(model: YuE2, takes: dict[SongJob, SongFolder]) -> None:
     columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
     with Progress(*columns, console=err, transient=True, disable=not err.is_terminal) as progress:
         bars = {job: progress.add_task(job.request.id, total=None) for job in takes}
@@ -71,14 +71,14 @@ def _make(model: YuE2, takes: dict[SongJob, Take]) -> None:
             done, most = job.progress
             progress.update(bars[job], description=f"{job.request.id}: {job.stage}", completed=done, total=most or None)
             for stage in stages:
-                err.print(f"{takes[job].folder}: saved the {stage} stage ({job.song.timing.get(stage, 0):.1f} s).")
+                err.print(f"{takes[job].path}: saved the {stage} stage ({job.song.timing.get(stage, 0):.1f} s).")
 
 
-def _summary(job: SongJob, take: Take) -> dict[str, Any]:
+def _summary(job: SongJob, take: SongFolder) -> dict[str, Any]:
     song = job.song
     facts = {name: getattr(song, name) for name in ("stages", "abc_truncated", "semantic_truncated", "is_noise")}
     seconds = song.audio and song.audio.seconds
-    return {"path": str(take.folder), "id": job.request.id, "seed": job.request.seed, "seconds": seconds, **facts}
+    return {"path": str(take.path), "id": job.request.id, "seed": job.request.seed, "seconds": seconds, **facts}
 
 
 @with_load_flags
@@ -160,9 +160,9 @@ def sing(
         _make(singer, jobs)
     for job, take in jobs.items():
         if job.song.truncated:
-            warn(f"{take.folder}: {TRUNCATED}")
+            warn(f"{take.path}: {TRUNCATED}")
         if audio := job.song.audio:
-            err.print(f"The song is {take.folder / 'audio.flac'}: {audio.seconds:.1f} s, seed {job.request.seed}.")
+            err.print(f"The song is {take.path / 'audio.flac'}: {audio.seconds:.1f} s, seed {job.request.seed}.")
     if as_json:
         print_json({"model": singer.name, "songs": [_summary(job, take) for job, take in jobs.items()]})
     if errors := [job.error for job in jobs if job.error]:

@@ -16,10 +16,10 @@ from jaxaudio.models.local_files import local_files_of
 from jaxaudio.models.registry import DEFAULT_MODEL
 from jaxaudio.study.common import figures
 from jaxaudio.study.numerics.checks import Check, check_model
+from jaxaudio.study.numerics.formatting import decibels, details, divergence
 from jaxaudio.study.numerics.precision import Comparison, study_layers
 from jaxaudio.study.numerics.report import Findings, page
 from jaxaudio.study.numerics.subject import SECONDS, Subject
-from jaxaudio.study.numerics.wording import decibels, details, divergence
 from jaxaudio.study.packs import check_pack, open_pack
 
 Storage = tuple[str | None, str | None]

@@ -1,26 +1,41 @@
 """What every model offers, whatever it makes."""
 
+import sys
+import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, ClassVar, Self
+from functools import cached_property, partial
+from typing import Any, ClassVar, NamedTuple, Self
 
-import jax
 import numpy as np
+from flax import nnx
 
 from jaxaudio.errors import check_choice, check_number, warn
+from jaxaudio.files import PathLike
+from jaxaudio.nn.freeze import Storage, frozen_shapes
 from jaxaudio.nn.storage import STORAGE_TYPES
+from jaxaudio.runtime.backend import Backend
 from jaxaudio.runtime.devices import find_device
-from jaxaudio.runtime.engine import Engine, Job
+from jaxaudio.runtime.engine import Engine, Recipe
+from jaxaudio.runtime.job import Job, Usage
 from jaxaudio.runtime.ladder import Ladder, Rungs, choose_ladders
 from jaxaudio.runtime.memory import MemoryPlan, free_memory, parse_size
-from jaxaudio.runtime.program import CompileTask, Programs, compile_all
+from jaxaudio.runtime.program import CompileTask, Programs, compile_all, distinct
+from jaxaudio.runtime.weight_store import WeightStore
 from jaxaudio.weights.checkpoint import Checkpoint
+from jaxaudio.weights.converted import convert
+from jaxaudio.weights.loading import Published, Read, Weights, variables_of
+from jaxaudio.weights.weight_file import Edits, WeightFile, edits_in, with_edits
 
-Arrays = Mapping[str, np.ndarray]
-# Runs one case of a reference pack: (model, params, inputs) to outputs.
-PackStage = Callable[[Any, dict[str, Any], Arrays], Mapping[str, Any]]
+
+class Defaults(NamedTuple):
+    """A family's choices for one platform. Storage is the fastest that keeps quality there."""
+
+    weights: str
+    codec_weights: str
+    rungs: Mapping[str, tuple[int, ...]]  # by ladder; "batch" counts the rows that decode together
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,7 +44,7 @@ class Options:
 
     weights: str | None = None
     codec_weights: str | None = None
-    device: Any = None
+    device: Any = None  # a name, a `jax.Device` or a `Backend`
     batch_size: int | None = None
     memory: int | str | None = None
     rungs: Rungs | None = None
@@ -46,19 +61,26 @@ class Model(ABC):
     family: ClassVar[str]
     request_type: ClassVar[type]  # a frozen dataclass
     options_type: ClassVar[type[Options]] = Options
+    defaults: ClassVar[Mapping[str, Defaults]]  # by platform
+    parts: ClassVar[tuple[str, ...]] = ("lm", "codec")  # of the weights; each goes to the device whole
+    lazy_parts: ClassVar[tuple[str, ...]] = ()  # more of them, which are read on first use
     sample_rate: int
 
     def __init__(self, checkpoint: Checkpoint, options: Options) -> None:
         self.checkpoint = checkpoint
         self.options = options
-        self.device: jax.Device = find_device(options.device)
-        self.on_cpu = self.device.platform == "cpu"
-        weights, codec_weights = self.default_storage()
-        self.weights = options.weights or weights
-        self.codec_weights = options.codec_weights or ("f32" if options.weights == "f32" else codec_weights)
-        self.ladders = choose_ladders(self.default_rungs(), options.rungs)
-        self.budget = free_memory(self.device) if options.memory is None else parse_size(options.memory)
-        self.programs = Programs(self.device)
+        given = options.device
+        self.backend = given if isinstance(given, Backend) else Backend.of(find_device(given))
+        self.device: Any = self.backend.device
+        defaults = self.backend.choose(self.defaults)
+        self.weights = options.weights or defaults.weights
+        self.codec_weights = options.codec_weights or ("f32" if options.weights == "f32" else defaults.codec_weights)
+        self.ladders = choose_ladders(defaults.rungs, options.rungs)
+        if options.memory is None:
+            self.budget = free_memory(self.device) if self.device else sys.maxsize
+        else:
+            self.budget = parse_size(options.memory)
+        self._engines: weakref.WeakSet[Engine] = weakref.WeakSet()
 
     @classmethod
     @abstractmethod
@@ -75,12 +97,12 @@ class Model(ABC):
         """Whether a folder or hub repository has this family's layout."""
 
     @abstractmethod
-    def default_storage(self) -> tuple[str, str]:
-        """Of the transformers and of the codec: the fastest that keep quality on this device."""
+    def define(self, weights: Weights) -> nnx.Module:
+        """The networks, as a plain module."""
 
     @abstractmethod
-    def default_rungs(self) -> dict[str, tuple[int, ...]]:
-        """By ladder. "batch" counts the rows that decode together."""
+    def weight_files(self) -> Mapping[str, WeightFile]:
+        """By the name that `define` gives to `Weights.of_file`."""
 
     @abstractmethod
     def contents(self) -> tuple[list[str], list[str]]:
@@ -88,10 +110,6 @@ class Model(ABC):
 
     @abstractmethod
     def plan_for(self, batch_size: int) -> MemoryPlan: ...
-
-    @abstractmethod
-    def _load(self) -> None:
-        """Read the weights onto the default device and create the programs."""
 
     @abstractmethod
     def check(self, request: Any) -> None:
@@ -102,17 +120,11 @@ class Model(ABC):
         """Check a request and do the host's work on its text and voice. Safe on any thread."""
 
     @abstractmethod
-    def _new_engine(self, batches: Ladder) -> Engine: ...
-
-    @abstractmethod
-    def compile_tasks(self, batches: Ladder) -> Iterable[CompileTask]: ...
+    def new_recipe(self) -> Recipe: ...
 
     @abstractmethod
     def workload(self, seed: int, seconds: float | None = None) -> Any:
         """The benchmark's request, of a forced length."""
-
-    @abstractmethod
-    def pack_stages(self) -> Mapping[str, PackStage]: ...
 
     @property
     def name(self) -> str:
@@ -136,27 +148,129 @@ class Model(ABC):
     def memory_plan(self) -> MemoryPlan:
         return self.plan_for(self.batch_size)
 
-    def load(self) -> Self:
+    @cached_property
+    def abstract(self) -> Any:
+        """The networks, with shapes in place of values."""
+        return self.define(Weights.abstract())
+
+    @cached_property
+    def tensors(self) -> list[Published]:
+        return [variable.published for variable in variables_of(self.abstract)]
+
+    def reader(self, files: Mapping[str, WeightFile] | None = None) -> Read:
+        """Of the published tensors. Every file is checked before any is read."""
+        readers = {
+            name: file.reader(tensor for tensor in self.tensors if tensor.file == name)
+            for name, file in (files or self.weight_files()).items()
+        }
+        return lambda tensor: readers[tensor.file](tensor)
+
+    def adapted(self, read: Read) -> Read:
+        """`read`, with whatever the options merge into the weights."""
+        return read
+
+    def freeze(self, part: str, read: Read) -> Any:
+        """One part of the networks, in the form that programs run."""
+        return Storage(self.codec_weights if part == "codec" else self.weights, read).freeze(
+            getattr(self.abstract, part)
+        )
+
+    @cached_property
+    def _frozen_shapes(self) -> dict[str, tuple[Any, set[Published]]]:
+        return {part: frozen_shapes(partial(self.freeze, part)) for part in (*self.parts, *self.lazy_parts)}
+
+    @cached_property
+    def part_shapes(self) -> dict[str, Any]:
+        return {part: shapes for part, (shapes, _) in self._frozen_shapes.items()}
+
+    @property
+    def memory_saver(self) -> bool:
+        """Whether only one part of the weights is on the device at a time."""
+        return False
+
+    @cached_property
+    def programs(self) -> Programs:
+        return Programs(self.backend, WeightStore(self.device, self.part_shapes, self.memory_saver))
+
+    @cached_property
+    def recipe(self) -> Any:
+        return self.new_recipe()
+
+    def load(self, networks: Any = None) -> Self:
+        """Read the weights onto the device. Those that `networks` holds take the place of the checkpoint's."""
         remedy = "Use a smaller batch size or narrower weights, or raise the budget."
         self.memory_plan().require(self.budget, f"{self.name} at batch {self.batch_size}", remedy)
-        with jax.default_device(self.device):
-            self._load()
+        edits = {} if networks is None else edits_in(networks, self.tensors, self.name)
+        self.recipe  # noqa: B018  (made now, since several threads may go on to ask for it)
+        self._load(self.part_shapes, edits, self.reader())
         return self
+
+    def update(self, networks: Any) -> None:
+        """Use the weights of `networks`, or of a part of them, from now on. Nothing compiles again."""
+        edits = edits_in(networks, self.tensors, self.name)
+        with ExitStack() as stack:
+            for engine in list(self._engines):
+                stack.enter_context(engine.kept_idle(f"{self.name} cannot be updated while it has requests running."))
+            parts = [part for part, (_, wanted) in self._frozen_shapes.items() if wanted & edits.keys()]
+            self._load(parts, edits, self.reader())
+            self._drop_caches()
+
+    def _load(self, parts: Collection[str], edits: Edits, read: Read) -> None:
+        builders = {}
+        for part in parts:
+            own = {tensor: edits[tensor] for tensor in self._frozen_shapes[part][1] & edits.keys()}
+            kept = {tensor: np.array(value) for tensor, value in own.items()} if part in self.lazy_parts else own
+            builders[part] = partial(self._build, part, read, kept)
+        self.programs.weights.replace(builders)
+        for part in builders:
+            if part not in self.lazy_parts:
+                self.programs.weights.get(part)
+
+    def _build(self, part: str, read: Read, edits: Edits) -> Any:
+        return self.freeze(part, self.adapted(with_edits(read, edits)))
+
+    def save(self, folder: PathLike, networks: Any = None) -> None:
+        """Write the checkpoint as a conversion, with the weights of `networks` in place."""
+        edits = {} if networks is None else edits_in(networks, self.tensors, self.name)
+        small_files, _ = self.contents()
+        self.reader()  # a file that does not fit is refused now, and not when the conversion is loaded
+        weights = {
+            file.name: file.edited({tensor.name: value for tensor, value in edits.items() if tensor.file == name})
+            for name, file in self.weight_files().items()
+        }
+        convert(self.checkpoint, self.family, small_files, weights, folder)
+
+    def _batches(self, batch_size: int | None) -> Ladder:
+        return self.ladders["batch"].ending_at(batch_size or self.batch_size)
 
     def new_engine(self, batch_size: int | None = None) -> Engine:
         """An engine with its own slots, sharing this model's weights and programs."""
-        return self._new_engine(self.ladders["batch"].ending_at(batch_size or self.batch_size))
+        self._engines.add(engine := Engine(self.recipe, self._batches(batch_size)))
+        return engine
 
     @cached_property
     def engine(self) -> Engine:
         """The engine behind this model's own methods."""
         return self.new_engine()
 
+    def _more_compile_tasks(self) -> Iterator[CompileTask]:
+        """Those that belong to no stage."""
+        yield from ()
+
+    def compile_tasks(self, batch_size: int | None = None) -> list[CompileTask]:
+        """Every program on the ladders. The later stages come first, since they take longest."""
+        stages = reversed(self.recipe.stages(self._batches(batch_size), Usage()))
+        return distinct([*(task for stage in stages for task in stage.compile_tasks()), *self._more_compile_tasks()])
+
     def warm_up(self, batch_size: int | None = None) -> None:
         """Compile every program on the ladders now, on several threads, and not on first use."""
-        compile_all(self.compile_tasks(self.ladders["batch"].ending_at(batch_size or self.batch_size)))
+        compile_all(self.compile_tasks(batch_size))
+
+    def _drop_caches(self) -> None:
+        self.recipe.drop_caches()
 
     def release(self) -> None:
         """Drop compiled programs and caches. The weights stay, and the next request compiles again."""
         self.__dict__.pop("engine", None)
         self.programs.release()
+        self._drop_caches()

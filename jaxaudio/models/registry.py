@@ -1,11 +1,13 @@
 """From what a user calls a model to the family and checkpoint that it means."""
 
 import importlib
+import importlib.util
 import os
 import re
 from collections.abc import Iterator
 from dataclasses import fields
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from jaxaudio.errors import JaxAudioError
@@ -23,6 +25,14 @@ def family(name: str) -> type[Model]:
     if name not in FAMILIES:
         raise JaxAudioError(f"Unknown model family {name!r}. This release has {', '.join(FAMILIES)}.")
     return importlib.import_module(f"jaxaudio.models.{name}").MODEL
+
+
+def checks_of(model: Model) -> ModuleType:
+    """The family's `checks.py`, which `models/checks.py` describes."""
+    module = f"jaxaudio.models.{model.family}.checks"
+    if importlib.util.find_spec(module) is None:
+        raise JaxAudioError(f"{model.family} has no checks.py, which says how to run its stages apart.")
+    return importlib.import_module(module)
 
 
 def _families() -> Iterator[type[Model]]:
@@ -77,6 +87,13 @@ def resolve(model: PathLike) -> tuple[type[Model], Checkpoint]:
     )
 
 
+def absolute_name(model: PathLike) -> str:
+    """A name that means the same from any working folder."""
+    name = os.fspath(model)
+    is_path = not (isinstance(model, str) and _published(name)) and not isinstance(resolve(model)[1], Hub | Synthetic)
+    return os.path.abspath(name) if is_path else name
+
+
 def open_model(model: PathLike = DEFAULT_MODEL, **options: Any) -> Model:
     """A model without its weights: enough to check requests and see the memory plan. Its `load()` does the rest."""
     kind, checkpoint = resolve(model)
@@ -89,11 +106,12 @@ def open_model(model: PathLike = DEFAULT_MODEL, **options: Any) -> Model:
     return kind(checkpoint, kind.options_type(**given))
 
 
-def load(model: PathLike = DEFAULT_MODEL, **options: Any) -> Any:
+def load(model: PathLike = DEFAULT_MODEL, *, networks: Any = None, **options: Any) -> Any:
     """Load a model by name, hub id or folder.
 
-    Every model takes `weights`, `codec_weights`, `device`, `batch_size`, `memory` and `rungs`.
+    Every model takes `weights`, `codec_weights`, `device`, `batch_size`, `memory` and `rungs`. The weights in
+    `networks`, from `load_networks`, take the place of the checkpoint's.
     """
-    loaded = open_model(model, **options).load()
+    loaded = open_model(model, **options).load(networks)
     loaded.warn_if_noise()
     return loaded

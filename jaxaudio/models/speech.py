@@ -12,17 +12,15 @@ import numpy as np
 
 from jaxaudio.audio.clips import Recording
 from jaxaudio.audio.sound import Audio
-from jaxaudio.audio.tempo import Tempo
 from jaxaudio.errors import JaxAudioError, warn
 from jaxaudio.files import PathLike
 from jaxaudio.models.base import Model, Options
+from jaxaudio.models.speech_job import SpeechJob
 from jaxaudio.models.speech_request import SpeechRequest
-from jaxaudio.runtime.engine import Job
-from jaxaudio.runtime.recent import Recent
+from jaxaudio.runtime.lru import LruCache
 from jaxaudio.weights.checkpoint import Checkpoint
 
 VOICES_KEPT = 64
-_UNREAD_SECONDS = 30
 TRUNCATED = "The speech reached its length limit before the model ended it, so it may be cut short."
 _COMMON_SETTINGS = {"text", "voice", "seed", "speed", "split", "force_seconds"}
 _SETTINGS = [field.name for field in fields(SpeechRequest)]
@@ -35,47 +33,6 @@ class Voice(ABC):
     def save(self, path: PathLike) -> None: ...
 
 
-class SpeechJob(Job):
-    """Its result is an `Audio`, which has no samples if the reader takes them as pieces."""
-
-    request: SpeechRequest
-
-    def __init__(self, request: SpeechRequest, stream: bool) -> None:
-        super().__init__(request, stream)
-        self.truncated = False
-        self.in_pieces = stream  # set it before the job is added to get a whole text's audio as its segments end
-        self.tempo: Tempo | None = None
-        self.segments_begun = 0
-        self._segments_given = 0
-        self._early: dict[int, np.ndarray] = {}  # segments that ended before an earlier one
-        self._parts: list[np.ndarray] = []
-
-    def emit(self, samples: np.ndarray) -> None:
-        """Give out the next samples."""
-        if self.tempo and len(samples):
-            samples = self.tempo.write(samples)
-        if len(samples):
-            (self.pieces if self.in_pieces else self._parts).append(samples)
-
-    def emit_segment(self, index: int, samples: np.ndarray) -> None:
-        self._early[index] = samples
-        while self._segments_given in self._early:
-            self.emit(self._early.pop(self._segments_given))
-            self._segments_given += 1
-
-    def close(self) -> np.ndarray:
-        """The samples of the result."""
-        if self.tempo:
-            tempo, self.tempo = self.tempo, None
-            self.emit(tempo.close())
-        parts, self._parts = self._parts, []
-        return parts[0] if len(parts) == 1 else np.concatenate([np.zeros(0, np.float32), *parts])
-
-    def is_behind(self, sample_rate: int) -> bool:
-        """Whether its reader has left so much unread that the stream should rest."""
-        return sum(map(len, list(self.pieces))) >= _UNREAD_SECONDS * sample_rate
-
-
 class SpeechModel(Model):
     request_type = SpeechRequest
     settings: ClassVar[frozenset[str]]  # the family's own fields of a request
@@ -83,7 +40,7 @@ class SpeechModel(Model):
 
     def __init__(self, checkpoint: Checkpoint, options: Options) -> None:
         super().__init__(checkpoint, options)
-        self._voices: Recent[Voice] = Recent(VOICES_KEPT)
+        self._voices: LruCache[Voice] = LruCache(VOICES_KEPT)
 
     @abstractmethod
     def voice_names(self) -> list[str]:
@@ -130,9 +87,6 @@ class SpeechModel(Model):
         key = (path.absolute(), status.st_mtime_ns, status.st_size, text)
         return self._voices.get(key, lambda: self.read_voice(path, text))
 
-    def result_of(self, job: SpeechJob, samples: np.ndarray) -> Audio:
-        return Audio(samples, self.sample_rate, job.truncated, job.request.seed, self.is_noise)
-
     def generate(self, text: str | Iterable[str] | SpeechRequest = "", **settings: Any) -> Audio:
         """Speak `text`. The settings are the fields of `SpeechRequest`."""
         [audio] = self.engine.run([self.prepare(_as_request(text, settings))])
@@ -164,12 +118,12 @@ class SpeechModel(Model):
         return self._pieces(self.prepare(_as_request(text, settings), stream=True))
 
     def _pieces(self, job: SpeechJob) -> Iterator[Audio]:
-        yield from (self.result_of(job, samples) for samples in self.engine.stream(job))
+        yield from (job.audio(samples) for samples in self.engine.stream(job))
         if job.truncated:
             warn(TRUNCATED)
 
-    def release(self) -> None:
-        super().release()
+    def _drop_caches(self) -> None:
+        super()._drop_caches()
         self._voices.clear()
 
 

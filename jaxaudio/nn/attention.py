@@ -77,10 +77,39 @@ def attend_window(
     return attend(queries, memory, visible), KeyValues(memory.keys[:, time:], memory.values[:, time:])
 
 
+def attend_after(
+    queries: jax.Array,
+    keys: jax.Array,
+    values: jax.Array,
+    before: KeyValues | None,
+    positions: jax.Array,
+    *,
+    visible: jax.Array,
+) -> tuple[jax.Array, KeyValues]:
+    """Attend to `before` and then the new keys, which it returns."""
+    new = KeyValues(heads_first(keys), heads_first(values))
+    memory = new if before is None else KeyValues(*(jnp.concatenate(pair, 1) for pair in zip(before, new, strict=True)))
+    return attend(queries, memory, visible), new
+
+
+def causal(real: jax.Array) -> jax.Array:
+    """Which keys each position sees, [batch, time, time], given which positions are `real` [batch, time]."""
+    return jnp.tri(real.shape[1], dtype=bool) & real[:, None]
+
+
+def within(lengths: jax.Array, size: int) -> jax.Array:
+    """Which of `size` positions are real, [batch, size], given `lengths` [batch]."""
+    return jnp.arange(size) < lengths[:, None]
+
+
+def fits_flash(dtype: Any, width: int) -> bool:
+    return dtype in (jnp.bfloat16, jnp.float16) and width % 8 == 0 and width <= 128
+
+
 def has_flash(dtype: Any, width: int) -> bool:
     """Whether cuDNN's fused attention, which never holds the scores, can serve the program being traced."""
     program = target()
-    fits = program.flash_attention and dtype in (jnp.bfloat16, jnp.float16) and width % 8 == 0 and width <= 128
+    fits = program.flash_attention and fits_flash(dtype, width)
     program.has_flash_attention |= fits
     return fits
 

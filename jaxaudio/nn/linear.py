@@ -1,81 +1,50 @@
-"""Every matrix product over weights, in the form that is fastest for its device, storage type and row count."""
+"""Linear layers and embeddings, as published."""
 
 from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax.lax import optimization_barrier as barrier
 
-from jaxaudio.nn.storage import Matrix, compute_type, einsum, quantise, stored
-from jaxaudio.nn.target import target
+from jaxaudio.nn.freeze import Storage
+from jaxaudio.nn.storage import Matrix, einsum
+from jaxaudio.nn.stored_linear import StoredLinear
 from jaxaudio.weights.loading import Tensor, Weights, namespace
-
-# From this many rows on, the CPU is bound by arithmetic and not by reading the weights.
-_MANY_ROWS = 256
-
-
-def cpu_product(x: jax.Array, weight: jax.Array, result: jax.typing.DTypeLike = jnp.float32) -> jax.Array:
-    """[rows, in] × [out, in] to [rows, out]."""
-    if len(x) >= _MANY_ROWS:
-        return einsum("ri,oi->ro", x, weight, result)
-    # XLA's CPU kernels repack the right operand on every call. The barrier keeps the weight on the left.
-    return barrier(einsum("oi,ri->or", weight, x, result)).T
-
-
-def _narrow_cpu_product(x: jax.Array, weight: Matrix) -> jax.Array:
-    program = target()
-    if len(x) == 1 and not program.has_narrow_matmul:
-        # A dot would first widen the whole matrix; a fused multiply-reduce reads it as stored.
-        program.has_narrow_matvec = True
-        return barrier((barrier(x) * weight.values.astype(jnp.float32)).sum(-1))[None]
-    if weight.storage == "f16":
-        return cpu_product(x, weight.dense())
-    program.has_narrow_matmul = True
-    if weight.storage == "bf16":
-        return cpu_product(x.astype(jnp.bfloat16), weight.values)
-    rows = len(x)
-    # JAX 0.10 has a fast integer product only from two rows up.
-    whole, scale = quantise(jnp.pad(x, ((0, max(0, 2 - rows)), (0, 0))))
-    return (cpu_product(whole, weight.values, jnp.int32) * scale[:, None])[:rows]
-
-
-def _product(x: jax.Array, weight: Matrix) -> jax.Array:
-    """[rows, in] to [rows, out], before the int8 scale."""
-    if target().platform == "cpu":
-        x = x.astype(jnp.float32)
-        return cpu_product(x, weight.values) if weight.storage == "f32" else _narrow_cpu_product(x, weight)
-    if len(x) == 1:
-        return (x.astype(jnp.float32) * weight.values.astype(jnp.float32)).sum(-1)[None]
-    dtype = compute_type(weight.storage)
-    return einsum("ri,oi->ro", x.astype(dtype), weight.values.astype(dtype), dtype)
 
 
 class Linear(nnx.Module):
-    def __init__(self, weight: Tensor, bias: Tensor | None, storage: str) -> None:
-        """`weight` is [out, in]."""
-        self.weight = Matrix(weight, storage)
-        self.bias = None if bias is None else stored(bias)
+    storage = "f32"
 
-    @classmethod
-    def load(cls, weights: Weights, inputs: int, outputs: int, storage: str, bias: bool = False) -> "Linear":
-        return cls.packed([(weights, outputs)], inputs, storage, bias)
-
-    @classmethod
-    def packed(cls, parts: Sequence[tuple[Weights, int]], inputs: int, storage: str, bias: bool = False) -> "Linear":
-        """Several layers that read the same input, each given with its output width, as one product."""
-
-        def joined(name: str, *columns: int) -> Tensor:
-            tensors = [weights.take(name, outputs, *columns) for weights, outputs in parts]
-            return tensors[0] if len(tensors) == 1 else namespace(*tensors).concatenate(tensors)
-
-        return cls(joined("weight", inputs), joined("bias") if bias else None, storage)
+    def __init__(self, weights: Weights, inputs: int, outputs: int, bias: bool = False, name: str = "weight") -> None:
+        self.weight = weights.param(name, outputs, inputs)
+        self.bias = weights.param("bias", outputs) if bias else None
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        """[..., in] to [..., out], in the storage's compute type."""
-        y = _product(x.reshape(-1, x.shape[-1]), self.weight)
-        if self.weight.scale is not None:
-            y = y * self.weight.scale
-        if self.bias is not None:
-            y = y + self.bias.astype(y.dtype)  # in the product's own type, cuBLAS adds it for free
-        return y.astype(compute_type(self.weight.storage)).reshape(*x.shape[:-1], -1)
+        """[..., in] to [..., out]."""
+        y = einsum("...i,oi->...o", x, self.weight[...])
+        return y if self.bias is None else y + self.bias[...]
+
+    def frozen(self, storage: Storage) -> StoredLinear:
+        return frozen_together([self], storage)
+
+
+def frozen_together(layers: Sequence[Linear], storage: Storage) -> StoredLinear:
+    """Layers that read the same input, as one product."""
+
+    def joined(tensors: list[Tensor]) -> Tensor:
+        return tensors[0] if len(tensors) == 1 or tensors[0] is None else namespace(*tensors).concatenate(tensors)
+
+    weight = joined([storage.read(layer.weight) for layer in layers])
+    return StoredLinear(weight, joined([storage.read(layer.bias) for layer in layers]), storage.kind)
+
+
+class Embedding(nnx.Module):
+    def __init__(self, table: nnx.Variable) -> None:
+        self.table = table
+
+    def rows(self, ids: jax.Array) -> jax.Array:
+        """[...] to [..., width]."""
+        return jnp.take(self.table[...], ids, axis=0, mode="clip")
+
+    def frozen(self, storage: Storage) -> Matrix:
+        return Matrix(storage.read(self.table), storage.kind)

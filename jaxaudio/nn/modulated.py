@@ -3,12 +3,14 @@
 import jax
 import jax.numpy as jnp
 
-from jaxaudio.nn.linear import Linear
 from jaxaudio.nn.norms import standardise
+from jaxaudio.nn.stored_linear import StoredLinear
 from jaxaudio.nn.target import target
 
 
-def modulated_mlp(x: jax.Array, first: Linear, second: Linear, modulation: jax.Array, at: int, eps: float) -> jax.Array:
+def modulated_mlp(
+    x: jax.Array, first: StoredLinear, second: StoredLinear, modulation: jax.Array, at: int, eps: float
+) -> jax.Array:
     """`x` is float32 [rows, width]. From column `at`, `modulation` holds the norm's gain and offset, then the gate."""
     if target().kernels and len(x) == 1 and first.weight.storage != "f32":
         from jaxaudio.nn.kernels.step import modulated_step

@@ -4,7 +4,6 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxaudio.nn.storage import stored
 from jaxaudio.weights.loading import Weights
 
 
@@ -21,18 +20,18 @@ def standardise(x: jax.Array, eps: float) -> jax.Array:
 
 class LayerNorm(nnx.Module):
     def __init__(self, weights: Weights, width: int, eps: float) -> None:
-        self.weight = stored(weights.take("weight", width, mean=1.0))
-        self.bias = stored(weights.take("bias", width))
+        self.weight = weights.param("weight", width, mean=1.0)
+        self.bias = weights.param("bias", width)
         self.eps = eps
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return standardise(x, self.eps) * self.weight + self.bias
+        return standardise(x, self.eps) * self.weight[...] + self.bias[...]
 
 
 class RMSNorm(nnx.Module):
     def __init__(self, weights: Weights, width: int, eps: float) -> None:
-        self.weight = stored(weights.take("weight", width, mean=1.0))
+        self.weight = weights.param("weight", width, mean=1.0)
         self.eps = eps
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return rms_normalise(x, self.eps) * self.weight
+        return rms_normalise(x, self.eps) * self.weight[...]

@@ -62,5 +62,5 @@ class Matrix(nnx.Module):
 
 
 def size_in_bytes(tree: Any) -> int:
-    """Of a module or a state, real or surveyed."""
+    """Of a module or a state, real or abstract."""
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))

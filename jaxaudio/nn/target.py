@@ -10,13 +10,13 @@ from typing import Literal
 import jax
 import numpy as np
 
-Listener = Callable[[str, np.ndarray], None]
+ProbeSink = Callable[[str, np.ndarray], None]
 
 
 @dataclass
 class Target:
     platform: str  # "cpu", "gpu" or "tpu"
-    listener: Listener | None = None
+    probe_sink: ProbeSink | None = None
     kernels: Literal["compiled", "interpreted"] | None = None  # whether the Pallas kernels serve decode steps
     flash_attention: bool = False  # whether the card has cuDNN's fused attention
     # Set while tracing. On the CPU the two forms of product over narrow weights need opposite compiler options.
@@ -42,7 +42,7 @@ def tracing_for(new: Target) -> Iterator[Target]:
 
 
 def probe(name: str, value: jax.Array) -> jax.Array:
-    """Offer an intermediate value to whoever is capturing. With no listener it adds nothing to the program."""
-    if listener := target().listener:
-        jax.debug.callback(partial(listener, name), value, ordered=True)
+    """Offer an intermediate value to whoever is capturing. With no sink it adds nothing to the program."""
+    if probe_sink := target().probe_sink:
+        jax.debug.callback(partial(probe_sink, name), value, ordered=True)
     return value

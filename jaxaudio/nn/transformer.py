@@ -1,16 +1,15 @@
 """The pre-norm transformer that all three families decode with."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxaudio.nn.attention import KeyValues, attend_cached
-from jaxaudio.nn.linear import Linear
-from jaxaudio.nn.norms import LayerNorm, RMSNorm
+from jaxaudio.nn.attention import KeyValues, attend_after, attend_cached
+from jaxaudio.nn.block import Block, Heads
 from jaxaudio.nn.rope import Rotation, rope_frequencies
 from jaxaudio.nn.storage import compute_type
 from jaxaudio.nn.target import probe, target
@@ -18,70 +17,6 @@ from jaxaudio.nn.target import probe, target
 Cache = tuple[KeyValues, ...]  # one entry per layer
 # (queries, keys, values, the layer's memory, positions) to (mixed values, the memory to keep)
 Attention = Callable[[jax.Array, jax.Array, jax.Array, Any, jax.Array], tuple[jax.Array, Any]]
-
-
-@dataclass(frozen=True)
-class Heads:
-    queries: int
-    key_values: int
-    width: int
-    rope_base: float
-    rope_adjacent: bool = False
-
-
-@dataclass(frozen=True)
-class Activation:
-    function: Callable[[jax.Array], jax.Array]
-    gated: bool = False  # the function takes the first half of the channels, and multiplies the second
-
-    def __call__(self, x: jax.Array) -> jax.Array:
-        if not self.gated:
-            return self.function(x.astype(jnp.float32))
-        gate, up = jnp.split(x.astype(jnp.float32), 2, axis=-1)
-        return self.function(gate) * up
-
-
-gelu = Activation(jax.nn.gelu)  # the tanh form
-swiglu = Activation(jax.nn.silu, gated=True)
-
-
-def _project(x: jax.Array, parts: Sequence[Linear]) -> jax.Array:
-    return jnp.concatenate([part(x) for part in parts], axis=-1)
-
-
-class Block(nnx.Module):
-    """`qkv` and `up` (gate, then up) are each one packed layer, or the separate layers in that order."""
-
-    def __init__(
-        self,
-        attention_norm: LayerNorm | RMSNorm,
-        qkv: Sequence[Linear],
-        out: Linear,
-        mlp_norm: LayerNorm | RMSNorm,
-        up: Sequence[Linear],
-        down: Linear,
-        activation: Activation,
-        query_norm: RMSNorm | None = None,
-        key_norm: RMSNorm | None = None,
-    ) -> None:
-        self.attention_norm, self.qkv, self.out = attention_norm, nnx.List(qkv), out
-        self.mlp_norm, self.up, self.down = mlp_norm, nnx.List(up), down
-        self.activation = activation
-        self.query_norm, self.key_norm = query_norm, key_norm
-
-    def packed_heads(self, x: jax.Array) -> jax.Array:
-        return _project(self.attention_norm(x), self.qkv)
-
-    def project(self, x: jax.Array, heads: Heads, rotation: Rotation) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """Rotated queries and keys, and values, each [batch, time, heads, width]."""
-        packed = self.packed_heads(x).reshape(*x.shape[:2], -1, heads.width)
-        queries, keys, values = jnp.split(packed, [heads.queries, heads.queries + heads.key_values], axis=2)
-        if self.query_norm is not None and self.key_norm is not None:
-            queries, keys = self.query_norm(queries), self.key_norm(keys)
-        return rotation(queries), rotation(keys), values
-
-    def feed_forward(self, x: jax.Array) -> jax.Array:
-        return self.down(self.activation(_project(self.mlp_norm(x), self.up)))
 
 
 def _kernel_step(heads: Heads, cache: KeyValues) -> Callable | None:
@@ -101,7 +36,7 @@ class Transformer(nnx.Module):
         self.blocks = nnx.List(blocks)
 
     def blank_cache(self, batch: int, capacity: int) -> Cache:
-        dtype = compute_type(self.blocks[0].out.weight.storage)
+        dtype = compute_type(self.blocks[0].out.storage)
         return tuple(
             KeyValues.zeros(batch, self.heads.key_values, capacity, self.heads.width, dtype) for _ in self.blocks
         )
@@ -109,8 +44,8 @@ class Transformer(nnx.Module):
     def __call__(
         self, x: jax.Array, memory: Sequence[Any], starts: jax.Array, attention: Attention = attend_cached
     ) -> tuple[jax.Array, tuple[Any, ...]]:
-        """Run `x` [batch, time, width], whose first position in each row is `starts` [batch]. No final norm."""
-        positions = starts[:, None] + jnp.arange(x.shape[1])
+        """Run `x` [batch, time, width], from the positions `starts` [batch], or at [batch, time]. No final norm."""
+        positions = starts if starts.ndim == 2 else starts[:, None] + jnp.arange(x.shape[1])
         frequencies = rope_frequencies(self.heads.rope_base, self.heads.width)
         rotation = Rotation.at(positions, frequencies, self.heads.rope_adjacent)
         x = x.astype(jnp.float32)  # the residual stream gathers every layer's rounding, so it stays wide
@@ -134,3 +69,13 @@ class Transformer(nnx.Module):
             probe(f"{self.name}.{index}", x)
             kept.append(layer_memory)
         return x, tuple(kept)
+
+    def teacher_forced(
+        self, x: jax.Array, positions: jax.Array, visible: jax.Array, before: Cache | None = None
+    ) -> tuple[jax.Array, Cache]:
+        """With no cache. Returns each layer's keys and values too.
+
+        `visible` [batch, time or 1, keys] covers the keys of `before`, then those of `x`.
+        """
+        memory = before or [None] * len(self.blocks)
+        return self(x, memory, positions, partial(attend_after, visible=visible))

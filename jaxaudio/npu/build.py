@@ -11,7 +11,7 @@ from jaxaudio.files import reachable, written_whole
 from jaxaudio.npu import compiler, contract
 from jaxaudio.npu.folder import engine_name, engine_paths
 from jaxaudio.npu.manifest import EngineRecord, Manifest, read_manifest
-from jaxaudio.npu.probe import MIN_SNR_DB, Estimator, probes
+from jaxaudio.npu.test_inputs import MIN_SNR_DB, Estimator, probes
 from jaxaudio.runtime.snr import snr_db
 
 log = logging.getLogger(__name__)

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxaudio.errors import JaxAudioError
 from jaxaudio.npu.ladder import EngineLadder
-from jaxaudio.npu.probe import Estimator, StepInputs, probes
+from jaxaudio.npu.test_inputs import Estimator, StepInputs, probes
 from jaxaudio.runtime.snr import snr_db
 
 log = logging.getLogger(__name__)

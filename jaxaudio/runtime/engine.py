@@ -1,132 +1,217 @@
-"""An engine runs a family's stages for many requests at once. `generate`, batch jobs and the server all drive one."""
+"""The engine runs a family's recipe for many requests at once. `generate`, batch jobs and the server all drive one."""
 
 import threading
+import time
 from abc import ABC, abstractmethod
-from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Generic, TypeVar
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Literal
 
 import numpy as np
 
-from jaxaudio.errors import BatchError
+from jaxaudio.errors import BatchError, JaxAudioError
+from jaxaudio.runtime.job import Job, Usage
+from jaxaudio.runtime.ladder import Ladder
+from jaxaudio.runtime.stages import Stage, Steps, is_own_fault
+
+_INPUT_POLL_SECONDS = 0.002
 
 
-class Usage:
-    """For each stage, how much of the work done was real and how much was padding."""
+class Recipe(ABC):
+    """A family's way through the stages. It belongs to the model, and holds no request's state."""
 
-    def __init__(self) -> None:
-        self.useful: Counter[str] = Counter()
-        self.total: Counter[str] = Counter()
+    # Step every stage, or only those that use the same weights as the last, or the first, that is busy.
+    order: Literal["all", "last", "first"] = "all"
 
-    def count(self, stage: str, useful: int, total: int) -> None:
-        self.useful[stage] += useful
-        self.total[stage] += total
+    @abstractmethod
+    def stages(self, batches: Ladder, usage: Usage) -> Sequence[Stage]:
+        """A new set for one engine: a named tuple, in the order that work passes through."""
 
-    def padding_shares(self) -> dict[str, float]:
-        return {stage: 1 - self.useful[stage] / total for stage, total in self.total.items() if total}
+    @abstractmethod
+    def run(self, stages: Any, job: Any, segment: Any) -> Steps[None]:
+        """Take one segment through. It yields a condition, and goes on once that is true."""
 
+    def admits(self, job: Any, running: Collection[Any], batch_size: int) -> bool:
+        return True
 
-class Job:
-    """One request on its way through an engine. `Model.prepare` makes it, having done the host's share of the work."""
-
-    def __init__(self, request: Any, stream: bool = False) -> None:
-        self.request = request
-        self.stream = stream
-        self.pieces: deque[np.ndarray] = deque()  # samples made and not yet taken; a stream's reader pops them
-        self.input_tokens = self.output_tokens = 0
-        self.stage = "waiting"
-        self.progress = (0, 0)  # within the stage: units done, and the most there can be
-        self.done = False
-        self.is_abandoned = False  # nobody will read it, so the next step drops it
-        self.result: Any = None
-        self.error: BaseException | None = None
+    def drop_caches(self) -> None:  # noqa: B027
+        """Forget whatever was derived from the weights."""
 
 
-AnyJob = TypeVar("AnyJob", bound=Job)
+@dataclass(eq=False)
+class _Run:
+    segment: Any
+    steps: Steps[None]
+    is_ready: Callable[[], object] = lambda: True
 
 
-class Engine(ABC, Generic[AnyJob]):
+class Engine:
     """Any thread may drive it: each `step` advances every job, whoever added it."""
 
-    def __init__(self) -> None:
-        self.jobs: dict[AnyJob, None] = {}  # those not yet done, oldest first
+    def __init__(self, recipe: Recipe, batches: Ladder) -> None:
+        self.jobs: dict[Job, None] = {}  # those not yet done, oldest first
         self.usage = Usage()
-        self._news: dict[AnyJob, None] = {}
-        self._abandoned: deque[AnyJob] = deque()
+        self._recipe, self._batches = recipe, batches
+        self._abandoned: deque[Job] = deque()
         self._lock = threading.RLock()
+        self._reset()
 
-    @abstractmethod
-    def _start(self, job: AnyJob) -> None: ...
-
-    @abstractmethod
-    def _advance(self) -> None:
-        """Do a bounded amount of work. Report it with `_notify`, and end jobs with `_finish` or `_fail`."""
-
-    @abstractmethod
-    def _drop(self, job: AnyJob) -> None:
-        """Free whatever an unfinished job holds."""
-
-    @abstractmethod
     def _reset(self) -> None:
-        """Forget all device state: a call that fails may have consumed the buffers it was given."""
+        self.stages = self._recipe.stages(self._batches, self.usage)
+        self._unbegun: dict[Job, None] = {}  # those with segments still to begin
+        self._active: dict[Job, dict[_Run, None]] = {}
 
     @property
     def busy(self) -> bool:
         """Whether `step` has work to do. A stream whose reader has fallen behind does not count."""
-        return bool(self.jobs)
+        if self._abandoned or any(stage.busy for stage in self.stages):
+            return True
+        return not all(job.is_behind for job in list(self.jobs))
 
-    def add(self, job: AnyJob) -> AnyJob:
+    def add(self, job: Job) -> Job:
         with self._lock:
-            self._start(job)
-            self.jobs[job] = None
+            job.start()
+            self.jobs[job] = self._unbegun[job] = None
         return job
 
-    def cancel(self, job: AnyJob) -> None:
+    def cancel(self, job: Job) -> None:
         with self._lock:
             if job in self.jobs:
-                self._drop(job)
-                del self.jobs[job]
-                self._news.pop(job, None)
-                job.done = True
+                self._remove(job)
 
-    def abandon(self, job: AnyJob) -> None:
+    def abandon(self, job: Job) -> None:
         """Have the next step cancel `job`. It takes no lock and changes no stage, so a finaliser may call it."""
         if not job.done:
             job.is_abandoned = True
             self._abandoned.append(job)
 
-    def step(self) -> list[AnyJob]:
+    @contextmanager
+    def kept_idle(self, refusal: str) -> Iterator[None]:
+        """No job can be added during the block. Raises `refusal` if one is running."""
+        with self._lock:
+            self._drop_abandoned()
+            if self.jobs:
+                raise JaxAudioError(f"{refusal} Let them finish, or close their streams.")
+            yield
+
+    def _drop_abandoned(self) -> None:
+        while self._abandoned:
+            self.cancel(self._abandoned.popleft())
+
+    def _remove(self, job: Job) -> None:
+        for run in self._active.pop(job, ()):
+            run.steps.close()  # which frees its rows and drops its items
+        self._unbegun.pop(job, None)
+        del self.jobs[job]
+        job.done = True
+
+    def step(self) -> list[Any]:
         """Returns the jobs that have new samples, have progressed or are done. If it raises, all jobs have failed."""
         with self._lock:
             try:
-                while self._abandoned:
-                    self.cancel(self._abandoned.popleft())
-                self._advance()
+                self._drop_abandoned()
+                worked = self._begin_segments() | self._step_stages() or self._resume()
+                news = self._collect()
             except BaseException as error:
                 for job in self.jobs:
                     job.error, job.done = error, True
                 self.jobs.clear()
-                self._news.clear()
-                self._reset()
+                self._reset()  # a call that fails may have consumed the buffers that it was given
                 raise
-            news, self._news = list(self._news), {}
-            return news
+        if not (worked or news) and self.busy:
+            time.sleep(_INPUT_POLL_SECONDS)
+        return news
 
-    def _notify(self, job: AnyJob) -> None:
-        self._news[job] = None
+    def _admitted(self) -> Iterator[Job]:
+        """The jobs that may begin segments, oldest first. Two batches of segments keep every stage fed."""
+        if not self._unbegun:
+            return
+        taken = sum(len(runs) for job, runs in self._active.items() if not (job.is_behind or job.awaits_input))
+        for job in self._unbegun:
+            if taken >= 2 * self._batches.top:
+                return
+            if job not in self._active and not self._recipe.admits(job, self._active.keys(), self._batches.top):
+                return
+            before = job.segments_begun
+            yield job
+            taken += job.segments_begun - before
 
-    def _finish(self, job: AnyJob, result: Any) -> None:
-        job.result, job.done = result, True
-        del self.jobs[job]
-        self._notify(job)
+    def _can_begin(self, job: Job) -> bool:
+        return not job.error and job.can_begin(len(self._active.get(job, ())), self._batches.top)
 
-    def _fail(self, job: AnyJob, error: Exception) -> None:
-        """End one job and leave the others running."""
-        self._drop(job)
-        job.error = error
-        self._finish(job, None)
+    def _begin_segments(self) -> bool:
+        began, exhausted = False, []
+        for job in self._admitted():
+            runs = self._active.setdefault(job, {})
+            while self._can_begin(job):
+                began, segment = True, job.begin_segment()
+                runs[run := _Run(segment, self._recipe.run(self.stages, job, segment))] = None
+                self._advance(job, run)
+            if not job.has_segments:
+                exhausted.append(job)
+        for job in exhausted:
+            del self._unbegun[job]
+        return began
 
-    def run(self, jobs: list[AnyJob]) -> list[Any]:
+    def _stages_to_step(self) -> Sequence[Stage]:
+        if self._recipe.order == "all":
+            return self.stages
+        parts = [stage.part for stage in self.stages if stage.busy][:: 1 if self._recipe.order == "first" else -1]
+        return [stage for stage in self.stages if stage.part in parts[:1]]
+
+    def _step_stages(self) -> bool:
+        worked, stages = False, self._stages_to_step()
+        for index, stage in enumerate(stages):
+            is_fed = any(earlier.busy for earlier in stages[:index])
+            more_coming = is_fed or (stage.busy and index > 0 and any(map(self._can_begin, self._admitted())))
+            while stage.step(more_coming):
+                worked = True
+                self._resume()
+                if not stage.drains:
+                    break
+        return worked
+
+    def _resume(self) -> bool:
+        resumed = False
+        for job, runs in self._active.items():
+            for run in list(runs):
+                resumed |= self._advance(job, run)
+        return resumed
+
+    def _advance(self, job: Job, run: _Run) -> bool:
+        advanced = False
+        try:
+            while not job.error and run.is_ready():
+                advanced = True
+                run.is_ready = next(run.steps)
+        except StopIteration:
+            del self._active[job][run]
+            job.end_segment(run.segment)
+        except Exception as error:
+            if not is_own_fault(error):
+                raise
+            job.error = error
+        return advanced
+
+    def _collect(self) -> list[Job]:
+        news = []
+        for job, runs in list(self._active.items()):
+            is_over = False
+            try:
+                if is_over := not job.error and job.collect() and not (runs or job.has_segments):
+                    job.result = job.finish()
+            except Exception as error:
+                job.error = error
+            if is_over or job.error:
+                self._remove(job)
+            if job.has_news or job.done:
+                job.has_news = False
+                news.append(job)
+        return news
+
+    def run(self, jobs: Sequence[Job]) -> list[Any]:
         """Run `jobs` together and return their results, or raise the first one's error."""
         self._complete(jobs)
         for job in jobs:
@@ -134,24 +219,22 @@ class Engine(ABC, Generic[AnyJob]):
                 raise job.error
         return [job.result for job in jobs]
 
-    def run_each(self, requests: Iterable[Any], prepare: Callable[[Any], AnyJob]) -> list[Any]:
+    def run_each(self, requests: Iterable[Any], prepare: Callable[[Any], Job]) -> list[Any]:
         """The result of each request. If some fail, the rest finish, and a `BatchError` carries both."""
-        outcomes: list[Job] = []
-        jobs: list[AnyJob] = []
+        jobs: list[Job] = []
         for request in requests:
             try:
                 jobs.append(prepare(request))
-                outcomes.append(jobs[-1])
             except Exception as error:
-                outcomes.append(Job(request))
-                outcomes[-1].error = error
-        self._complete(jobs)
-        results = [job.result for job in outcomes]
-        if errors := {index: job.error for index, job in enumerate(outcomes) if job.error}:
+                jobs.append(Job(request))
+                jobs[-1].error = error
+        self._complete([job for job in jobs if not job.error])
+        results = [job.result for job in jobs]
+        if errors := {index: job.error for index, job in enumerate(jobs) if job.error}:
             raise BatchError(results, errors) from next(iter(errors.values()))
         return results
 
-    def _complete(self, jobs: list[AnyJob]) -> None:
+    def _complete(self, jobs: Sequence[Job]) -> None:
         try:
             for job in jobs:
                 self.add(job)
@@ -162,7 +245,7 @@ class Engine(ABC, Generic[AnyJob]):
             for job in jobs:
                 self.cancel(job)
 
-    def stream(self, job: AnyJob) -> Iterator[np.ndarray]:
+    def stream(self, job: Job) -> Iterator[np.ndarray]:
         """Yield the job's samples as they are made. Closing the iterator abandons it."""
         self.add(job)
         try:

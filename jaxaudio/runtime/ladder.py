@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -9,6 +10,16 @@ from jaxaudio.errors import JaxAudioError, check_choice, check_number
 
 Rungs = str | Mapping[str, Iterable[int]]
 MAX_RUNG = 1 << 20
+# Earlier names of ladders, which `rungs` still takes.
+_RENAMED = {
+    "text": "prefill",
+    "prompt": "prefill",
+    "prefill_batch": "prefill_rows",
+    "flow_batch": "flow_rows",
+    "vocoder_batch": "codec_rows",
+    "vocoder_frames": "codec_frames",
+    "tile": "codec_frames",
+}
 
 
 @dataclass(frozen=True, init=False)
@@ -67,10 +78,25 @@ def padded(array: np.ndarray, size: int, axis: int = 0) -> np.ndarray:
 def stacked(arrays: Iterable[np.ndarray], rows: int, size: int) -> np.ndarray:
     """Arrays of different lengths as one of shape [rows, size, ...], padded with zeros."""
     arrays = list(arrays)
-    result = np.zeros((rows, size, *arrays[0].shape[1:]), arrays[0].dtype)
+    return packed(arrays, (rows, size, *arrays[0].shape[1:]), arrays[0].dtype)
+
+
+def packed(arrays: Iterable[np.ndarray], shape: tuple[int, ...], dtype: Any = np.float32, fill: int = 0) -> np.ndarray:
+    """The same where there may be no arrays, so that the `shape` and type have to be given."""
+    result = np.full(shape, fill, dtype) if fill else np.zeros(shape, dtype)
     for row, array in zip(result, arrays, strict=False):
         row[: len(array)] = array
     return result
+
+
+def column(values: Iterable[int], rows: int, dtype: Any = np.int32) -> np.ndarray:
+    """One number for each of the first rows, and zeros for the rest."""
+    return padded(np.array(list(values), dtype), rows)
+
+
+class _Ladders(dict[str, Ladder]):
+    def __missing__(self, name: str) -> Ladder:
+        return self[_RENAMED[name]]
 
 
 def choose_ladders(defaults: Mapping[str, Iterable[int]], chosen: Rungs | None) -> dict[str, Ladder]:
@@ -79,7 +105,8 @@ def choose_ladders(defaults: Mapping[str, Iterable[int]], chosen: Rungs | None) 
         if isinstance(chosen, str):
             settings = (setting.split("=") for setting in chosen.replace(";", " ").split())
             chosen = {name: [int(rung) for rung in rungs.split(",")] for name, rungs in settings}
-        ladders = {name: Ladder(rungs) for name, rungs in {**defaults, **(chosen or {})}.items()}
+        chosen = {_RENAMED.get(name, name): rungs for name, rungs in {**(chosen or {})}.items()}
+        ladders = _Ladders({name: Ladder(rungs) for name, rungs in {**defaults, **chosen}.items()})
     except (ValueError, TypeError) as error:
         raise JaxAudioError(f'Write rungs as "batch=1,8 capacity=512". The ladders: {", ".join(defaults)}.') from error
     for name in ladders:

@@ -7,19 +7,20 @@ import time
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import jax
 from jax._src.config import traceback_in_locations_limit  # the public setter is for the whole process
 
-from jaxaudio.nn.target import Listener, Target, tracing_for
-from jaxaudio.runtime.devices import is_ampere_or_later, kernels_available
-from jaxaudio.runtime.turns import Turns
+from jaxaudio.errors import JaxAudioError
+from jaxaudio.nn.target import ProbeSink, Target, tracing_for
+from jaxaudio.runtime.backend import Backend
+from jaxaudio.runtime.shared_lock import SharedLock
+from jaxaudio.runtime.weight_store import WeightStore
 
 log = logging.getLogger(__name__)
-CompileTask = Callable[[], object]
 
 # With these, XLA's own fused loop reads narrow weights as stored. They slow matrix-matrix products badly.
 _CPU_MATVEC_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": "", "xla_disable_hlo_passes": "tree_reduction_rewriter"}
@@ -29,7 +30,7 @@ _GPU_ODE_OPTIONS = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_dot_merger_thr
 
 # cuDNN records its attention kernel when a program first runs, and fails if another thread uses the GPU meanwhile.
 # Such programs are also loaded one at a time.
-_device_turns = Turns()
+_device_lock = SharedLock()
 _flash_loading = threading.Lock()
 
 
@@ -45,9 +46,9 @@ class Variant:
 
     def run(self, *arguments: Any) -> Any:
         if not self.must_run_alone:
-            with _device_turns.shared():
+            with _device_lock.shared():
                 return self.compiled(*arguments)
-        with _device_turns.alone():
+        with _device_lock.alone():
             results = jax.block_until_ready(self.compiled(*arguments))
         self.must_run_alone = False
         return results
@@ -59,64 +60,61 @@ class Program:
     The weights are passed as a flat list, which costs a fraction of walking the module on every call.
     """
 
-    def __init__(self, owner: "Programs", name: str, function: Callable, weights: Any, donate: Sequence[int]) -> None:
-        self.name = name
+    def __init__(
+        self, owner: "Programs", name: str, function: Callable, part: str | None, donate: Sequence[int]
+    ) -> None:
+        self.name, self.part = name, part
         self.variants: dict[Hashable, Variant] = {}
-        self._owner = owner
+        self.owner = owner
         self._function = function
         self._donate = tuple(index + 1 for index in donate)
         self._locks: dict[Hashable, threading.Lock] = {}
-        self.bind(weights)
+        self.bind(None)
 
     def bind(self, weights: Any) -> None:
-        """Use other weights of the same shapes. Surveyed ones, which hold no memory, are enough to compile."""
-        self._has_weights = weights is not None
         self.weight_leaves, self._structure = jax.tree.flatten(weights)
 
     def __call__(self, *arguments: Any, **static: Hashable) -> Any:
         variant = self.compile(*arguments, **static)
-        if observer := self._owner.observer:
-            return observer(self, variant, partial(variant.run, self.weight_leaves, *arguments))
-        return variant.run(self.weight_leaves, *arguments)
+        with self.owner.weights.holding(self.part) if self.part else nullcontext():
+            if observer := self.owner.observer:
+                return observer(self, variant, partial(variant.run, self.weight_leaves, *arguments))
+            return variant.run(self.weight_leaves, *arguments)
 
-    def task(self, *arguments: Any, **static: Hashable) -> CompileTask:
+    def task(self, *arguments: Any, **static: Hashable) -> "CompileTask":
         """Compile later, for arguments that may be `jax.ShapeDtypeStruct`s."""
-        return partial(self.compile, *arguments, **static)
+        return CompileTask(self, _shapes(arguments), static)
 
     def compile(self, *arguments: Any, **static: Hashable) -> Variant:
-        leaves, structure = jax.tree.flatten(arguments)
-        listener = self._owner.listener
-        key = (structure, tuple([(leaf.shape, leaf.dtype) for leaf in leaves]), tuple(sorted(static.items())), listener)
+        probe_sink = self.owner.probe_sink
+        key = (_signature(arguments, static), probe_sink)
         if variant := self.variants.get(key):
             return variant
         with self._locks.setdefault(key, threading.Lock()):
             if key not in self.variants:
-                self.variants[key] = self._compile(arguments, static, listener)
+                self.variants[key] = self._compile(_shapes(arguments), static, probe_sink)
             return self.variants[key]
 
-    def _jit(self, static: dict[str, Hashable], **placement: Any) -> Any:
+    def trace(self, target: Target, shapes: tuple[Any, ...], static: dict[str, Hashable], **placement: Any) -> Any:
         def run(leaves: list[jax.Array], *arguments: Any) -> Any:
-            weights = [jax.tree.unflatten(self._structure, leaves)] if self._has_weights else []
+            weights = [jax.tree.unflatten(self._structure, leaves)] if self.part else []
             return self._function(*weights, *arguments, **static)
 
         run.__name__ = self.name
-        return jax.jit(run, donate_argnums=self._donate, **placement)
+        with tracing_for(target):
+            return jax.jit(run, donate_argnums=self._donate, **placement).trace(_shapes(self.weight_leaves), *shapes)
 
-    def _compile(self, arguments: tuple[Any, ...], static: dict[str, Hashable], listener: Listener | None) -> Variant:
+    def _compile(self, shapes: tuple[Any, ...], static: dict[str, Hashable], probe_sink: ProbeSink | None) -> Variant:
         log.info("Compiling %s", self.name)
-        started = time.perf_counter()
-        device = self._owner.device
-        sharding = jax.device_put(0, device).sharding
-        shapes = _shapes(arguments)
-        kernels: Any = "compiled" if self._owner.use_kernels else None
-        target = replace(self._owner.plain_target(), listener=listener, kernels=kernels)
+        started, backend = time.perf_counter(), self.owner.backend
+        if backend.device is None:
+            raise JaxAudioError("This model has no device, so its programs can be lowered but not run.")
+        sharding, target = jax.device_put(0, backend.device).sharding, backend.target(probe_sink, kernels=True)
         # A kernel's text is part of the cache's key. With the caller's stack in it, each entry point would miss.
-        without_stack = traceback_in_locations_limit(0) if kernels else nullcontext()
-        with tracing_for(target), jax.default_device(device), without_stack:
-            jitted = self._jit(static, in_shardings=sharding, out_shardings=sharding)
-            lowered = jitted.lower(_shapes(self.weight_leaves), *shapes)
+        with jax.default_device(backend.device), traceback_in_locations_limit(0) if target.kernels else nullcontext():
+            lowered = self.trace(target, shapes, static, in_shardings=sharding, out_shardings=sharding).lower()
         options = _compiler_options(target)
-        with _flash_loading if target.has_flash_attention else nullcontext(), _device_turns.shared():
+        with _flash_loading if target.has_flash_attention else nullcontext(), _device_lock.shared():
             try:
                 compiled = lowered.compile(options)
             except jax.errors.JaxRuntimeError as error:
@@ -128,14 +126,39 @@ class Program:
 
     def jaxpr(self, variant: Variant) -> Any:
         """What `variant` computes, in plain XLA operations."""
-        with tracing_for(self._owner.plain_target()):
-            return self._jit(variant.static).trace(_shapes(self.weight_leaves), *variant.arguments).jaxpr
+        return self.trace(self.owner.backend.target(), variant.arguments, variant.static).jaxpr
 
-    def export(self, variant: Variant, platform: str) -> jax.export.Exported:
-        """Lower `variant` for another platform, which need not be present."""
-        with tracing_for(Target("gpu" if platform == "cuda" else platform)):
-            exporter = jax.export.export(self._jit(variant.static), platforms=[platform])
-            return exporter(_shapes(self.weight_leaves), *variant.arguments)
+
+@dataclass(frozen=True, eq=False)
+class CompileTask:
+    """A program with one set of shapes. Calling it compiles."""
+
+    program: Program
+    arguments: tuple[Any, ...]
+    static: dict[str, Hashable]
+
+    def __call__(self) -> Variant:
+        return self.program.compile(*self.arguments, **self.static)
+
+    def _traced(self) -> Any:
+        return self.program.trace(self.program.owner.backend.target(kernels=True), self.arguments, self.static)
+
+    def result_shapes(self) -> Any:
+        return _shapes(self._traced().out_info)
+
+    def lower(self) -> jax.stages.Lowered:
+        """For the backend's platform, which need not be present."""
+        platform = self.program.owner.backend.platform
+        return self._traced().lower(lowering_platforms=("cuda" if platform == "gpu" else platform,))
+
+
+def distinct(tasks: Iterable[CompileTask]) -> list[CompileTask]:
+    return list({(task.program, _signature(task.arguments, task.static)): task for task in tasks}.values())
+
+
+def _signature(arguments: tuple[Any, ...], static: dict[str, Hashable]) -> Hashable:
+    leaves, structure = jax.tree.flatten(arguments)
+    return structure, tuple([(leaf.shape, leaf.dtype) for leaf in leaves]), tuple(sorted(static.items()))
 
 
 def _compiler_options(target: Target) -> dict[str, Any]:
@@ -151,28 +174,39 @@ def _shapes(tree: Any) -> Any:
 class Programs:
     """All the programs of one model."""
 
-    def __init__(self, device: jax.Device) -> None:
-        self.device = device
-        self.use_kernels = kernels_available(device)
-        self.listener: Listener | None = None  # receives probed values; programs compile anew for each listener
+    def __init__(self, backend: Backend, weights: WeightStore) -> None:
+        self.backend, self.weights = backend, weights
+        self.probe_sink: ProbeSink | None = None  # receives probed values; programs compile anew for each sink
         self.observer: Callable[[Program, Variant, Callable[[], Any]], Any] | None = None  # makes each call
         self._programs: list[Program] = []
 
-    def add(self, name: str, function: Callable, weights: Any = None, donate: Sequence[int] = ()) -> Program:
-        """`function` takes `weights` first, if there are any. `donate` counts the arguments after them."""
-        self._programs.append(Program(self, name, function, weights, donate))
-        return self._programs[-1]
+    def add(
+        self,
+        name: str,
+        function: Callable,
+        part: str | None = None,
+        select: Callable[[Any], Any] = lambda part: part,
+        donate: Sequence[int] = (),
+    ) -> Program:
+        """With a `part` of the weights, `function` first takes what `select` picks from it.
+
+        `donate` counts the arguments after that.
+        """
+        self._programs.append(program := Program(self, name, function, part, donate))
+        if part:
+            self.weights.watch(part, lambda weights: program.bind(select(weights)))
+        return program
+
+    def once(self, name: str, *settings: Any) -> Program:
+        """The program of this name, which is added when it is first asked for."""
+        return next((program for program in self if program.name == name), None) or self.add(name, *settings)
 
     def __iter__(self) -> Iterator[Program]:
         return iter(self._programs)
 
-    def plain_target(self) -> Target:
-        """This device, without kernels or a listener."""
-        return Target(self.device.platform, flash_attention=is_ampere_or_later(self.device))
-
     def shapes_of(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """What `function` would return on this device, without running it."""
-        with tracing_for(self.plain_target()):
+        with tracing_for(self.backend.target()):
             return jax.eval_shape(partial(function), *arguments)  # wrapped anew: traces are cached by identity
 
     @property

@@ -1,9 +1,18 @@
 """Moving rows between state pytrees. A leaf's first axis is its rows, or a multiple: each row's heads in turn."""
 
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+
+from jaxaudio.runtime.ladder import Ladder
+from jaxaudio.runtime.program import CompileTask, Programs
+
+State = Any
 
 
 def _entries(leaf: jax.Array, rows: int, chosen: jax.Array) -> jax.Array:
@@ -21,7 +30,7 @@ def put_rows(state: Any, rows: int, chosen: jax.Array, new: Any) -> Any:
     return jax.tree.map(lambda old, part: old.at[_entries(old, rows, chosen)].set(part, mode="drop"), state, new)
 
 
-def resized(state: Any, like: Any) -> Any:
+def _resized(state: Any, like: Any) -> Any:
     """Each leaf cropped, or padded with zeros, to the shape it has in `like`."""
 
     def resize(leaf: jax.Array, model: Any) -> jax.Array:
@@ -29,3 +38,68 @@ def resized(state: Any, like: Any) -> Any:
         return jax.lax.pad(leaf, jnp.zeros((), leaf.dtype), edges)
 
     return jax.tree.map(resize, state, like)
+
+
+class RowMover:
+    """The programs that make blank states of one kind, and move rows between their rungs."""
+
+    def __init__(
+        self, programs: Programs, blank: Callable[[int, int], State], capacities: Ladder, by_row: bool = False
+    ) -> None:
+        """`blank(rows, capacity)` is traced, and its rows must be harmless to step.
+
+        With `by_row`, a move takes each row out and places it again. That takes more calls and far fewer programs.
+        """
+        self.programs, self.capacities, self.by_row = programs, capacities, by_row
+
+        def regroup(state: State, chosen: jax.Array, rows: int, capacity: int) -> State:
+            return _resized(take_rows(state, rows, chosen), jax.eval_shape(lambda: blank(len(chosen), capacity)))
+
+        self.blank = programs.add("slots", blank)
+        self.regroup = programs.add("slots", regroup)
+        self.place = programs.add(
+            "slots", lambda state, new, slots, rows: put_rows(state, rows, slots, new), donate=[0]
+        )
+        self.shapes = functools.cache(lambda rows, capacity: programs.shapes_of(lambda: blank(rows, capacity)))
+
+    def resized(self, row: State, capacity: int, wanted: int) -> State:
+        """A state of one row, at another capacity."""
+        while capacity != wanted:
+            capacity = self.capacities.toward(capacity, wanted)
+            row = self.regroup(row, np.zeros(1, np.int32), rows=1, capacity=capacity)
+        return row
+
+    def _regroup_task(self, rows: int, capacity: int, new_rows: int, new_capacity: int) -> CompileTask:
+        chosen = np.zeros(new_rows, np.int32)
+        return self.regroup.task(self.shapes(rows, capacity), chosen, rows=rows, capacity=new_capacity)
+
+    def _place_task(self, rows: int, capacity: int, count: int) -> CompileTask:
+        states = self.shapes(rows, capacity), self.shapes(count, capacity)
+        return self.place.task(*states, np.zeros(count, np.int32), rows=rows)
+
+    def single_row_tasks(self, sources: Iterable[int], places: Iterable[int]) -> Iterator[CompileTask]:
+        """Taking one row out of states of `sources` rows, resizing it, and putting it in those of `places` rows."""
+        for capacity in self.capacities:
+            yield from (self._regroup_task(rows, capacity, 1, capacity) for rows in sources if rows > 1)
+            yield from (self._regroup_task(1, capacity, 1, other) for other in _neighbours(self.capacities, capacity))
+            for rows in places:
+                yield self.blank.task(rows=rows, capacity=capacity)
+                if rows > 1:
+                    yield self._place_task(rows, capacity, 1)
+
+    def compile_tasks(self, batches: Ladder, prefill_rows: Ladder) -> Iterator[CompileTask]:
+        """Every move that a decode stage makes on these ladders, short of keeping a sequence's state."""
+        if self.by_row:
+            yield from self.single_row_tasks(batches, batches)
+        for capacity, rows in itertools.product(self.capacities, batches):
+            yield self.blank.task(rows=rows, capacity=capacity)
+            if rows > 1 or prefill_rows.rungs[0] > 1:
+                yield from (self._place_task(rows, capacity, count) for count in prefill_rows.up_to_fit(rows))
+            if not self.by_row:
+                moves = [(other, capacity) for other in _neighbours(batches, rows)]
+                moves += [(rows, other) for other in _neighbours(self.capacities, capacity)]
+                yield from (self._regroup_task(rows, capacity, *move) for move in moves)
+
+
+def _neighbours(ladder: Ladder, rung: int) -> list[int]:
+    return [ladder.toward(rung, end) for end in (ladder.rungs[0], ladder.top) if end != rung]

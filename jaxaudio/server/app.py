@@ -10,11 +10,11 @@ from fastapi.responses import FileResponse
 from fastapi.staticfiles import StaticFiles
 from starlette.exceptions import HTTPException
 
-from jaxaudio.server.exchange import json_reply
-from jaxaudio.server.gate import Gate
-from jaxaudio.server.guard import Guard, Served
+from jaxaudio.server.errors import Refusal
+from jaxaudio.server.http import json_reply
 from jaxaudio.server.metrics import Metrics
-from jaxaudio.server.refusal import Refusal
+from jaxaudio.server.middleware import Gate
+from jaxaudio.server.model_pool import Guard, Served
 from jaxaudio.server.settings import Settings
 from jaxaudio.server.songs import Songs
 from jaxaudio.server.speech import Speech

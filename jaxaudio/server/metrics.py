@@ -11,8 +11,8 @@ from prometheus_client import generate_latest as render
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from jaxaudio.runtime.engine import Job
-from jaxaudio.server.guard import Guard, Served
+from jaxaudio.runtime.job import Job
+from jaxaudio.server.model_pool import Guard, Served
 
 _compilations = Counter("jaxaudio_compilations", "Programs compiled or read from the cache.", registry=None)
 

@@ -11,7 +11,7 @@ import uvicorn
 
 from jaxaudio.errors import JaxAudioError, warn
 from jaxaudio.server.app import create_app
-from jaxaudio.server.guard import Guard
+from jaxaudio.server.model_pool import Guard
 from jaxaudio.server.settings import STALLED_READER_SECONDS_WHILE_STOPPING, Settings, is_loopback
 
 log = logging.getLogger(__name__)

@@ -13,15 +13,15 @@ from starlette.types import Receive, Scope, Send
 from jaxaudio.audio.encoders import FORMATS, encode
 from jaxaudio.errors import check_choice
 from jaxaudio.files import write_bytes
-from jaxaudio.models.yue2.engine import SongJob
+from jaxaudio.models.yue2.recipe.stages import SongJob
 from jaxaudio.models.yue2.request import SongRequest
 from jaxaudio.models.yue2.song import SongResult
-from jaxaudio.server.exchange import MEDIA_TYPES, blaming, json_reply, long_work, read_object, text_field, warnings_into
-from jaxaudio.server.guard import Guard, Served, result_of
+from jaxaudio.server.errors import Refusal, as_refusal
+from jaxaudio.server.http import MEDIA_TYPES, blaming, json_reply, long_work, read_object, text_field, warnings_into
 from jaxaudio.server.metrics import Metrics
-from jaxaudio.server.refusal import Refusal, as_refusal
+from jaxaudio.server.model_pool import Guard, Served, result_of
 from jaxaudio.server.settings import SONGS_KEPT, Settings
-from jaxaudio.server.shelf import Record, Shelf
+from jaxaudio.server.store import Record, Shelf
 
 _AUDIO, _SCORE = "audio.flac", "score.abc"
 _INTERRUPTED = Refusal("The server stopped before the song was made. Submit it again.", 500, "interrupted")

@@ -14,7 +14,8 @@ from fastapi import Request, Response
 
 from jaxaudio.audio.encoders import StreamEncoder
 from jaxaudio.models.speech import TRUNCATED, SpeechJob
-from jaxaudio.server.exchange import (
+from jaxaudio.server.errors import as_refusal
+from jaxaudio.server.http import (
     MEDIA_TYPES,
     Form,
     Reply,
@@ -25,11 +26,10 @@ from jaxaudio.server.exchange import (
     read_object,
     warnings_into,
 )
-from jaxaudio.server.guard import Guard, result_of
 from jaxaudio.server.metrics import Metrics
-from jaxaudio.server.refusal import as_refusal
+from jaxaudio.server.model_pool import Guard, result_of
 from jaxaudio.server.settings import Settings
-from jaxaudio.server.speech_order import SpeechOrder, from_form, from_openai
+from jaxaudio.server.speech_request import SpeechOrder, from_form, from_openai
 from jaxaudio.server.voices import KnownVoice, Voices, read_upload
 
 Parts = AsyncGenerator[bytes, None]

@@ -9,7 +9,8 @@ from fastapi import Request, Response
 from starlette.datastructures import UploadFile
 
 from jaxaudio.models.speech import Voice
-from jaxaudio.server.exchange import (
+from jaxaudio.server.errors import Refusal
+from jaxaudio.server.http import (
     Form,
     blaming,
     file_field,
@@ -19,10 +20,9 @@ from jaxaudio.server.exchange import (
     text_field,
     warnings_into,
 )
-from jaxaudio.server.guard import Guard, Served
-from jaxaudio.server.refusal import Refusal
+from jaxaudio.server.model_pool import Guard, Served
 from jaxaudio.server.settings import MAX_NAME_CHARACTERS, MAX_VOICES, Settings
-from jaxaudio.server.shelf import Record, Shelf
+from jaxaudio.server.store import Record, Shelf
 
 OPENAI_VOICES = frozenset(
     {"alloy", "ash", "ballad", "cedar", "coral", "echo", "fable", "marin", "nova", "onyx", "sage", "shimmer", "verse"}

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from functools import partial
 from queue import SimpleQueue
 
-from jaxaudio.runtime.engine import Engine, Job
+from jaxaudio.runtime.engine import Engine
+from jaxaudio.runtime.job import Job
 
 log = logging.getLogger(__name__)
 

@@ -10,15 +10,15 @@ import numpy as np
 
 from jaxaudio.errors import JaxAudioError
 from jaxaudio.models.base import Model
-from jaxaudio.nn.target import Listener
+from jaxaudio.nn.target import ProbeSink
 
 Captured = dict[str, list[np.ndarray]]
 
 
 class _Relay:
-    """Programs compile anew for each listener, so a model keeps this one through all its captures."""
+    """Programs compile anew for each sink, so a model keeps this one through all its captures."""
 
-    receiver: Listener | None = None
+    receiver: ProbeSink | None = None
 
     def __call__(self, name: str, value: np.ndarray) -> None:
         if receiver := self.receiver:
@@ -37,7 +37,7 @@ def capture(
     The dictionary has an array for each call of a layer, in float32 and with its padding. `reduce` picks what to keep
     of it. The first capture compiles the model's programs again; outside a capture they run as before.
     """
-    if model.programs.listener is not None:
+    if model.programs.probe_sink is not None:
         raise JaxAudioError("This model is being captured already. Use one capture, with a wider pattern.")
     captured: Captured = {}
 
@@ -46,10 +46,10 @@ def capture(
             captured.setdefault(name, []).append(reduce(np.asarray(value).astype(np.float32)))
 
     relay = _relays.setdefault(model, _Relay())
-    relay.receiver, model.programs.listener = keep, relay
+    relay.receiver, model.programs.probe_sink = keep, relay
     try:
         yield captured
     finally:
-        model.programs.listener = None
+        model.programs.probe_sink = None
         jax.effects_barrier()
         relay.receiver = None

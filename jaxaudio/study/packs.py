@@ -11,7 +11,7 @@ import numpy as np
 from jaxaudio.errors import JaxAudioError, JaxAudioWarning
 from jaxaudio.files import PathLike
 from jaxaudio.models.base import Model
-from jaxaudio.models.registry import open_model
+from jaxaudio.models.registry import checks_of, open_model
 from jaxaudio.runtime.snr import snr_db
 from jaxaudio.weights.checkpoint import Pack
 
@@ -58,7 +58,7 @@ def read_case(model: Model, name: str) -> tuple[dict[str, np.ndarray], dict[str,
 
 def check_case(model: Model, case: dict[str, Any]) -> CaseResult:
     inputs, expected = read_case(model, case["name"])
-    stages, params = model.pack_stages(), case.get("params", {})
+    stages, params = checks_of(model).PACK_STAGES, case.get("params", {})
     if case["stage"] not in stages:
         raise JaxAudioError(f"The case {case['name']} has the stage {case['stage']!r}, which {model.family} lacks.")
     with warnings.catch_warnings():

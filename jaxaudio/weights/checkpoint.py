@@ -1,7 +1,6 @@
 """A checkpoint is a set of files under their published names, wherever they come from."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +8,6 @@ import numpy as np
 from jaxaudio.errors import JaxAudioError
 from jaxaudio.files import read_json
 from jaxaudio.weights import hub, synth
-from jaxaudio.weights.loading import Survey, Weights, check_tensors, file_weights, synthetic_weights
 from jaxaudio.weights.tensors import TensorFile, open_tensors
 
 
@@ -50,12 +48,6 @@ class Checkpoint(ABC):
 
     def tensors(self, name: str) -> TensorFile:
         return open_tensors(self.file(name))
-
-    def weights(self, name: str, wanted: Survey, unread: Collection[str] = ()) -> Weights:
-        """The weight file `name`, once it is known to hold exactly what was surveyed."""
-        file = self.tensors(name)
-        check_tensors(wanted.shapes, file, f"{name} of {self.label}", unread)
-        return file_weights(file)
 
 
 class Folder(Checkpoint):
@@ -98,9 +90,6 @@ class Synthetic(Checkpoint):
 
     def tensors(self, name: str) -> TensorFile:
         raise JaxAudioError(f"{self.label} has no weight files: its values are drawn when it loads.")
-
-    def weights(self, name: str, wanted: Survey, unread: Collection[str] = ()) -> Weights:
-        return synthetic_weights(name)
 
 
 class _PackTensors:

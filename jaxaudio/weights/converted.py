@@ -6,7 +6,7 @@ Tensors keep their published names and types, so the format does not depend on h
 import os
 import re
 import shutil
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -105,17 +105,16 @@ class Converted(Checkpoint):
 
 
 def convert(
-    source: Checkpoint, family: str, files: Collection[str], weight_files: Collection[str], target: PathLike
+    source: Checkpoint, family: str, files: Collection[str], weight_files: Mapping[str, TensorFile], target: PathLike
 ) -> None:
-    """Write the named files of `source` to the new folder `target`."""
+    """Write the named small files of `source`, and the weights, to the new folder `target`."""
     written = Path(os.path.realpath(target))
     if written.exists() and (not written.is_dir() or any(written.iterdir())):
         raise JaxAudioError(f"{target} already exists. Choose a new or empty folder.")
     stored = {name: f"files/{i}/{PurePosixPath(name.partition('@')[0]).name}" for i, name in enumerate(files)}
     weights = {}
     with written_whole(target) as folder:
-        for index, name in enumerate(weight_files):
-            file = source.tensors(name)
+        for index, (name, file) in enumerate(weight_files.items()):
             weights[name] = {"folder": f"weights/{index}", "shapes": dict(file.shapes)}
             arrays = {
                 key: np.asarray(file.read(key), order="C") for key, shape in file.shapes.items() if 0 not in shape

@@ -1,14 +1,14 @@
 """Strict loading: a network's constructor asks for each tensor by its published name and shape.
 
-The constructor runs twice. A survey, on placeholders, learns what it asks for and how large the result is. The file is
-checked against that before any tensor is read, and then the constructor runs on the real values.
+Built on `Weights.abstract()`, a network holds no values and lists what it needs. A file is checked against that list
+before any tensor is read.
 """
 
 import math
 import zlib
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,12 +16,28 @@ import numpy as np
 from flax import nnx
 
 from jaxaudio.errors import JaxAudioError
-from jaxaudio.weights.tensors import Shape, TensorFile
+from jaxaudio.weights.tensors import Shape
 
-Network = TypeVar("Network")
-# NumPy when read from a file, JAX when synthetic or surveyed. Constructors use only what the two share.
+# NumPy when read from a file, JAX when synthetic or traced. What rearranges weights uses only what the two share.
 Tensor = Any
-Fetch = Callable[[str, Shape, float, float], Tensor]
+
+
+@dataclass(frozen=True)
+class Published:
+    """Which tensor of a checkpoint a variable holds. Every variable has one, as its `published` metadata."""
+
+    file: str
+    name: str
+    shape: Shape
+    mean: float  # of the values that a synthetic model draws
+    std: float
+
+
+Read = Callable[[Published], Tensor]  # as float32
+
+
+class Buffer(nnx.Variable):
+    """A published table that is not trained."""
 
 
 def namespace(*tensors: Tensor) -> Any:
@@ -29,45 +45,55 @@ def namespace(*tensors: Tensor) -> Any:
     return jnp if any(isinstance(tensor, jax.Array) for tensor in tensors) else np
 
 
+@dataclass(frozen=True)
 class Weights:
-    """The tensors under one prefix: `weights["layers"][3].take("bias", 512)` is `layers.3.bias`."""
+    """The tensors under one prefix: `weights["layers"][3].param("bias", 512)` is `layers.3.bias`."""
 
-    def __init__(self, fetch: Fetch, prefix: str = "") -> None:
-        self._fetch = fetch
-        self._prefix = prefix
+    read: Read | None
+    file: str = ""
+    prefix: str = ""
+
+    @classmethod
+    def abstract(cls) -> "Weights":
+        """Shapes in place of values."""
+        return cls(None)
+
+    @classmethod
+    def random(cls, rngs: nnx.Rngs) -> "Weights":
+        """Fresh values, to train from scratch."""
+        generator = np.random.default_rng(np.asarray(jax.random.bits(rngs.params(), [4])))
+        return cls(lambda tensor: tensor.mean + tensor.std * generator.standard_normal(tensor.shape, np.float32))
+
+    def of_file(self, file: str) -> "Weights":
+        return Weights(self.read, file)
 
     def __getitem__(self, name: str | int) -> "Weights":
-        return Weights(self._fetch, f"{self._prefix}{name}.")
+        return Weights(self.read, self.file, f"{self.prefix}{name}.")
 
-    def take(self, name: str, *shape: int, mean: float = 0.0, std: float | None = None) -> Tensor:
-        """One tensor, as float32. `mean` and `std` (by default 1/√fan-in) say what a synthetic model draws."""
+    def param(self, name: str, *shape: int, mean: float = 0.0, std: float | None = None) -> nnx.Param:
+        """`mean` and `std` (by default 1/√fan-in) say what a synthetic model draws."""
+        return self._variable(nnx.Param, name, shape, mean, std)
+
+    def buffer(self, name: str, *shape: int, mean: float = 0.0, std: float | None = None) -> Buffer:
+        return self._variable(Buffer, name, shape, mean, std)
+
+    def _variable(self, kind: Any, name: str, shape: Shape, mean: float, std: float | None) -> Any:
         if std is None:
             std = math.prod(shape[1:]) ** -0.5 if len(shape) > 1 else 0.02
-        return self._fetch(self._prefix + name, shape, mean, std)
+        tensor = Published(self.file, self.prefix + name, shape, mean, std)
+        value = jax.device_put(self.read(tensor)) if self.read else jax.ShapeDtypeStruct(shape, jnp.float32)
+        return kind(value, published=tensor)
 
 
-@dataclass(frozen=True)
-class Survey(Generic[Network]):
-    shapes: dict[str, Shape]  # every tensor that the constructor asks for
-    network: Network  # its result, with shapes in place of arrays
+def variables_of(tree: Any) -> list[nnx.Variable]:
+    leaves = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, nnx.Variable))
+    return [leaf for leaf in leaves if isinstance(leaf, nnx.Variable)]
 
 
-def survey(construct: Callable[[Weights], Network]) -> Survey[Network]:
-    shapes: dict[str, Shape] = {}
-
-    def placeholder(name: str, shape: Shape, mean: float, std: float) -> Tensor:
-        shapes[name] = shape
-        tracer = jnp.zeros(shape, jnp.float32)
-        nnx.register_data_type(type(tracer))  # or a module would hold it as a static attribute, not as a weight
-        return tracer
-
-    network = jax.eval_shape(lambda: construct(Weights(placeholder)))
-    return Survey(shapes, network)
-
-
-def check_tensors(wanted: Mapping[str, Shape], file: TensorFile, label: str, unread: Collection[str] = ()) -> None:
+def check_tensors(
+    wanted: Mapping[str, Shape], found: Mapping[str, Shape], label: str, unread: Collection[str] = ()
+) -> None:
     """Refuse a file with missing, unused or misshapen tensors. It may hold those named in `unread`."""
-    found = file.shapes
     faults = {
         "missing": [name for name in wanted if name not in found],
         "unused": [name for name in found if name not in wanted and name not in unread],
@@ -86,10 +112,6 @@ def check_tensors(wanted: Mapping[str, Shape], file: TensorFile, label: str, unr
         raise JaxAudioError("\n".join([f"{label} does not fit its config. Are both from the same model?", *lines]))
 
 
-def file_weights(file: TensorFile) -> Weights:
-    return Weights(lambda name, shape, mean, std: np.asarray(file.read(name), np.float32))
-
-
 def _uniform(xp: Any, salt: Tensor, mean: Tensor, std: Tensor, shape: Shape) -> Tensor:
     """An integer hash of each value's index: the same in NumPy and on every device, and quick to compile."""
     bits = xp.arange(math.prod(shape), dtype=np.uint32) * np.uint32(0x9E3779B1) + salt
@@ -103,11 +125,9 @@ _uniform_on_device = jax.jit(_uniform, static_argnums=(0, 4))
 _WORTH_COMPILING = 1 << 21
 
 
-def synthetic_weights(label: str) -> Weights:
-    """Seeded random tensors. The large ones are made on the default device."""
-
-    def draw(name: str, shape: Shape, mean: float, std: float) -> Tensor:
-        arguments = np.uint32(zlib.crc32(f"{label}:{name}".encode())), np.float32(mean), np.float32(std), shape
-        return _uniform_on_device(jnp, *arguments) if math.prod(shape) > _WORTH_COMPILING else _uniform(np, *arguments)
-
-    return Weights(draw)
+def synthetic_tensor(label: str, tensor: Published) -> Tensor:
+    """Seeded random values. Large tensors are made on the default device."""
+    salt = np.uint32(zlib.crc32(f"{label}:{tensor.name}".encode()))
+    arguments = salt, np.float32(tensor.mean), np.float32(tensor.std), tensor.shape
+    is_large = math.prod(tensor.shape) > _WORTH_COMPILING
+    return _uniform_on_device(jnp, *arguments) if is_large else _uniform(np, *arguments)

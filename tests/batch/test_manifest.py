@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxaudio import JaxAudioError, JaxAudioWarning
-from jaxaudio.batch.ledger import in_running_order
 from jaxaudio.batch.manifest import read_manifest
+from jaxaudio.batch.row_index import in_running_order
 from jaxaudio.batch.rows import Row, RowMaker, default_seed
 from jaxaudio.models.registry import open_model
 from tests.support import PACKS

@@ -2,13 +2,13 @@ from queue import SimpleQueue
 
 import jax
 import pytest
+from jaxaudio.models.pocket_tts.engine import PocketEngine
 
 from jaxaudio import JaxAudioError
 from jaxaudio.batch import run_batch
 from jaxaudio.batch.dispatch import MAX_LOSSES, Dispatcher, Report
 from jaxaudio.batch.outputs import Outcome
 from jaxaudio.batch.rows import Row
-from jaxaudio.models.pocket_tts.engine import PocketEngine
 from tests.batch.jobs import assert_complete, records_in, short_rows, write_manifest
 
 

@@ -5,10 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxaudio.models.pocket_tts.layers import pocket_block
-from jaxaudio.nn.linear import Linear
+from jaxaudio.models.pocket_tts.networks import pocket_block
 from jaxaudio.nn.modulated import modulated_mlp
 from jaxaudio.nn.qwen import QwenShape, qwen_block
+from jaxaudio.nn.stored_linear import Linear
 from jaxaudio.nn.target import Target, tracing_for
 from jaxaudio.nn.transformer import Heads, Transformer
 from jaxaudio.runtime.snr import snr_db

@@ -6,9 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jaxaudio.nn.conv import Conv, Stream, Upsample
-from jaxaudio.nn.linear import Linear
 from jaxaudio.nn.norms import rms_normalise, standardise
 from jaxaudio.nn.qwen import QwenShape, qwen_block
+from jaxaudio.nn.stored_linear import Linear
 from jaxaudio.nn.target import Target, tracing_for
 from jaxaudio.nn.transformer import Heads, Transformer
 from jaxaudio.runtime.program import Programs

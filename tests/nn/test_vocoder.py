@@ -1,9 +1,9 @@
 import jax
 import numpy as np
 import pytest
+from jaxaudio.nn.vocoder import Snake, long_conv
 
 from jaxaudio.nn.conv import Conv
-from jaxaudio.nn.vocoder import Snake, long_conv
 from tests.support import assert_equal_to_80_db
 
 

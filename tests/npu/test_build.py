@@ -13,7 +13,7 @@ from jaxaudio.npu.build import build_ladder
 from jaxaudio.npu.check import check_ladder
 from jaxaudio.npu.folder import engine_paths
 from jaxaudio.npu.manifest import read_manifest
-from jaxaudio.npu.probe import Estimator
+from jaxaudio.npu.test_inputs import Estimator
 from tests.npu.fakes import MEL, ladder_of, write_engines
 from tests.support import run_command
 

@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 
 from jaxaudio import JaxAudioError
 from jaxaudio.runtime.decoder import Decoder, Sequence
-from jaxaudio.runtime.engine import Usage
+from jaxaudio.runtime.decoding import Scheduler
+from jaxaudio.runtime.job import Usage
 from jaxaudio.runtime.ladder import Ladder, choose_ladders, stacked
 from jaxaudio.runtime.program import Programs
-from jaxaudio.runtime.scheduler import Scheduler
 
 STEPS = 2
 

@@ -15,7 +15,7 @@ import openai
 from prometheus_client.parser import text_string_to_metric_families
 
 from jaxaudio import Audio
-from jaxaudio.server.guard import Guard, Served
+from jaxaudio.server.model_pool import Guard, Served
 from jaxaudio.server.process import Server
 from jaxaudio.server.settings import Settings
 from tests.support import PACKS

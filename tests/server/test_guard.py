@@ -8,7 +8,7 @@ import jax
 import openai
 import pytest
 
-from jaxaudio.server.guard import Served, open_served
+from jaxaudio.server.model_pool import Served, open_served
 from tests.server.serving import POCKET, SHORT_SONG, YUE, assert_refused, eventually, serving, tiny
 from tests.server.stand_in import PIECE
 from tests.support import ROOT, run_command

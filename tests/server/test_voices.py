@@ -5,7 +5,7 @@ import pytest
 
 from jaxaudio.errors import JaxAudioWarning
 from jaxaudio.server import voices
-from jaxaudio.server.shelf import Shelf
+from jaxaudio.server.store import Shelf
 from tests.server.serving import COSY, POCKET, assert_refused, recording, seconds_in, serving, tiny
 
 VOICE_FILE = Path(POCKET) / "checkpoint" / "embeddings" / "synthetic.safetensors"

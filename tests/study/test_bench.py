@@ -105,7 +105,7 @@ def test_a_bad_result_file_is_named(tmp_path, capsys, content, cause):
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        (["--batch", "1,0"], "--batch takes positive numbers"),
+        (["--batch", "1,0"], "--batch samples positive numbers"),
         (["--batch", "100000"], "from 1 to 4096"),
         (["--runs", 0], "runs must be"),
         (["--weights", "f32,int4"], "not 'int4'"),

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from jaxaudio.nn.attention import KeyValues, attend_cached
-from jaxaudio.nn.linear import Linear
+from jaxaudio.nn.stored_linear import Linear
 from jaxaudio.nn.target import Target, tracing_for
 from jaxaudio.study.bench.cost import jaxpr_cost
 
@@ -37,7 +37,7 @@ def test_every_form_of_product_counts_the_same_and_reads_weights_as_stored(platf
 
 
 def test_a_look_up_reads_only_its_rows():
-    cost = cost_of(lambda table, ids: jnp.take(table, ids, axis=0), zeros(1000, 16), np.zeros(3, np.int32))
+    cost = cost_of(lambda table, ids: jnp.sample(table, ids, axis=0), zeros(1000, 16), np.zeros(3, np.int32))
     assert cost.bytes == 4 * (2 * 3 * 16 + 3)
 
 

@@ -1,4 +1,4 @@
-"""The sizes in a checkpoint's two config files. The defaults are the published model's."""
+"""CosyVoice3's sizes (by default the published model's), its files, its options and the defaults for each device."""
 
 import math
 import re
@@ -8,8 +8,10 @@ from typing import Any
 import yaml
 
 from jaxaudio.errors import JaxAudioError, check_number
-from jaxaudio.files import read_json, read_text
-from jaxaudio.weights.checkpoint import Checkpoint
+from jaxaudio.files import PathLike, read_json, read_text
+from jaxaudio.models.base import Defaults, Options
+from jaxaudio.weights.checkpoint import Checkpoint, Hub
+from jaxaudio.weights.weight_file import WeightFile
 
 CONFIG_FILE = "cosyvoice3.yaml"
 QWEN_FOLDER = "CosyVoice-BlankEN"
@@ -44,6 +46,43 @@ _FIXED = {
     "feat_extractor.hop_size": FRAME_SAMPLES,
     "feat_extractor.fmin": 0,
     "feat_extractor.fmax": None,
+}
+NAMES = ["cosyvoice3", "cosyvoice3:rl"]
+REPOSITORY = "FunAudioLLM/Fun-CosyVoice3-0.5B-2512"
+REVISION = "29e01c4e8d000f4bcd70751be16fa94bf3d85a18"
+LM_FILE, FLOW_FILE, HIFT_FILE = "llm.pt", "flow.pt", "hift.pt"
+TOKENIZER_GRAPH, SPEAKER_GRAPH = "speech_tokenizer_v3.onnx", "campplus.onnx"
+SPEAKERS_FILE = "spk2info.pt"
+# By variant, which for a model given as a path to one of its files is that file's name.
+_LM_FILES = {None: "llm.pt", CONFIG_FILE: "llm.pt", "llm.pt": "llm.pt", "rl": "llm.rl.pt", "llm.rl.pt": "llm.rl.pt"}
+# The CPU pays in full for padding and gains nothing from batching the flow. An accelerator compiles slowly.
+_CPU_RUNGS = {
+    "batch": (1, 4, 8),
+    "capacity": (512, 1024),
+    "prefill": (16, 64),
+    "prefill_rows": (1,),
+    "frames": (128, 256, 400, 600, 800, 1200, 1600),
+    "stream_frames": (200, 400, 600, 800, 1200),
+    "flow_rows": (1,),
+    "codec_frames": (64, 160, 288),
+    "codec_rows": (1,),
+}
+_ACCELERATOR_RUNGS = {
+    "batch": (1, 8, 32, 96, 256),
+    "capacity": (512, 2048),
+    "prefill": (256,),
+    "prefill_rows": (1, 8),
+    "frames": (400, 600, 800, 1200, 1600),
+    "stream_frames": (400, 800, 1600),
+    "flow_rows": (1, 4),
+    "codec_frames": (256, 512),
+    "codec_rows": (1, 4),
+}
+# The vocoder's last layer is exponentiated, which bfloat16's 8 bits are too few for.
+DEFAULTS = {
+    "cpu": Defaults("f32", "f32", _CPU_RUNGS),
+    "gpu": Defaults("bf16", "f16", _ACCELERATOR_RUNGS),
+    "tpu": Defaults("bf16", "f32", _ACCELERATOR_RUNGS),
 }
 
 
@@ -193,3 +232,52 @@ def read_config(checkpoint: Checkpoint) -> Config:
     except (JaxAudioError, yaml.YAMLError, TypeError, ValueError, RecursionError) as error:
         raise JaxAudioError(f"The config of {checkpoint.label} cannot be used: {str(error).rstrip('.')}.") from error
     return config
+
+
+@dataclass(frozen=True, kw_only=True)
+class CosyOptions(Options):
+    rknn: PathLike | None = None  # a folder from `jaxaudio rknn build`
+    rknn_budget: int | None = None  # MiB
+    rknn_core_mask: int | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_number("rknn_budget", self.rknn_budget, 0, 1 << 30, whole=True)
+        check_number("rknn_core_mask", self.rknn_core_mask, 0, 0xFFFF, whole=True)
+        if self.rknn is None and (self.rknn_budget, self.rknn_core_mask) != (None, None):
+            raise JaxAudioError("rknn_budget and rknn_core_mask need rknn, the folder of a compiled ladder.")
+
+
+def published(name: str) -> Checkpoint | None:
+    base, _, variant = name.partition(":")
+    if base not in (NAMES[0], REPOSITORY):
+        return None
+    checkpoint = Hub(name, REPOSITORY, REVISION, variant or None)
+    lm_file(checkpoint)
+    return checkpoint
+
+
+def lm_file(checkpoint: Checkpoint) -> str:
+    if checkpoint.variant not in _LM_FILES:
+        raise JaxAudioError(f"CosyVoice3 has no variant {checkpoint.variant!r}. Its only one is `rl`.")
+    return _LM_FILES[checkpoint.variant]
+
+
+def has_speakers(checkpoint: Checkpoint) -> bool:
+    """Fine-tuned checkpoints bring speakers. The published one is known not to, so the hub is not asked."""
+    is_published = isinstance(checkpoint, Hub) and checkpoint.repo == REPOSITORY
+    return not is_published and bool(checkpoint.find(SPEAKERS_FILE))
+
+
+def _older_name(name: str) -> str:
+    """A vocoder's tensor without a trainer's prefix, and with weight norm's parts under their older names."""
+    name = name.removeprefix("generator.").replace("parametrizations.weight.original0", "weight_g")
+    return name.replace("parametrizations.weight.original1", "weight_v")
+
+
+def weight_files(checkpoint: Checkpoint) -> dict[str, WeightFile]:
+    return {
+        LM_FILE: WeightFile(checkpoint, lm_file(checkpoint), unread=("llm.model.lm_head.weight",)),
+        FLOW_FILE: WeightFile(checkpoint, FLOW_FILE),
+        HIFT_FILE: WeightFile(checkpoint, HIFT_FILE, rename=_older_name),
+    }

@@ -1,64 +1,85 @@
 """CosyVoice3, put together."""
 
 import functools
-import importlib
+import importlib.util
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
+import jax
 import numpy as np
+from flax import nnx
 
 from jaxaudio.audio.clips import Recording, label_of
 from jaxaudio.audio.sound import Audio
-from jaxaudio.errors import JaxAudioError, check_number
-from jaxaudio.files import PathLike, read_bytes
-from jaxaudio.models.base import Options, PackStage
-from jaxaudio.models.cosyvoice3 import layout, tokenizer, voices
-from jaxaudio.models.cosyvoice3.config import CONFIG_FILE, QWEN_CONFIG_FILE, SAMPLE_RATE, Config, read_config
-from jaxaudio.models.cosyvoice3.decoder import TokenDecoder
-from jaxaudio.models.cosyvoice3.dit import time_modulations
-from jaxaudio.models.cosyvoice3.engine import CosyEngine, CosyJob
-from jaxaudio.models.cosyvoice3.flow import ESTIMATOR, Flow
-from jaxaudio.models.cosyvoice3.hift import HiFT
-from jaxaudio.models.cosyvoice3.jobs import check_request, make_job
-from jaxaudio.models.cosyvoice3.listener import Listener, StandInListener
-from jaxaudio.models.cosyvoice3.lm import UNREAD, SpeechLM
-from jaxaudio.models.cosyvoice3.sequence import Choices
-from jaxaudio.models.cosyvoice3.sizing import default_rungs, memory_plan, workload_text, workload_voice
-from jaxaudio.models.cosyvoice3.solver import Solver, XlaEstimator
-from jaxaudio.models.cosyvoice3.vocoder import Vocoder
+from jaxaudio.errors import JaxAudioError
+from jaxaudio.files import read_bytes
+from jaxaudio.models.base import Options
+from jaxaudio.models.cosyvoice3 import config, voices
+from jaxaudio.models.cosyvoice3.codec import HiFT
+from jaxaudio.models.cosyvoice3.config import (
+    CONFIG_FILE,
+    FFT_HOP,
+    FRAME_SAMPLES,
+    MAX_FRAMES,
+    MEL_BINS,
+    QWEN_CONFIG_FILE,
+    SAMPLE_RATE,
+    SPEAKER_WIDTH,
+    TOKEN_FRAMES,
+    Config,
+    CosyOptions,
+    read_config,
+)
+from jaxaudio.models.cosyvoice3.decoding import Draws, StreamedSequence, TokenSequence
+from jaxaudio.models.cosyvoice3.networks import TILE_ROWS, Flow, SpeechLM
+from jaxaudio.models.cosyvoice3.npu import EstimatorTensors, XlaEstimator
+from jaxaudio.models.cosyvoice3.recipe import CosyJob, CosyRecipe
+from jaxaudio.models.cosyvoice3.text import (
+    MARKER,
+    TOKENIZER_FILES,
+    StreamedSegments,
+    TextSegment,
+    Tokenizer,
+    check_prompt,
+    check_request,
+    prompt_text,
+    text_segments,
+)
 from jaxaudio.models.speech import SpeechModel
+from jaxaudio.models.speech_job import Segments
 from jaxaudio.models.speech_request import SpeechRequest
+from jaxaudio.nn.freeze import Storage
+from jaxaudio.nn.storage import size_in_bytes
 from jaxaudio.runtime.ladder import Ladder
 from jaxaudio.runtime.memory import MemoryPlan
-from jaxaudio.runtime.program import CompileTask
+from jaxaudio.runtime.program import Programs
+from jaxaudio.runtime.weight_store import WeightStore
 from jaxaudio.weights.checkpoint import Checkpoint, Synthetic
-from jaxaudio.weights.loading import Survey, Weights, survey
+from jaxaudio.weights.loading import Read, Weights, variables_of
 from jaxaudio.weights.torch_zip import TorchFile
+from jaxaudio.weights.weight_file import Edits, WeightFile
 
-_WORKLOAD_SECONDS = 10.0
+# The benchmark's request: a voice of this many tokens, and this much text and speech.
+_WORKLOAD_VOICE_TOKENS, _WORKLOAD_TEXT_TOKENS, _WORKLOAD_SECONDS = 150, 30, 10.0
+_PASSAGE = "A ferry leaves the harbour at seven and the gulls follow it past the old light and "
 
 
-@dataclass(frozen=True, kw_only=True)
-class CosyOptions(Options):
-    rknn: PathLike | None = None  # a folder from `jaxaudio rknn build`
-    rknn_budget: int | None = None  # MiB
-    rknn_core_mask: int | None = None
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_number("rknn_budget", self.rknn_budget, 0, 1 << 30, whole=True)
-        check_number("rknn_core_mask", self.rknn_core_mask, 0, 0xFFFF, whole=True)
-        if self.rknn is None and (self.rknn_budget, self.rknn_core_mask) != (None, None):
-            raise JaxAudioError("rknn_budget and rknn_core_mask need rknn, the folder of a compiled ladder.")
+class CosyNetworks(nnx.Module):
+    def __init__(self, weights: Weights, sizes: Config) -> None:
+        self.lm = SpeechLM(weights.of_file(config.LM_FILE), sizes.lm)
+        self.flow = Flow(weights.of_file(config.FLOW_FILE), sizes.flow)
+        self.codec = HiFT(weights.of_file(config.HIFT_FILE), sizes.hift)
 
 
 class CosyVoice3(SpeechModel):
     family = "cosyvoice3"
+    defaults = config.DEFAULTS
+    parts = ("lm", "flow", "codec")
     settings = frozenset({"voice_text", "instruct", "source", "normalize"})
     voices_need_weights = False  # the two ONNX graphs make them
     options_type = CosyOptions
@@ -68,90 +89,148 @@ class CosyVoice3(SpeechModel):
     def __init__(self, checkpoint: Checkpoint, options: Options) -> None:
         super().__init__(checkpoint, options)
         self.is_synthetic = isinstance(checkpoint, Synthetic)
-        self._lm_file = layout.lm_file(checkpoint)
+        self._lm_file = config.lm_file(checkpoint)
         self.config = Config() if self.is_synthetic else read_config(checkpoint)
-        self.tokenizer = tokenizer.Tokenizer.stand_in() if self.is_synthetic else tokenizer.Tokenizer.read(checkpoint)
+        self.tokenizer = Tokenizer.stand_in() if self.is_synthetic else Tokenizer.read(checkpoint)
         if self.tokenizer.size > self.config.lm.text_tokens:
             raise JaxAudioError(
                 f"The tokenizer of {self.name} has more tokens than its config. Are both from one model?"
             )
-        self.listener = (StandInListener if self.is_synthetic else Listener)(checkpoint)
+        self.voice_encoder = (voices.StandInVoiceEncoder if self.is_synthetic else voices.VoiceEncoder)(checkpoint)
         self.backends_used: Counter[str] = Counter()  # how many flow solves each backend has run
+        self._has_edited_times = False
 
     @classmethod
     def published(cls, name: str) -> Checkpoint | None:
-        return layout.published(name)
+        return config.published(name)
 
     @classmethod
     def names(cls) -> list[str]:
-        return layout.NAMES
+        return config.NAMES
 
     @classmethod
     def recognises(cls, checkpoint: Checkpoint) -> bool:
         return bool(checkpoint.find(CONFIG_FILE))
 
-    def default_storage(self) -> tuple[str, str]:
-        # The vocoder's last layer is exponentiated, which bfloat16's 8 bits are too few for.
-        return {"cpu": ("f32", "f32"), "gpu": ("bf16", "f16")}.get(self.device.platform, ("bf16", "f32"))
+    def define(self, weights: Weights) -> CosyNetworks:
+        return CosyNetworks(weights, self.config)
 
-    def default_rungs(self) -> dict[str, tuple[int, ...]]:
-        return default_rungs(self.on_cpu)
-
-    def _lm(self, weights: Weights) -> SpeechLM:
-        return SpeechLM(weights, self.config.lm, self.weights)
-
-    def _flow(self, weights: Weights) -> Flow:
-        return Flow(weights, self.config.flow, self.weights)
-
-    def _hift(self, weights: Weights) -> HiFT:
-        return HiFT(weights, self.config.hift, self.codec_weights)
-
-    @cached_property
-    def surveys(self) -> dict[str, Survey]:
-        return {"lm": survey(self._lm), "flow": survey(self._flow), "hift": survey(self._hift)}
-
-    def flow_weights(self) -> Weights:
-        return self.checkpoint.weights(layout.FLOW_FILE, self.surveys["flow"])
-
-    def _all_weights(self) -> tuple[Weights, Weights, Weights]:
-        """Every file is checked before any is read."""
-        lm = self.checkpoint.weights(self._lm_file, self.surveys["lm"], UNREAD)
-        return lm, self.flow_weights(), layout.hift_weights(self.checkpoint, self.surveys["hift"])
+    def weight_files(self) -> dict[str, WeightFile]:
+        return config.weight_files(self.checkpoint)
 
     def contents(self) -> tuple[list[str], list[str]]:
-        self._all_weights()
-        files = [CONFIG_FILE, QWEN_CONFIG_FILE, *tokenizer.FILES, layout.TOKENIZER_GRAPH, layout.SPEAKER_GRAPH]
-        files += [layout.SPEAKERS_FILE] if self._speakers else []
-        return files, [self._lm_file, layout.FLOW_FILE, layout.HIFT_FILE]
+        files = [CONFIG_FILE, QWEN_CONFIG_FILE, *TOKENIZER_FILES, config.TOKENIZER_GRAPH, config.SPEAKER_GRAPH]
+        files += [config.SPEAKERS_FILE] if self._speakers else []
+        return files, [self._lm_file, config.FLOW_FILE, config.HIFT_FILE]
+
+    def plan_for(self, batch_size: int) -> MemoryPlan:
+        """At the top rung of each ladder."""
+        lm, flow, hift, ladders = self.config.lm, self.config.flow, self.config.hift, self.ladders
+        value_bytes, codec_bytes = (
+            np.dtype(self.backend.compute_type(storage)).itemsize for storage in (self.weights, self.codec_weights)
+        )
+
+        def rows(ladder: str) -> int:
+            return ladders[ladder].up_to_fit(batch_size)[-1]
+
+        cache_row = 2 * lm.layers * lm.key_value_heads * (lm.width // lm.heads) * value_bytes * ladders["capacity"].top
+        heads_at_once = self.backend.choose({"cpu": 1, "gpu": flow.heads})
+        scores = 0 if self.backend.has_flash(self.weights, flow.head_width) else 2 * 4 * TILE_ROWS * heads_at_once
+        flow_frame = 16 * flow.width * value_bytes + scores
+        vocoder_frame = 12 * (FRAME_SAMPLES // FFT_HOP) * (hift.width >> len(hift.rates)) * codec_bytes
+        resident = {"weights": size_in_bytes(self.part_shapes), "cache": batch_size * cache_row}
+        if self.npu is not None:
+            resident["npu"] = self.npu.planned_bytes
+        stages = {
+            "decode": (batch_size + rows("prefill_rows")) * cache_row,  # a move between rungs
+            "flow": 2 * rows("flow_rows") * max(ladders["frames"].top, ladders["stream_frames"].top) * flow_frame,
+            "vocoder": rows("codec_rows") * ladders["codec_frames"].top * vocoder_frame,
+        }
+        return MemoryPlan(resident, stages)
+
+    def new_recipe(self) -> CosyRecipe:
+        return CosyRecipe(self.programs, self.config, self.ladders, self.backends_used, self.npu)
+
+    def load(self, networks: Any = None) -> Self:
+        if self.npu is not None:
+            self.npu.require_device()
+        return super().load(networks)
+
+    def _load(self, parts: Collection[str], edits: Edits, read: Read) -> None:
+        if self.npu is not None:
+            source = EstimatorTensors(self.tensors, read, self.is_synthetic)
+            built_from = [tensor for tensor in source.published.values() if tensor in edits]
+            if not all(np.array_equal(edits[tensor], source.read(tensor.name)) for tensor in built_from):
+                raise JaxAudioError(
+                    "The NPU's engines hold the flow's old weights. Save the networks, and run `jaxaudio rknn build`."
+                )
+        super()._load(parts, edits, read)
+        if "flow" in parts:
+            timing = variables_of(self.abstract.flow.modulations)
+            self._has_edited_times = any(variable.published in edits for variable in timing)
+
+    def _flow_reader(self) -> Read:
+        return self.reader({config.FLOW_FILE: self.weight_files()[config.FLOW_FILE]})
+
+    def estimator_tensors(self) -> EstimatorTensors:
+        return EstimatorTensors(self.tensors, self._flow_reader(), self.is_synthetic)
+
+    def _estimator_on(self, programs: Programs, frames: Ladder) -> XlaEstimator:
+        @functools.lru_cache(16)
+        def from_checkpoint(time: float) -> np.ndarray:
+            storage = Storage("f32", self._flow_reader())
+            return np.asarray(self.abstract.flow.modulations(np.array([time], np.float32), storage)[0])
+
+        def modulations_at(time: float) -> np.ndarray:
+            if self._has_edited_times:
+                raise JaxAudioError("Edited weights are kept only for the solver's own timesteps. Save and load them.")
+            return from_checkpoint(time)
+
+        return XlaEstimator(programs, frames, modulations_at)
+
+    @cached_property
+    def estimator(self) -> XlaEstimator:
+        return self._estimator_on(self.programs, self.ladders["frames"])
 
     @cached_property
     def npu(self) -> Any:
         """The ladder of Rockchip models that runs the estimator, if `rknn` names one."""
-        if self.options.rknn is None:
+        if (folder := self.options.rknn) is None:
             return None
-        return importlib.import_module("jaxaudio.models.cosyvoice3.npu_backend").open_ladder(self)
+        from jaxaudio.npu import board, ladder, settings
 
-    def plan_for(self, batch_size: int) -> MemoryPlan:
-        return memory_plan(self, batch_size)
+        device = board.Board(settings.core_mask(self.options.rknn_core_mask))
+        return ladder.EngineLadder(
+            folder, MEL_BINS, lambda: self.estimator_tensors().sha256(), device, self.options.rknn_budget
+        )
 
-    def _load(self) -> None:
-        if self.npu is not None:
-            self.npu.require_device()
-        lm, flow, hift = self._all_weights()
-        self.lm, self.flow, self.hift = self._lm(lm), self._flow(flow), self._hift(hift)
-        self.decoder = TokenDecoder(self.programs, self.lm, self.ladders)
-        self.solver = Solver(self.programs, self.flow, self.ladders, self.backends_used, self.npu)
-        self.vocoder = Vocoder(self.programs, self.hift, self.config, self.ladders)
+    def npu_source(self) -> Any:
+        """What building and checking NPU engines need. It reads the flow alone, when that is first used."""
+        from jaxaudio.npu import contract, test_inputs
 
-        @functools.lru_cache(16)
-        def modulations_at(time: float) -> np.ndarray:
-            return np.asarray(time_modulations(self.flow_weights()[ESTIMATOR], self.config.flow, [time])[0])
+        tensors = self.estimator_tensors()
 
-        self.estimator = XlaEstimator(self.programs, self.flow, self.ladders["frames"], modulations_at)
+        def graph(frames: int) -> Any:
+            if importlib.util.find_spec("onnx") is None:
+                raise JaxAudioError("Building engines needs the onnx package. Install jaxaudio's `rknn` extra.")
+            from jaxaudio.models.cosyvoice3.npu_graph import estimator_graph
+
+            return estimator_graph(tensors, frames)
+
+        @functools.cache
+        def in_jax() -> XlaEstimator:
+            with jax.default_device(self.device):
+                flow = Storage("f32", self._flow_reader()).freeze(self.abstract.flow)
+            store = WeightStore(self.device, {"flow": flow})
+            store.replace({"flow": lambda: flow})
+            every_length = Ladder(range(1, contract.MAX_FRAMES + 1))  # so that XLA is never timed on padding
+            return self._estimator_on(Programs(self.backend, store), every_length)
+
+        return test_inputs.Estimator(self.name, MEL_BINS, tensors.sha256, graph, lambda *inputs: in_jax().step(*inputs))
 
     @cached_property
     def _speakers(self) -> TorchFile | None:
-        return TorchFile(self.checkpoint.file(layout.SPEAKERS_FILE)) if layout.has_speakers(self.checkpoint) else None
+        return TorchFile(self.checkpoint.file(config.SPEAKERS_FILE)) if config.has_speakers(self.checkpoint) else None
 
     def voice_names(self) -> list[str]:
         if self.is_synthetic:
@@ -162,7 +241,7 @@ class CosyVoice3(SpeechModel):
         self._check_voice(name)
         if self._speakers is None:
             return self._workload_voice
-        return voices.read_speaker(self._speakers, name or self.voice_names()[0], self.tokenizer, layout.SPEAKERS_FILE)
+        return voices.read_speaker(self._speakers, name or self.voice_names()[0], self.tokenizer, config.SPEAKERS_FILE)
 
     def _speaker_in_file(self, source: Any) -> tuple[Path, str] | None:
         """A speaker of upstream's file is written `spk2info.pt:NAME`."""
@@ -190,7 +269,7 @@ class CosyVoice3(SpeechModel):
     def read_voice(self, source: Recording, text: str | None = None) -> voices.CosyVoice:
         label, opening = label_of(source), b"" if isinstance(source, Audio) else read_bytes(source, 9)
         if isinstance(source, Audio) or not (voices.is_voice_file(opening) or voices.is_speakers_file(opening)):
-            voice = self.listener.voice(source)
+            voice = self.voice_encoder.voice(source)
         elif voices.is_voice_file(opening):
             voice = voices.read_voice_file(read_bytes(source, voices.MAX_FILE_BYTES), label)
         else:
@@ -203,35 +282,61 @@ class CosyVoice3(SpeechModel):
         check_request(request)
 
     def prepare(
-        self, request: SpeechRequest, stream: bool = False, choices: Callable[[int], Choices] | None = None
+        self, request: SpeechRequest, stream: bool = False, draws: Callable[[int], Draws] | None = None
     ) -> CosyJob:
-        """`choices`, given a segment's index, replaces the seed's draws."""
+        """What the request gives decides the mode. `draws`, given a segment's index, replaces the seed's."""
         self.check(request)
-        return make_job(self, request.seeded(), stream, choices)
+        request = request.seeded()
+        lm, tokenizer, text = self.config.lm, self.tokenizer, request.text
+        whole_voice = self.voice(request.voice, request.voice_text)
+        voice, instruction = whole_voice.trimmed(), (request.instruct or "").strip()
+        check_prompt("The voice's transcript", voice.text)
+        # The language model continues the recording only if it is given the recording's words too.
+        transcript = voice.text.strip() if len(voice.tokens) and not instruction else ""
+        prompt = prompt_text(transcript, instruction)
+        if isinstance(text, str) and MARKER in text:  # the text brings its own system text
+            head, _, rest = text.rpartition(MARKER)
+            check_prompt(f"The text before {MARKER}", head)
+            if request.split == "default":
+                prompt, text, transcript = head + MARKER, rest, ""
+            elif not transcript and not instruction:
+                prompt = ""
+        room = MAX_FRAMES // TOKEN_FRAMES - len(voice.tokens)
+        prompts = tokenizer.encode(prompt), voice.tokens.tolist() if transcript else []
 
-    def _new_engine(self, batches: Ladder) -> CosyEngine:
-        return CosyEngine(self, batches)
+        def new_sequence(index: int, segment: TextSegment) -> TokenSequence:
+            own = draws(index) if draws else Draws((request.seed or 0, index))
+            if isinstance(text, str):
+                return TokenSequence(lm, *prompts, segment, own, room)
+            return StreamedSequence(lm, *prompts, segment, own, room, marker=tokenizer.encode(MARKER)[0])
 
-    def compile_tasks(self, batches: Ladder) -> Iterator[CompileTask]:
-        yield from self.vocoder.compile_tasks(batches.top)
-        yield from self.solver.compile_tasks(batches.top)
-        yield from self.decoder.compile_tasks(batches)
+        contents: list[Any] = []
+        if request.source is not None:
+            contents, voice = list(self.voice_encoder.source_tokens(request.source)), whole_voice
+        elif isinstance(text, str):
+            normalize = not self.is_synthetic if request.normalize is None else request.normalize
+            contents = text_segments(text, request, tokenizer, normalize, room)
+        segments = Segments(contents, len(contents))
+        if request.source is None and not isinstance(text, str):
+            segments = StreamedSegments(text, tokenizer, request.split == "default")
+        job = CosyJob(request, stream, segments, self.is_noise, voice, new_sequence)
+        job.input_tokens = sum(len(segment.ids) for segment in contents if isinstance(segment, TextSegment))
+        return job
 
     def release(self) -> None:
         super().release()
-        self.listener.release()
+        self.voice_encoder.release()
         if self.npu is not None:
             self.npu.close()
 
     @cached_property
     def _workload_voice(self) -> voices.CosyVoice:
-        return workload_voice(self.config)
+        random, count = np.random.default_rng(0), _WORKLOAD_VOICE_TOKENS
+        tokens = random.integers(self.config.lm.speech_tokens, size=count, dtype=np.int32)
+        mel = random.standard_normal((TOKEN_FRAMES * count, MEL_BINS), np.float32)
+        return voices.CosyVoice(tokens, mel, random.standard_normal(SPEAKER_WIDTH, np.float32), "Hello there.")
 
     def workload(self, seed: int, seconds: float | None = None) -> SpeechRequest:
-        text, length = workload_text(self.tokenizer), seconds or _WORKLOAD_SECONDS
+        text = self.tokenizer.decode(self.tokenizer.encode(3 * _PASSAGE)[: _WORKLOAD_TEXT_TOKENS - 1]) + "."
+        length = seconds or _WORKLOAD_SECONDS
         return SpeechRequest(text, voice=self._workload_voice, seed=seed, force_seconds=length, normalize=False)
-
-    def pack_stages(self) -> Mapping[str, PackStage]:
-        from jaxaudio.models.cosyvoice3.pack_stages import STAGES
-
-        return STAGES

@@ -1,17 +1,34 @@
-"""From a user's text to the segments that are spoken one by one."""
+"""From a user's text, whole or streamed, to the token ids of the segments that are spoken one by one."""
 
 import functools
 import importlib
+import os
 import re
 import threading
 import unicodedata
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
-from jaxaudio.errors import JaxAudioError
-from jaxaudio.models.cosyvoice3.tokenizer import MARKER, Tokenizer
-from jaxaudio.text.splitting import is_chinese, split_text
+import numpy as np
+import tokenizers
+from tokenizers import decoders, normalizers, pre_tokenizers
 
+from jaxaudio.audio.sound import Audio
+from jaxaudio.errors import JaxAudioError
+from jaxaudio.files import read_json, read_text
+from jaxaudio.models.cosyvoice3.config import QWEN_FOLDER, TOKEN_RATE
+from jaxaudio.models.speech_job import Segments
+from jaxaudio.models.speech_request import MAX_CHARACTERS, SpeechRequest
+from jaxaudio.runtime.job import Job
+from jaxaudio.text.qwen import encodable, splitter
+from jaxaudio.text.splitting import check_has_speech, has_speech, is_chinese, split_text
+from jaxaudio.weights.checkpoint import Checkpoint
+
+TOKENIZER_FILES = [f"{QWEN_FOLDER}/{name}" for name in ("vocab.json", "merges.txt", "tokenizer_config.json")]
+MARKER = "<|endofprompt|>"
 SYSTEM_TEXT = "You are a helpful assistant."
 SEGMENT_TOKENS = 80
 _ENOUGH, _TOO_FEW = 60, 20  # upstream closes a segment only past the first size, and joins one under the second
@@ -22,6 +39,62 @@ _NEEDS_SPELLING = re.compile(r"[\d$£€¥%&@°]")
 _OTHER_LETTER = re.compile(r"[^\W\d_a-zA-Z²³¼½¾éµ\u4e00-\u9fff]")
 _ENDED = re.compile(r"[.!?…,;:。！？；，、：>\]][\"'”’)»」』）]*$")
 _normaliser_lock = threading.Lock()
+_WORD_STARTS = re.compile(r"(?<=\S)(?=\s)|(?<=[。！？，；、])(?=\w)")
+_SENTENCE_END = re.compile(r"([.!?][\"”’)]?\s|[。！？][”」]?)\s*$")
+_LONGEST_SEGMENT = 3 * SEGMENT_TOKENS
+MAX_PROMPT_CHARACTERS = 2000
+MAX_SEGMENT_TOKENS = 2000
+
+
+class Tokenizer:
+    def __init__(self, vocabulary: dict[str, int], merges: list[tuple[str, str]], added: Mapping[str, int]) -> None:
+        self._added = dict(added)
+        next_id = len({*vocabulary, *added})
+        for token in read_json(Path(__file__).with_name("special_tokens.json")):
+            if token not in self._added:
+                self._added[token] = vocabulary.get(token, next_id)
+                next_id += token not in vocabulary
+        self.size = 1 + max(*self._added.values(), *vocabulary.values())
+        # Splitting by it gives plain text and added tokens in turn.
+        self.tags = re.compile(f"({'|'.join(map(re.escape, sorted(self._added, key=len, reverse=True)))})")
+        self._bpe = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, merges))
+        self._bpe.normalizer = normalizers.NFC()
+        to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        self._bpe.pre_tokenizer = pre_tokenizers.Sequence([splitter(), to_bytes])
+        self._bpe.decoder = decoders.ByteLevel()
+        # A voice's prompt comes with every request, and a segment is measured before it is encoded.
+        self._plain_ids = functools.lru_cache(256)(lambda text: self._bpe.encode(text).ids)
+
+    @classmethod
+    def read(cls, checkpoint: Checkpoint) -> "Tokenizer":
+        vocabulary, merges, settings = (checkpoint.file(name) for name in TOKENIZER_FILES)
+        try:
+            lines = read_text(merges).split("\n")
+            pairs = [line.split(" ") for line in lines[lines[0].startswith("#version:") :] if line]
+            added = {entry["content"]: int(key) for key, entry in read_json(settings)["added_tokens_decoder"].items()}
+            return cls(read_json(vocabulary), [(left, right) for left, right in pairs], added)
+        except Exception as error:  # `tokenizers` raises plain exceptions
+            raise JaxAudioError(f"The tokenizer files of {checkpoint.label} are damaged: {error!s:.200}") from error
+
+    @classmethod
+    def stand_in(cls) -> "Tokenizer":
+        """One token for each byte."""
+        return cls({byte: index for index, byte in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, [], {})
+
+    def encode(self, text: str) -> list[int]:
+        ids: list[int] = []
+        for index, part in enumerate(self.tags.split(encodable(text))):
+            ids += [self._added[part]] if index % 2 else self._plain_ids(part)
+        return ids
+
+    def decode(self, ids: Sequence[int]) -> str:
+        names = {value: token for token, value in self._added.items()}
+        text, start = "", 0
+        for index, token in enumerate(ids):
+            if token in names:
+                text += self._bpe.decode(ids[start:index]) + names[token]
+                start = index + 1
+        return text + self._bpe.decode(ids[start:])
 
 
 def extra(module: str, remedy: str = "") -> Any:
@@ -120,3 +193,123 @@ def upstream_segments(text: str, tokenizer: Tokenizer, normalize: bool | None) -
     clauses = _clauses(text if text[-1] in enders else text + enders[0], enders)
     segments = _packed(clauses, len if chinese else lambda part: len(tokenizer.encode(part)))
     return [part for part in segments if any(unicodedata.category(letter)[0] not in "PS" for letter in part)]
+
+
+@dataclass
+class TextSegment:
+    """The text ids of one segment. Streamed text adds to them, from another thread, until the segment is closed."""
+
+    ids: deque[int] = field(default_factory=deque)
+    closed: bool = True
+    forced_tokens: int | None = None
+
+
+class StreamedSegments(Segments):
+    """Text that is read from an iterator, on a thread of its own.
+
+    The flow's cost grows with the square of a segment, so with `split` a long text goes on in a new one.
+    """
+
+    def __init__(self, pieces: Iterable[str], tokenizer: Tokenizer, split: bool) -> None:
+        self._unbegun: deque[TextSegment] = deque()
+        super().__init__(iter(self._unbegun.popleft, None), 0)
+        self.is_whole = False
+        self.text_tokens = 0
+        self._pieces, self._tokenizer, self._split = pieces, tokenizer, split
+        self._segment: TextSegment | None = None
+        self._unspoken: list[int] = []  # marks and spaces that no segment has taken yet
+        self._segment_tokens = 0
+        self._tail = ""
+
+    def start(self, job: Job) -> None:
+        threading.Thread(target=self._read, args=[job], name="text", daemon=True).start()
+
+    def _read(self, job: Job) -> None:
+        characters = 0
+        try:
+            for piece in self._pieces:
+                if job.done or job.is_abandoned:
+                    return
+                if not isinstance(piece, str):
+                    raise JaxAudioError(f"Each piece of streamed text must be a string, not {type(piece).__name__}.")
+                characters += len(piece) or 1
+                if characters > MAX_CHARACTERS:
+                    raise JaxAudioError(f"The text is over the limit of {MAX_CHARACTERS:,} characters.")
+                for part in _WORD_STARTS.split(piece) if self._split else [piece]:
+                    self._add(part)
+                job.input_tokens = self.text_tokens
+            if self._segment is None:
+                check_has_speech("")
+            else:
+                self._segment.closed = self.is_whole = True
+        except Exception as error:  # the caller's own iterator may raise anything
+            self.error = error
+
+    def _add(self, part: str) -> None:
+        lead = part[: len(part) - len(part.lstrip())]
+        most = SEGMENT_TOKENS if _SENTENCE_END.search(self._tail + lead[:2]) else _LONGEST_SEGMENT
+        self._tail = (self._tail + part)[-4:]
+        ids = self._tokenizer.encode(part)
+        if self._segment is None and not has_speech(part):
+            self._unspoken = (self._unspoken + ids)[-SEGMENT_TOKENS:]
+            return
+        for token in [*self._unspoken, *ids]:
+            if self._segment is None or (self._split and self._segment_tokens >= most and has_speech(part)):
+                self._begin_segment()
+            assert self._segment is not None
+            self._segment.ids.append(token)
+            self._segment_tokens += 1
+            self.text_tokens += 1
+            most = _LONGEST_SEGMENT + SEGMENT_TOKENS  # inside a word, only as a last resort
+        self._unspoken = []
+
+    def _begin_segment(self) -> None:
+        if self._segment is not None:
+            self._segment.closed = True
+        self._segment, self._segment_tokens = TextSegment(closed=False), 0
+        self._unbegun.append(self._segment)
+        self.count += 1
+
+
+def check_prompt(name: str, text: str | None) -> None:
+    if len(text or "") > MAX_PROMPT_CHARACTERS:
+        raise JaxAudioError(f"{name} is over the limit of {MAX_PROMPT_CHARACTERS:,} characters. Shorten it.")
+
+
+def check_request(request: SpeechRequest) -> None:
+    check_prompt("The transcript", request.voice_text)
+    check_prompt("The instruction", request.instruct)
+    source = request.source
+    if source is not None:
+        if request.text or request.instruct or request.force_seconds:
+            raise JaxAudioError("A source recording sets the words and length. Leave out the text and any instruction.")
+        if not isinstance(source, Audio | bytes) and not (
+            isinstance(source, str | os.PathLike) and os.path.isfile(source)
+        ):
+            raise JaxAudioError(f"The source {source!s:.300} is not a file.")
+    elif isinstance(request.text, str):
+        check_has_speech(request.text.rpartition(MARKER)[2])
+    elif request.force_seconds or request.normalize:
+        raise JaxAudioError("force_seconds and normalize need the text whole, as one string.")
+
+
+def text_segments(
+    text: str, request: SpeechRequest, tokenizer: Tokenizer, normalize: bool, room: int
+) -> list[TextSegment]:
+    """`room` is the most speech tokens that a segment can have."""
+    if request.split == "upstream":
+        parts = upstream_segments(text, tokenizer, request.normalize)
+    else:
+        parts = default_segments(text, tokenizer, normalize)
+    segments = [TextSegment(deque(tokenizer.encode(part))) for part in parts]
+    sizes = [len(segment.ids) for segment in segments]
+    if max(sizes) > MAX_SEGMENT_TOKENS:
+        raise JaxAudioError(f"A segment is over the limit of {MAX_SEGMENT_TOKENS:,} tokens. Use the default split.")
+    if request.force_seconds:
+        spare = max(0, round(request.force_seconds * request.speed * TOKEN_RATE) - len(segments))
+        counts = 1 + np.diff(spare * np.cumsum([0, *sizes]) // sum(sizes))
+        if counts.max() > room:
+            raise JaxAudioError(f"With this voice a segment lasts at most {room // TOKEN_RATE} s. Lower force_seconds.")
+        for segment, count in zip(segments, counts.tolist(), strict=True):
+            segment.forced_tokens = count
+    return segments

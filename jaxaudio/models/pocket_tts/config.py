@@ -1,18 +1,53 @@
-"""The schema of Pocket TTS's `config.yaml`."""
+"""Pocket TTS's sizes, from `config.yaml`; where a checkpoint keeps its files; and the defaults for each device."""
 
+import functools
 import math
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Literal
+from pathlib import Path, PurePosixPath
+from typing import Any, Literal
 
 import yaml
 
-from jaxaudio.errors import JaxAudioError
-from jaxaudio.files import read_text
-from jaxaudio.nn.transformer import Heads
+from jaxaudio.errors import JaxAudioError, warn
+from jaxaudio.files import read_json, read_text
+from jaxaudio.models.base import Defaults
+from jaxaudio.nn.block import Heads
+from jaxaudio.weights.checkpoint import Checkpoint, Folder, Hub, Synthetic
+from jaxaudio.weights.hub import HubError
 from jaxaudio.weights.schema import parse
 
 _MAX_LAYERS = 256
+# The CPU pays in full for padded prefill and codec work, and gains nothing from batching them.
+_CPU_RUNGS = {
+    "batch": (1, 4, 8),
+    "capacity": (320, 704),
+    "prefill": (24, 40, 56),
+    "prefill_rows": (1,),
+    "codec_rows": (1,),
+    "codec_frames": (1, 4),
+}
+_ACCELERATOR_RUNGS = {
+    "batch": (1, 8, 32, 64, 128, 256),
+    "capacity": (320, 704),
+    "prefill": (56,),
+    "prefill_rows": (1, 32),
+    "codec_rows": (1, 8, 32),
+    "codec_frames": (16, 32),
+}
+# A trained codec's layers cancel large values, which bfloat16's 8 bits are too few for.
+DEFAULTS = {
+    "cpu": Defaults("int8", "f32", _CPU_RUNGS),
+    "gpu": Defaults("bf16", "f16", _ACCELERATOR_RUNGS),
+    "tpu": Defaults("bf16", "f32", _ACCELERATOR_RUNGS),
+}
+_HERE = Path(__file__).parent
+_CATALOGUE = "published.json"
+_CONFIG = "config.yaml"
+_LONE_VOICE = "voice.safetensors"
+_DEFAULT_VARIANT = "english"
+_HUB_IDS = ("kyutai/pocket-tts", "kyutai/pocket-tts-without-voice-cloning")
+# Upstream clones this for a model that brings no voice.
+_DEFAULT_RECORDING = "hf://kyutai/tts-voices/alba-mackenna/casual.wav"
 
 
 @dataclass(frozen=True)
@@ -178,3 +213,105 @@ def read_config(path: Path) -> PocketConfig:
     except (yaml.YAMLError, RecursionError) as error:
         raise JaxAudioError(f"{path} is not valid YAML: {error}") from error
     return parse_config(data, str(path))
+
+
+@functools.cache
+def _catalogue() -> dict[str, Any]:
+    return read_json(_HERE / _CATALOGUE)
+
+
+class _Published(Hub):
+    """Its one file of its own is the catalogue, so that a conversion keeps the pins it was made from."""
+
+    def _locate(self, name: str) -> Path | None:
+        return _HERE / name if name == _CATALOGUE else None
+
+
+def names() -> list[str]:
+    return ["starter", "pocket-tts", *(f"pocket-tts:{variant}" for variant in _catalogue()["configs"])]
+
+
+def published(name: str) -> Checkpoint | None:
+    if name == "starter":
+        return Folder(_HERE / "starter", name, _CONFIG)
+    base, _, variant = name.partition(":")
+    if base != "pocket-tts" and base not in _HUB_IDS:
+        return None
+    if variant and variant not in _catalogue()["configs"]:
+        raise JaxAudioError(f"Pocket TTS has no config {variant!r}. It has {', '.join(_catalogue()['configs'])}.")
+    return _Published(name, None, variant=variant or _DEFAULT_VARIANT)
+
+
+def _config_name(checkpoint: Checkpoint) -> str | None:
+    name = checkpoint.variant or _CONFIG
+    return name if name.lower().endswith((".yaml", ".yml")) and checkpoint.find(name) else None
+
+
+def recognises(checkpoint: Checkpoint) -> bool:
+    if name := _config_name(checkpoint):
+        return name != "cosyvoice3.yaml"
+    variant = checkpoint.variant or _DEFAULT_VARIANT
+    return variant in _catalogue()["configs"] and bool(checkpoint.find(f"languages/{variant}/model.safetensors"))
+
+
+@dataclass(frozen=True)
+class Layout:
+    config: PocketConfig
+    config_files: list[str]
+    voices: dict[str, str]  # file by name, the default first
+
+
+def read_layout(checkpoint: Checkpoint) -> Layout:
+    if isinstance(checkpoint, Synthetic):
+        if checkpoint.variant == _CONFIG:
+            return Layout(read_config(_HERE / "starter" / _CONFIG), [], {"default": ""})
+        return Layout(_published_layout(checkpoint).config, [], {"default": ""})
+    name = _config_name(checkpoint)
+    if name is None:
+        return _published_layout(checkpoint)
+    voices = {"default": _LONE_VOICE} if checkpoint.find(_LONE_VOICE) else {}
+    voices |= {PurePosixPath(file).stem: file for file in checkpoint.listing("embeddings/*.safetensors")}
+    return Layout(read_config(checkpoint.file(name)), [name], voices or {"default": _DEFAULT_RECORDING})
+
+
+def _published_layout(checkpoint: Checkpoint) -> Layout:
+    pinned = checkpoint.find(_CATALOGUE)
+    catalogue = read_json(pinned) if pinned else _catalogue()
+    variant = checkpoint.variant or _DEFAULT_VARIANT
+    entry = catalogue["configs"][variant]
+    # A copy of the repositories has the same paths, without owner and revision.
+    files = {key: name if pinned else name.split("/", 4)[4].partition("@")[0] for key, name in entry["files"].items()}
+    networks = catalogue["architectures"][entry["architecture"]]
+    kind = "tokenizers" if ".json" in files["tokenizer"] else "sentencepiece"
+    table = {**networks["flow_lm"]["lookup_table"], "tokenizer": kind, "tokenizer_path": files["tokenizer"]}
+    data = {
+        **entry["settings"],
+        "flow_lm": {**networks["flow_lm"], "lookup_table": table},
+        "mimi": networks["mimi"],
+        "weights_path": files["weights"],
+        "weights_path_without_voice_cloning": files["weights_without_voice_cloning"] if pinned else None,
+    }
+    voices = {name: files["voices"].format(voice=name) for name in [entry["default_voice"], *catalogue["voices"]]}
+    return Layout(parse_config(data, variant), [_CATALOGUE] if pinned else [], voices)
+
+
+def choose_weight_file(checkpoint: Checkpoint, config: PocketConfig) -> str:
+    """The gated file if it can be had, else the open one, which differs only in lacking the voice encoder."""
+    gated, ungated = config.weights_path, config.weights_path_without_voice_cloning
+    if ungated is None:
+        return gated
+    if checkpoint.label.partition(":")[0] == _HUB_IDS[1]:
+        return ungated
+    for name in (gated, ungated):
+        if checkpoint.is_local(name):
+            return name
+    try:
+        checkpoint.file(gated)
+    except HubError as refusal:
+        try:
+            checkpoint.file(ungated)
+        except JaxAudioError:
+            raise refusal from None
+        warn(f"Using the open weights, which speak the predefined voices but cannot clone one. {refusal}")
+        return ungated
+    return gated

@@ -2,78 +2,72 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cached_property
+from typing import Any, Self
 
 import numpy as np
+from flax import nnx
 
 from jaxaudio.audio.clips import Recording, label_of
 from jaxaudio.audio.sound import Audio
-from jaxaudio.errors import JaxAudioError
+from jaxaudio.errors import JaxAudioError, warn
 from jaxaudio.files import read_bytes
-from jaxaudio.models.base import Options, PackStage
-from jaxaudio.models.pocket_tts import layout, voices
-from jaxaudio.models.pocket_tts.cloning import Cloner, prompt_audio, read_prompt
-from jaxaudio.models.pocket_tts.codec import Codec
-from jaxaudio.models.pocket_tts.decoder import PocketDecoder, Rules, Utterance
-from jaxaudio.models.pocket_tts.engine import PocketEngine, PocketJob
-from jaxaudio.models.pocket_tts.language import LanguageModel
-from jaxaudio.models.pocket_tts.mimi import MimiDecoder, VoiceEncoder
-from jaxaudio.models.pocket_tts.noise import Noise, seeded_noise
-from jaxaudio.models.pocket_tts.text import Chunk, Chunker
-from jaxaudio.models.pocket_tts.tokenizer import read_tokenizer, stand_in_tokenizer
+from jaxaudio.models.base import Options
+from jaxaudio.models.pocket_tts import config, voices
+from jaxaudio.models.pocket_tts.codec import MimiDecoder, VoiceEncoder
+from jaxaudio.models.pocket_tts.config import PocketConfig
+from jaxaudio.models.pocket_tts.decoding import Noise, Rules, Utterance, seeded_noise
+from jaxaudio.models.pocket_tts.networks import LanguageModel
+from jaxaudio.models.pocket_tts.recipe import PocketRecipe
+from jaxaudio.models.pocket_tts.text import Chunk, Chunker, read_tokenizer, stand_in_tokenizer
 from jaxaudio.models.speech import SpeechModel
+from jaxaudio.models.speech_job import Segments, SpeechJob
 from jaxaudio.models.speech_request import SpeechRequest
-from jaxaudio.nn.storage import compute_type, size_in_bytes
-from jaxaudio.runtime.ladder import Ladder
+from jaxaudio.nn.freeze import Storage
+from jaxaudio.nn.storage import size_in_bytes
 from jaxaudio.runtime.memory import MemoryPlan
 from jaxaudio.runtime.program import CompileTask
 from jaxaudio.weights.checkpoint import Checkpoint, Synthetic
-from jaxaudio.weights.loading import Survey, Weights, survey
+from jaxaudio.weights.loading import Read, Weights
+from jaxaudio.weights.weight_file import Edits, WeightFile, with_edits
 
-Networks = tuple[LanguageModel, MimiDecoder, VoiceEncoder]
+_FILE = "model.safetensors"
 # The benchmark's request: a voice of this many frames, and this much text and speech.
 _WORKLOAD_VOICE_FRAMES, _WORKLOAD_TOKENS, _WORKLOAD_SECONDS = 125, 35, 10.0
-_FIRST_ENCODER_WEIGHT = "mimi.encoder.model.0.conv.weight"
+
+
+class PocketNetworks(nnx.Module):
+    def __init__(self, weights: Weights, config: PocketConfig) -> None:
+        self.lm = LanguageModel(weights["flow_lm"], config)
+        self.codec = MimiDecoder(weights["mimi"], config.mimi)
+        self.encoder = VoiceEncoder(weights, config)
 
 
 class PocketTTS(SpeechModel):
     family = "pocket_tts"
+    defaults = config.DEFAULTS
+    lazy_parts = ("encoder",)  # most users never clone
     settings = frozenset({"temperature", "steps", "noise_clamp", "eos_threshold", "frames_after_eos", "max_tokens"})
 
     def __init__(self, checkpoint: Checkpoint, options: Options) -> None:
         super().__init__(checkpoint, options)
-        self.layout = layout.read_layout(checkpoint)
+        self.layout = config.read_layout(checkpoint)
         self.config = self.layout.config
         self.sample_rate = self.config.mimi.sample_rate
 
     @classmethod
     def published(cls, name: str) -> Checkpoint | None:
-        return layout.published(name)
+        return config.published(name)
 
     @classmethod
     def names(cls) -> list[str]:
-        return layout.names()
+        return config.names()
 
     @classmethod
     def recognises(cls, checkpoint: Checkpoint) -> bool:
-        return layout.recognises(checkpoint)
-
-    def default_storage(self) -> tuple[str, str]:
-        # A trained decoder's layers cancel large values, which bfloat16's 8 bits are too few for.
-        return {"cpu": ("int8", "f32"), "gpu": ("bf16", "f16")}.get(self.device.platform, ("bf16", "f32"))
-
-    def default_rungs(self) -> dict[str, tuple[int, ...]]:
-        # The CPU pays in full for padded prefill and codec work, and gains nothing from batching them.
-        return {
-            "batch": (1, 4, 8) if self.on_cpu else (1, 8, 32, 64, 128, 256),
-            "capacity": (320, 704),
-            "text": (24, 40, 56) if self.on_cpu else (56,),
-            "prefill_rows": (1,) if self.on_cpu else (1, 32),
-            "codec_rows": (1,) if self.on_cpu else (1, 8, 32),
-            "codec_frames": (1, 4) if self.on_cpu else (16, 32),
-        }
+        return config.recognises(checkpoint)
 
     @cached_property
     def chunker(self) -> Chunker:
@@ -82,21 +76,25 @@ class PocketTTS(SpeechModel):
             return Chunker(self.config, stand_in_tokenizer(table.n_bins))
         return Chunker(self.config, read_tokenizer(self.checkpoint.file(table.tokenizer_path), table))
 
-    def _speaking_networks(self, weights: Weights) -> tuple[LanguageModel, MimiDecoder]:
-        head_storage = "f32" if self.on_cpu else "bf16" if self.weights == "int8" else self.weights
-        language = LanguageModel(weights["flow_lm"], self.config, self.weights, head_storage)
-        return language, MimiDecoder(weights["mimi"], self.config.mimi, self.codec_weights)
+    def define(self, weights: Weights) -> PocketNetworks:
+        return PocketNetworks(weights.of_file(_FILE), self.config)
 
-    @cached_property
-    def survey(self) -> Survey[Networks]:
-        return survey(lambda weights: (*self._speaking_networks(weights), VoiceEncoder(weights, self.config)))
+    def freeze(self, part: str, read: Read) -> Any:
+        storage = Storage(self.weights, read)
+        if part == "lm":
+            around = self.backend.choose({"cpu": storage.of_kind("f32"), "gpu": storage.at_least_16_bits})
+            return self.abstract.lm.frozen_with(storage, around)
+        # The encoder runs once for each voice, so it is always float32.
+        return storage.of_kind("f32").freeze(self.abstract.encoder) if part == "encoder" else super().freeze(part, read)
+
+    def weight_files(self) -> dict[str, WeightFile]:
+        return {_FILE: WeightFile(self.checkpoint, self._weight_file)}
 
     @cached_property
     def _weight_file(self) -> str:
-        return layout.choose_weight_file(self.checkpoint, self.config)
+        return config.choose_weight_file(self.checkpoint, self.config)
 
     def contents(self) -> tuple[list[str], list[str]]:
-        self.checkpoint.weights(self._weight_file, self.survey)
         default, *others = self.layout.voices.values()
         voice_files = [name for name in (default, *filter(self.checkpoint.is_local, others)) if ".safetensors" in name]
         tokenizer = self.config.flow_lm.lookup_table.tokenizer_path
@@ -106,45 +104,55 @@ class PocketTTS(SpeechModel):
         mimi, backbone = self.config.mimi, self.config.flow_lm.transformer
         seanet, window = mimi.decoder_seanet or mimi.seanet, mimi.decoder_transformer or mimi.transformer
         language_bytes, codec_bytes = (
-            np.dtype(compute_type(storage, self.device.platform)).itemsize
-            for storage in (self.weights, self.codec_weights)
+            np.dtype(self.backend.compute_type(storage)).itemsize for storage in (self.weights, self.codec_weights)
         )
         position = 2 * backbone.num_layers * backbone.heads.key_values * backbone.heads.width * language_bytes
         row = position * self.ladders["capacity"].top
         codec_frames = self.ladders["codec_frames"].top * self.ladders["codec_rows"].up_to_fit(batch_size)[-1]
         resident = {
-            "weights": size_in_bytes(self.survey.network),
+            "weights": size_in_bytes(self.part_shapes),
             "cache": batch_size * row,
             "codec state": batch_size * 2 * window.num_layers * window.context * window.d_model * codec_bytes,
         }
+        moved = batch_size + self.ladders["prefill_rows"].up_to_fit(batch_size)[-1]
         stages = {
-            "decode": (batch_size + self.ladders["prefill_rows"].up_to_fit(batch_size)[-1])
-            * row,  # a move between rungs
+            "decode": moved * row,  # a move between rungs
             "codec": 8 * codec_frames * mimi.frame_samples * seanet.n_filters * codec_bytes,
         }
         return MemoryPlan(resident, stages)
 
-    def _load(self) -> None:
-        self.chunker  # noqa: B018  (a missing tokenizer should fail before the weights are fetched)
-        self.language, mimi = self._speaking_networks(self.checkpoint.weights(self._weight_file, self.survey))
-        self.latent_mean, self.latent_std = np.asarray(self.language.latent_mean), np.asarray(self.language.latent_std)
-        self.decoder = PocketDecoder(self.programs, self.language, self.ladders)
-        self.codec = Codec(self.programs, mimi, self.config.mimi.quantizer.dimension, self.ladders)
-        self.cloner = Cloner(self.programs, self.config.mimi, self.language, self.survey.network[2], self._load_encoder)
+    def new_recipe(self) -> PocketRecipe:
+        return PocketRecipe(self.programs, self.config.mimi, self.ladders)
 
-    def _has_encoder(self, file: str) -> bool:
-        if isinstance(self.checkpoint, Synthetic):
-            return True
-        return bool(self.checkpoint.tensors(file).read(_FIRST_ENCODER_WEIGHT).any())
+    @cached_property
+    def cloner(self) -> voices.Cloner:
+        return voices.Cloner(self.programs, self.config.mimi)
 
-    def _load_encoder(self) -> VoiceEncoder:
-        """Only the gated file has it, and the user may have been given access since the open one was downloaded."""
+    def load(self, networks: Any = None) -> Self:
+        self.chunker, self.cloner  # noqa: B018  (a missing tokenizer should fail before the weights are fetched)
+        return super().load(networks)
+
+    def update(self, networks: Any) -> None:
+        super().update(networks)
+        warn("A Pocket TTS voice file, or a voice made earlier, holds the old weights' reading of its recording.")
+
+    def _has_encoder(self, read: Read) -> bool:
+        return bool(read(self.abstract.encoder.seanet.layers[0].weight.published).any())
+
+    def can_clone(self) -> bool:
+        """With the weights that are at hand. The open ones have zeros in place of the encoder."""
+        return self._has_encoder(self.reader())
+
+    def _build(self, part: str, read: Read, edits: Edits) -> Any:
+        if part != "encoder" or self._has_encoder(with_edits(read, edits)):
+            return super()._build(part, read, edits)
         refusal = (
             f"{self.name} has no voice encoder, so it cannot clone a recording; use a predefined voice or voice file."
         )
-        try:
-            if self._has_encoder(self.config.weights_path):
-                return VoiceEncoder(self.checkpoint.weights(self.config.weights_path, self.survey), self.config)
+        try:  # the user may have been given access to the gated file since the open one was downloaded
+            gated = self.reader({_FILE: WeightFile(self.checkpoint, self.config.weights_path)})
+            if self._has_encoder(gated):
+                return self.freeze(part, gated)
         except JaxAudioError as error:
             raise JaxAudioError(f"{refusal} {error}") from error
         raise JaxAudioError(
@@ -168,7 +176,7 @@ class PocketTTS(SpeechModel):
             raise JaxAudioError(f"{self.name} clones from the recording alone. Leave the transcript out.")
         label = label_of(source)
         if isinstance(source, Audio) or not voices.is_voice_file(read_bytes(source, 9)):
-            audio = prompt_audio(read_prompt(source), self.sample_rate)
+            audio = voices.prompt_audio(voices.read_prompt(source), self.sample_rate)
             return self.cloner.voice_from_rows(self.cloner.encode(audio)[1])
         tensors = voices.read_tensors(read_bytes(source, voices.MAX_FILE_BYTES + 1), label)
         return voices.check_fits(voices.voice_from_tensors(tensors, label), self.config.flow_lm.transformer, label)
@@ -190,7 +198,7 @@ class PocketTTS(SpeechModel):
 
     def prepare(
         self, request: SpeechRequest, stream: bool = False, noise: Callable[[int, float], Noise] | None = None
-    ) -> PocketJob:
+    ) -> SpeechJob:
         """`noise`, given a chunk's index and the temperature, replaces the seed's draws."""
         request, chunks = request.seeded(), self._chunks(request)
         voice = voices.check_fits(self.voice(request.voice), self.config.flow_lm.transformer, "The voice")
@@ -199,30 +207,24 @@ class PocketTTS(SpeechModel):
             math.inf if request.force_seconds else _given(request.eos_threshold, self.config.default_eos_threshold)
         )
 
+        width = self.config.mimi.quantizer.dimension
+
         def utterance(index: int, chunk: Chunk) -> Utterance:
             tail = int(_given(request.frames_after_eos, chunk.frames_after_eos))
             rules = Rules(chunk.max_frames, tail, threshold, request.steps or 1)
             if noise:
                 return Utterance(voice, chunk.tokens, rules, noise(index, temperature))
-            draws = seeded_noise(request.seed or 0, index, len(self.latent_mean), temperature, request.noise_clamp)
+            draws = seeded_noise(request.seed or 0, index, width, temperature, request.noise_clamp)
             return Utterance(voice, chunk.tokens, rules, draws)
 
-        job = PocketJob(request, stream, itertools.starmap(utterance, enumerate(chunks)), len(chunks))
+        segments = Segments(itertools.starmap(utterance, enumerate(chunks)), len(chunks))
+        job = SpeechJob(request, stream, segments, self.sample_rate, self.is_noise)
         job.input_tokens = sum(len(chunk.tokens) for chunk in chunks)
         return job
 
-    def _new_engine(self, batches: Ladder) -> PocketEngine:
-        return PocketEngine(self, batches)
-
-    def compile_tasks(self, batches: Ladder) -> Iterator[CompileTask]:
-        yield from self.codec.compile_tasks(batches.top)
-        yield from self.decoder.compile_tasks(batches)
-        if self._has_encoder(self._weight_file):
+    def _more_compile_tasks(self) -> Iterator[CompileTask]:
+        if isinstance(self.checkpoint, Synthetic) or self.can_clone():
             yield from self.cloner.compile_tasks()
-
-    def release(self) -> None:
-        super().release()
-        self.decoder.placed_voices.clear()
 
     @cached_property
     def _workload_text(self) -> str:
@@ -232,11 +234,6 @@ class PocketTTS(SpeechModel):
 
     def workload(self, seed: int, seconds: float | None = None) -> SpeechRequest:
         return SpeechRequest(self._workload_text, seed=seed, force_seconds=seconds or _WORKLOAD_SECONDS)
-
-    def pack_stages(self) -> Mapping[str, PackStage]:
-        from jaxaudio.models.pocket_tts.pack_stages import STAGES
-
-        return STAGES
 
 
 def _given(value: float | None, default: float) -> float:

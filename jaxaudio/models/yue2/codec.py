@@ -1,64 +1,112 @@
-"""The VAE over a whole song, in overlapping tiles whose cores join without a seam."""
+"""The Oobleck VAE, over [batch, time, channels].
 
-from collections.abc import Iterator
-from functools import reduce
+Its inputs are padded to a rung. Biases would make that padding audible, so each convolution's input is zeroed past its
+true `length`, which is then what the unpadded convolution sees.
+"""
+
+import math
 
 import jax
-import numpy as np
+import jax.numpy as jnp
+from flax import nnx
 
-from jaxaudio.audio.sound import check_finite
-from jaxaudio.models.yue2.acoustic import Work
 from jaxaudio.models.yue2.config import VaeConfig
-from jaxaudio.models.yue2.residency import Residency
-from jaxaudio.models.yue2.vae import VaeHalf, downsampled_length, upsampled_length
-from jaxaudio.runtime.ladder import Ladder, padded
-from jaxaudio.runtime.program import CompileTask
+from jaxaudio.nn.attention import within
+from jaxaudio.nn.conv import Conv, Upsample
+from jaxaudio.nn.snake import Snake
+from jaxaudio.nn.target import probe
+from jaxaudio.weights.loading import Weights
+
+_DILATIONS = (1, 3, 9)
+_QUIET = 0.25  # a synthetic model's gain, where more would grow from layer to layer or clip
 
 
-class Codec:
-    def __init__(self, residency: Residency, config: VaeConfig, tiles: Ladder, core: int) -> None:
-        """A tile is `core` frames and a halo on each side."""
-        self._residency, self._config, self._tiles, self._core = residency, config, tiles, core
-        self._programs = {
-            "decoder": residency.program("audio", VaeHalf.__call__, "decoder"),
-            "encoder": residency.program("encode", VaeHalf.__call__, "encoder"),
-        }
+def _masked(x: jax.Array, length: jax.Array) -> jax.Array:
+    return jnp.where(within(length, x.shape[1])[..., None], x, 0)
 
-    def decode(self, latents: np.ndarray, core: int | None = None) -> Work:
-        """[frames, latent] to samples [time, channels], not clipped."""
-        config = self._config
-        length = int(reduce(upsampled_length, reversed(config.strides), len(latents)))  # type: ignore[arg-type]
-        samples = np.empty((length, config.audio_channels), np.float32)
-        return self._tiled("decoder", latents, 1, samples, config.frame_samples, core or self._core)
 
-    def encode(self, samples: np.ndarray) -> Work:
-        """[time, channels] to [frames, 2 * latent]: the mean, then the spread before its softplus."""
-        config = self._config
-        frames = int(reduce(downsampled_length, config.strides, len(samples)))  # type: ignore[arg-type]
-        moments = np.empty((frames, 2 * config.latent_dim), np.float32)
-        return self._tiled("encoder", samples, config.frame_samples, moments, 1, self._core)
+def upsampled_length(length: int | jax.Array, stride: int) -> int | jax.Array:
+    return length * stride - stride % 2
 
-    def _tiled(self, half: str, source: np.ndarray, rate: int, result: np.ndarray, result_rate: int, core: int) -> Work:
-        """A rate is an array's entries per frame."""
-        halo, starts = self._config.halo, range(0, -(-len(result) // result_rate), core)
 
-        def started(start: int) -> jax.Array:
-            tile = source[max(0, start - halo) * rate : (start + core + halo) * rate].astype(np.float32)
-            rung = self._tiles.fit(-(-len(tile) // rate))
-            with self._residency.holding(half):
-                return self._programs[half](padded(tile, rung * rate), np.int32(len(tile)))
+def downsampled_length(length: int | jax.Array, stride: int) -> int | jax.Array:
+    return (length + stride % 2) // stride
 
-        upcoming = started(0)
-        for done, start in enumerate(starts, 1):
-            tile = upcoming
-            if done < len(starts):  # an accelerator works on the next tile while the host copies this one
-                upcoming = started(start + core)
-            place = result[start * result_rate : (start + core) * result_rate]
-            place[:] = np.asarray(tile)[min(start, halo) * result_rate :][: len(place)]
-            check_finite(place)
-            yield done, len(starts)
-        return result
 
-    def compile_tasks(self) -> Iterator[CompileTask]:
-        for rung in self._tiles:
-            yield self._programs["decoder"].task(np.zeros((rung, self._config.latent_dim), np.float32), np.int32(0))
+class _Unit(nnx.Module):
+    def __init__(self, layers: Weights, channels: int, dilation: int) -> None:
+        self.first, self.second = (
+            Snake(layers[0], channels, logarithms=True),
+            Snake(layers[2], channels, logarithms=True),
+        )
+        self.wide = Conv(layers[1], channels, channels, 7, weight_norm=1.0, dilation=dilation)
+        self.mix = Conv(layers[3], channels, channels, 1, weight_norm=_QUIET)
+
+    def __call__(self, x: jax.Array, length: jax.Array) -> jax.Array:
+        reach = 3 * self.wide.dilation
+        return x.astype(jnp.float32) + self.mix(self.second(self.wide(_masked(self.first(x), length), (reach, reach))))
+
+
+def _units(layers: Weights, first: int, channels: int) -> nnx.List:
+    return nnx.List([_Unit(layers[i]["layers"], channels, d) for i, d in enumerate(_DILATIONS, first)])
+
+
+class _UpBlock(nnx.Module):
+    def __init__(self, layers: Weights, inputs: int, outputs: int, stride: int) -> None:
+        self.stride = stride
+        self.snake = Snake(layers[0], inputs, logarithms=True)
+        self.up = Upsample(layers[1], inputs, outputs, stride, weight_norm=1.0)
+        self.units = _units(layers, 2, outputs)
+
+    def __call__(self, x: jax.Array, length: jax.Array) -> tuple[jax.Array, jax.Array]:
+        cut, size = math.ceil(self.stride / 2), x.shape[1] * self.stride
+        x = self.up(_masked(self.snake(x), length), (1, 1))[:, cut : cut + size]
+        length = jnp.asarray(upsampled_length(length, self.stride))
+        for unit in self.units:
+            x = unit(x, length)
+        return x, length
+
+
+class _DownBlock(nnx.Module):
+    def __init__(self, layers: Weights, inputs: int, outputs: int, stride: int) -> None:
+        self.units = _units(layers, 0, inputs)
+        self.snake = Snake(layers[3], inputs, logarithms=True)
+        self.down = Conv(layers[4], inputs, outputs, 2 * stride, weight_norm=1.0, stride=stride)
+
+    def __call__(self, x: jax.Array, length: jax.Array) -> tuple[jax.Array, jax.Array]:
+        for unit in self.units:
+            x = unit(x, length)
+        pad = math.ceil(self.down.stride / 2)
+        x = self.down(_masked(self.snake(x), length), (pad, pad))
+        return x, jnp.asarray(downsampled_length(length, self.down.stride))
+
+
+class VaeHalf(nnx.Module):
+    """The "decoder" or the "encoder": a convolution, resampling blocks, a snake and a convolution."""
+
+    def __init__(self, weights: Weights, config: VaeConfig, name: str) -> None:
+        self.name = name
+        layers, decodes = weights[name]["layers"], name == "decoder"
+        order = slice(None, None, -1 if decodes else 1)
+        widths, strides = config.widths[order], config.strides[order]
+        block = _UpBlock if decodes else _DownBlock
+        self.first = Conv(
+            layers[0], config.latent_dim if decodes else config.audio_channels, widths[0], 7, weight_norm=1.0
+        )
+        self.blocks = nnx.List(
+            [block(layers[i + 1]["layers"], widths[i], widths[i + 1], s) for i, s in enumerate(strides)]
+        )
+        self.snake = Snake(layers[len(strides) + 1], widths[-1], logarithms=True)
+        outputs, taps = (config.audio_channels, 7) if decodes else (2 * config.latent_dim, 3)
+        self.last = Conv(layers[len(strides) + 2], widths[-1], outputs, taps, not decodes, _QUIET)
+
+    def __call__(self, x: jax.Array, lengths: jax.Array) -> jax.Array:
+        """[batch, time, channels], of which `lengths` [batch] steps are real, to float32 at the other rate."""
+        with jax.named_scope(f"vae.{self.name}"):
+            x = self.first(_masked(x, lengths), (3, 3))
+            for index, block in enumerate(self.blocks):
+                with jax.named_scope(f"block{index}"):
+                    x, lengths = block(x, lengths)
+                    x = probe(f"vae.{self.name}.{index}", x)
+            reach = self.last.taps // 2
+            return self.last(_masked(self.snake(x), lengths), (reach, reach)).astype(jnp.float32)

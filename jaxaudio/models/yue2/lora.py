@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxaudio.errors import JaxAudioError, check_number
 from jaxaudio.files import read_json
-from jaxaudio.weights.loading import Tensor, Weights
+from jaxaudio.weights.loading import Published, Read, Tensor
 from jaxaudio.weights.tensors import Shape, open_tensors
 
 _FACTOR = re.compile(
@@ -84,13 +84,13 @@ class Adapters:
             for name, part in zip(names, np.split(up * gain, np.cumsum(rows)[:-1]), strict=True):
                 self._changes[name].append(_Change(part, down))
 
-    def applied_to(self, weights: Weights) -> Weights:
-        def fetch(name: str, shape: Shape, mean: float, std: float) -> Tensor:
-            if name in self._replacements:
-                return self._replacements[name]
-            tensor = weights.take(name, *shape, mean=mean, std=std)
-            for change in self._changes.get(name, ()):
-                tensor = tensor + change.up @ change.down
-            return tensor
+    def applied_to(self, read: Read) -> Read:
+        def merged(tensor: Published) -> Tensor:
+            if tensor.name in self._replacements:
+                return self._replacements[tensor.name]
+            values = read(tensor)
+            for change in self._changes.get(tensor.name, ()):
+                values = values + change.up @ change.down
+            return values
 
-        return Weights(fetch)
+        return merged

@@ -1,26 +1,208 @@
 """What `jaxaudio.load("yue2")` returns."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from typing import Any
+from functools import cached_property
+from typing import Any, Self
 
 import numpy as np
 
 from jaxaudio.audio.sound import Audio
 from jaxaudio.errors import JaxAudioError, warn
-from jaxaudio.models.yue2.acoustic import completed
-from jaxaudio.models.yue2.assembly import Assembly
-from jaxaudio.models.yue2.engine import SongJob
-from jaxaudio.models.yue2.preparation import check_latents
+from jaxaudio.models.base import Model
+from jaxaudio.models.yue2.codec import VaeHalf
+from jaxaudio.models.yue2.config import (
+    DEFAULTS,
+    LM_REPO,
+    LM_REVISION,
+    TILE_FRAMES,
+    TOKENIZER,
+    WEIGHTS,
+    LMConfig,
+    SongOptions,
+    Sources,
+    VaeConfig,
+    is_yue2,
+)
+from jaxaudio.models.yue2.lora import Adapters
+from jaxaudio.models.yue2.networks import Stacks
+from jaxaudio.models.yue2.recipe.acoustic import Attention
+from jaxaudio.models.yue2.recipe.memory import MemoryEstimate, SongSize
+from jaxaudio.models.yue2.recipe.prompts import Prompts, check_latents
+from jaxaudio.models.yue2.recipe.stages import SongJob, SongRecipe
+from jaxaudio.models.yue2.recipe.tiles import Codec
 from jaxaudio.models.yue2.request import SongRequest
 from jaxaudio.models.yue2.song import SongResult
+from jaxaudio.models.yue2.text import Tokenizer
+from jaxaudio.nn.freeze import Storage
+from jaxaudio.nn.storage import size_in_bytes
+from jaxaudio.runtime.ladder import Ladder
+from jaxaudio.runtime.memory import MemoryPlan
+from jaxaudio.runtime.stages import completed
+from jaxaudio.weights.checkpoint import Checkpoint, Hub, Synthetic
+from jaxaudio.weights.loading import Read, Weights
+from jaxaudio.weights.weight_file import Edits, WeightFile
 
 Start = SongRequest | SongResult | Mapping[str, Any] | None
 TRUNCATED = "The score or the song reached max_tokens before the model ended it, so it may be cut short."
+_LM_FILE, _VAE_FILE = f"YuE2-3B/{WEIGHTS}", f"YuE2-Vae/{WEIGHTS}"
+_MINUTE = SongSize(rows=1, prefix=1500, frames=1500)  # the benchmark's song
+FULL_SONG = SongSize(rows=2, prefix=5000, frames=9000)  # six minutes, with guidance
 
 
-class YuE2(Assembly):
-    """Each method starts from a request, its JSON form, or an earlier result. `settings` are a request's fields."""
+class SongNetworks(Stacks):
+    def __init__(self, weights: Weights, lm: LMConfig, vae: VaeConfig) -> None:
+        super().__init__(weights.of_file(_LM_FILE), lm)
+        self.codec, self.encoder = (VaeHalf(weights.of_file(_VAE_FILE), vae, name) for name in ("decoder", "encoder"))
+
+
+class YuE2(Model):
+    """Songs start from a request, its JSON form, or an earlier result. `settings` are a request's fields."""
+
+    family = "yue2"
+    request_type = SongRequest
+    options_type = SongOptions
+    options: SongOptions
+    defaults = DEFAULTS
+    parts, lazy_parts = ("tokens", "flow", "codec"), ("encoder",)
+
+    def __init__(self, checkpoint: Checkpoint, options: SongOptions) -> None:
+        super().__init__(checkpoint, options)
+        self.sources = Sources(checkpoint, options.vae)
+        self.lm_config, self.vae_config, self.generation_config = self.sources.configs()
+        if self.lm_config.latent_dim != self.vae_config.latent_dim:
+            raise JaxAudioError(f"The two models of {self.name} differ in latent_dim. Are they a pair?")
+        self.sample_rate = self.vae_config.sample_rate
+        tile = self.backend.choose(TILE_FRAMES)
+        self.tile_frames = options.vae_tile_frames or min(tile, self.vae_config.decode_core_frames)
+        self.ladders["codec_frames"] = self.ladders["codec_frames"].ending_at(
+            self.tile_frames + 2 * self.vae_config.halo
+        )
+        self.ladders["capacity"] = Ladder(rung + -rung % options.cache_alignment for rung in self.ladders["capacity"])
+        self.attention = Attention(self._uses_flash(), options.attention_tile_rows, self.lm_config.num_attention_heads)
+
+    def _uses_flash(self) -> bool:
+        possible = self.backend.has_flash(self.weights, self.lm_config.head_dim)
+        if self.options.attention == "flash" and not possible:
+            raise JaxAudioError("Flash attention needs an NVIDIA GPU from Ampere on, and not f32. Use attention=auto.")
+        return possible and self.options.attention != "eager"
+
+    @classmethod
+    def published(cls, name: str) -> Checkpoint | None:
+        return Hub(name, LM_REPO, LM_REVISION) if name in ("yue2", LM_REPO) else None
+
+    @classmethod
+    def names(cls) -> list[str]:
+        return ["yue2"]
+
+    @classmethod
+    def recognises(cls, checkpoint: Checkpoint) -> bool:
+        return is_yue2(checkpoint)
+
+    def define(self, weights: Weights) -> SongNetworks:
+        return SongNetworks(weights, self.lm_config, self.vae_config)
+
+    def weight_files(self) -> dict[str, WeightFile]:
+        self.sources.state_licence()
+        sources = {_LM_FILE: self.sources.lm, _VAE_FILE: self.sources.vae}
+        return {name: WeightFile(source.checkpoint, source.name(WEIGHTS)) for name, source in sources.items()}
+
+    @cached_property
+    def _adapters(self) -> Adapters:
+        shapes = {tensor.name: tensor.shape for tensor in self.tensors if tensor.file == _LM_FILE}
+        return Adapters(self.options.lora, shapes)
+
+    def adapted(self, read: Read) -> Read:
+        return self._adapters.applied_to(read)
+
+    def freeze(self, part: str, read: Read) -> Any:
+        networks, storage = self.abstract, Storage(self.weights, read, self.options.packed_projections)
+        if part == "tokens":
+            return networks.frozen_tokens(storage)
+        if part == "flow":
+            return storage.freeze(networks.acoustic), storage.freeze(networks.norm)
+        return storage.of_kind(self.codec_weights).freeze(getattr(networks, part))
+
+    def contents(self) -> tuple[list[str], list[str]]:
+        return self.sources.contents()
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        if isinstance(self.checkpoint, Synthetic):
+            return Tokenizer.of_bytes()
+        return Tokenizer.read(self.checkpoint.file(self.sources.lm.name(TOKENIZER)), may_be_short=self.is_noise)
+
+    @cached_property
+    def prompts(self) -> Prompts:
+        frame_rate = self.sample_rate / self.vae_config.frame_samples
+        return Prompts(self.tokenizer, self.generation_config, frame_rate, self.lm_config.latent_dim)
+
+    @cached_property
+    def _estimate(self) -> MemoryEstimate:
+        weight_bytes = {name: size_in_bytes(part) for name, part in self.part_shapes.items()}
+        value_bytes = np.dtype(self.backend.compute_type(self.weights)).itemsize
+        configs = self.lm_config, self.vae_config
+        return MemoryEstimate(*configs, self.ladders, self.attention, weight_bytes, value_bytes, self.backend)
+
+    @cached_property
+    def memory_saver(self) -> bool:  # type: ignore[override]
+        if self.options.memory_saver is not None:
+            return self.options.memory_saver
+        return self.backend.is_accelerator and self._estimate.plan(FULL_SONG, saver=False).peak > self.budget
+
+    def plan_for_size(self, size: SongSize) -> MemoryPlan:
+        return self._estimate.plan(size, self.memory_saver)
+
+    def plan_for(self, batch_size: int) -> MemoryPlan:
+        """For songs of a minute. Longer ones are checked as they come, and fewer of them run together."""
+        return self.plan_for_size(_MINUTE._replace(rows=batch_size))
+
+    def new_recipe(self) -> SongRecipe:
+        def fits(size: SongSize) -> bool:
+            return self.plan_for_size(size).peak <= self.budget
+
+        codec = Codec(self.programs, self.vae_config, self.ladders["codec_frames"], self.tile_frames)
+        return SongRecipe(self.programs, self.ladders, self.attention, codec, fits, self.memory_saver)
+
+    def load(self, networks: Any = None) -> Self:
+        self._adapters  # noqa: B018  (a bad adapter should fail before the weights are fetched)
+        return super().load(networks)
+
+    def _load(self, parts: Collection[str], edits: Edits, read: Read) -> None:
+        is_first = not self.programs.weights.on_device
+        with ThreadPoolExecutor() as pool:
+            checks = [pool.submit(source.check_digest) for source in (self.sources.lm, self.sources.vae) if is_first]
+            super()._load(parts, edits, read)
+            for check in checks:
+                check.result()
+
+    def check(self, request: SongRequest) -> None:
+        self.prepare(request)
+
+    def prepare(self, request: SongRequest, stream: bool = False, earlier: SongResult | None = None) -> SongJob:
+        """`earlier` holds stages that are finished already."""
+        if stream:
+            raise JaxAudioError("A song cannot be streamed: its audio is made last, from all its codes.")
+        if not isinstance(request, SongRequest):
+            raise JaxAudioError(f"{self.name} makes songs, so it takes a SongRequest, not {type(request).__name__}.")
+        request = self.prompts.with_defaults(request)
+        song = self.prompts.begun(request) if earlier is None else self.prompts.continued(earlier, request)
+        size, input_tokens = self.prompts.size(song)
+        self.plan_for_size(size).require(
+            self.budget,
+            f"A song of up to {size.frames:,} codes after {size.prefix:,} tokens",
+            "Lower semantic_sampling.max_tokens, use narrower weights, or raise the budget.",
+        )
+        return SongJob(
+            replace(song, model=self.name, is_noise=song.is_noise or self.is_noise), size, input_tokens, self.prompts
+        )
+
+    def workload(self, seed: int, seconds: float | None = None) -> SongRequest:
+        request = SongRequest("folk, warm vocal", "[Verse]\nRain on the road", seed=seed, force_seconds=seconds or 60.0)
+        # Each digit is one token, in any vocabulary.
+        spare = _MINUTE.prefix - len(self.tokenizer.prefix(request, np.zeros(0, np.int32)))
+        return replace(request, abc=("1234567890" * spare)[:spare])
 
     def run(self, start: Start = None, **settings: Any) -> SongResult:
         """Every stage that is not finished yet, as far as the request's `stop_after`."""
@@ -50,7 +232,7 @@ class YuE2(Assembly):
     def decode_audio(self, latents: np.ndarray) -> Audio:
         latents = np.asarray(latents)
         check_latents(latents, self.vae_config.latent_dim)
-        samples = completed(self.stages.codec.decode(latents))
+        samples = completed(self.recipe.codec.decode(latents))
         return Audio(np.clip(samples, -1, 1, out=samples), self.sample_rate, is_noise=self.is_noise)
 
     def encode_audio(self, audio: Audio | np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -63,7 +245,7 @@ class YuE2(Assembly):
                 f"The encoder takes finite float samples at {self.sample_rate} Hz, "
                 f"of shape [{config.frame_samples} or more, {config.audio_channels}]."
             )
-        mean, spread = np.split(completed(self.stages.codec.encode(samples)), 2, axis=1)
+        mean, spread = np.split(completed(self.recipe.codec.encode(samples)), 2, axis=1)
         return mean, np.logaddexp(spread, np.float32(0)) + np.float32(1e-4)
 
     def _job(self, start: Start, settings: dict[str, Any]) -> SongJob:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from jaxaudio.errors import JaxAudioError
 from jaxaudio.models.base import Model
-from jaxaudio.runtime.engine import Job
+from jaxaudio.runtime.job import Job
 from jaxaudio.study.bench.stages import Stopwatch, spread
 from jaxaudio.study.common import audio_of, observed
 

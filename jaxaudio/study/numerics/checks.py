@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxaudio.errors import check_choice
 from jaxaudio.models.base import Model
-from jaxaudio.models.forcing import EQUAL_DB, Outputs, Pairs, Stage, Take, Unavailable
+from jaxaudio.models.checks import EQUAL_DB, ForcedStage, Outputs, Pairs, Sample, Unavailable
 from jaxaudio.runtime.program import Program, Variant
 from jaxaudio.study.common import observed
 from jaxaudio.study.numerics.metrics import agreement_db, pooled_db
@@ -31,7 +31,7 @@ class Check:
         return self.snr_db is None or self.snr_db >= self.min_snr_db
 
 
-def _run(model: Model, stage: Stage, groups: list[list[Take]]) -> tuple[list[Outputs], Shapes]:
+def _run(model: Model, stage: ForcedStage, groups: list[list[Sample]]) -> tuple[list[Outputs], Shapes]:
     shapes: Shapes = set()
 
     def note(program: Program, variant: Variant, call: Callable[[], Any]) -> Any:
@@ -39,11 +39,11 @@ def _run(model: Model, stage: Stage, groups: list[list[Take]]) -> tuple[list[Out
         return call()
 
     with observed(model, note):
-        return [outputs for takes in groups for outputs in stage.run(model, takes)], shapes
+        return [outputs for samples in groups for outputs in stage.run(model, samples)], shapes
 
 
 def _equal(
-    check: str, name: str, stage: Stage, runs: list[tuple[list[Outputs], Shapes]], if_same: str
+    check: str, name: str, stage: ForcedStage, runs: list[tuple[list[Outputs], Shapes]], if_same: str
 ) -> Iterator[Check]:
     """Two runs through the very same programs would agree whatever was wrong, so they prove nothing."""
     (expected, usual_shapes), (made, shapes) = runs
@@ -61,11 +61,11 @@ def _pairs(check: str, pairs: Pairs, subject: Subject) -> Iterator[Check]:
         yield Check(check, name, agreement_db(*map(np.asarray, pair)), stage.equal_db if stage else EQUAL_DB)
 
 
-def _batched(model: Model, subject: Subject, first: Take) -> Iterator[Check]:
-    rest = [Reference.record(model, subject.study, subject.request(row)).take for row in range(1, len(TEXTS))]
-    takes = [first, *rest]
+def _batched(model: Model, subject: Subject, first: Sample) -> Iterator[Check]:
+    rest = [Reference.record(model, subject.study, subject.request(row)).sample for row in range(1, len(TEXTS))]
+    samples = [first, *rest]
     for name, stage in subject.study.stages.items():
-        runs = [_run(model, stage, [[take] for take in takes]), _run(model, stage, [takes])]
+        runs = [_run(model, stage, [[sample] for sample in samples]), _run(model, stage, [samples])]
         yield from _equal("batched", name, stage, runs, "it takes one request at a time here")
 
 
@@ -87,11 +87,11 @@ def check_model(
     wanted = set(only or names)
     model = subject.load_reference()
     reference = Reference.record(model, study, subject.request())
-    alone = [[reference.take]]
+    alone = [[reference.sample]]
     if "batched" in wanted:
-        yield from _batched(model, subject, reference.take)
+        yield from _batched(model, subject, reference.sample)
     if "streamed" in wanted:
-        yield from _pairs("streamed", study.streamed(model, reference.take), subject)
+        yield from _pairs("streamed", study.streamed(model, reference.sample), subject)
     for name in study.peers.keys() & wanted:
         yield from _peer(model, subject, name)
     if "padded" in wanted:

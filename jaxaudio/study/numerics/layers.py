@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxaudio.models.forcing import EQUAL_DB
+from jaxaudio.models.checks import EQUAL_DB
 from jaxaudio.study.capture import Captured
 from jaxaudio.study.numerics.metrics import agreement_db, pooled_db
 

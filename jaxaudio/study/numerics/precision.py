@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxaudio.errors import JaxAudioError
 from jaxaudio.models.base import Model
-from jaxaudio.models.forcing import Outputs, Study, Take
+from jaxaudio.models.checks import Outputs, Sample, Study
 from jaxaudio.runtime.devices import device_name
 from jaxaudio.study.capture import Captured, capture
 from jaxaudio.study.numerics.layers import first_divergence, layer_figures, thinned
@@ -34,7 +34,7 @@ class Reference:
     """What the float32 model made of one request. It outlives the model, so only one is in memory at a time."""
 
     label: str
-    take: Take
+    sample: Sample
     with_layers: bool
     outputs: dict[str, Outputs] = field(default_factory=dict)
     layers: dict[str, Captured] = field(default_factory=dict)
@@ -42,12 +42,12 @@ class Reference:
     @classmethod
     def record(cls, model: Model, study: Study, request: Any, with_layers: bool = False) -> "Reference":
         with _discarding(model, with_layers):
-            take = study.sample(model, request)
-        reference = cls(f"{model.name} in f32 on {device_name(model.device)}", take, with_layers)
+            sample = study.sample(model, request)
+        reference = cls(f"{model.name} in f32 on {device_name(model.device)}", sample, with_layers)
         for name, stage in study.stages.items():
             with _listening(model, with_layers) as reference.layers[name]:
-                (reference.outputs[name],) = stage.run(model, [take])
-            take |= reference.outputs[name]
+                (reference.outputs[name],) = stage.run(model, [sample])
+            sample |= reference.outputs[name]
         return reference
 
 
@@ -90,11 +90,11 @@ class Comparison:
 
 def _end_to_end(model: Model, study: Study, reference: Reference, forced: dict[str, Outputs]) -> np.ndarray:
     """The audio of the reference's sampled sequence, when each of this model's stages feeds the next."""
-    take = dict(reference.take)
+    sample = dict(reference.sample)
     with _discarding(model, reference.with_layers):
         for name, stage in study.stages.items():
-            take |= stage.run(model, [take])[0] if stage.follows else forced[name]
-    return take["audio"]
+            sample |= stage.run(model, [sample])[0] if stage.follows else forced[name]
+    return sample["audio"]
 
 
 def compare(
@@ -108,7 +108,7 @@ def compare(
         least_db = min_snr if min_snr is not None else -math.inf if is_reduced else stage.equal_db
         with _listening(model, reference.with_layers) as layers:
             try:
-                (forced[name],) = stage.run(model, [reference.take])
+                (forced[name],) = stage.run(model, [reference.sample])
                 comparison.add(name, reference.outputs[name], forced[name], least_db)
             except JaxAudioError as error:  # a stage may itself refuse values that are not finite
                 comparison.faults.append(f"{name}: {error}")
@@ -118,7 +118,7 @@ def compare(
     if forced.keys() == study.stages.keys():
         try:
             comparison.audio = _end_to_end(model, study, reference, forced)
-            comparison.add(END_TO_END, {"audio": reference.take["audio"]}, {"audio": comparison.audio}, -math.inf)
+            comparison.add(END_TO_END, {"audio": reference.sample["audio"]}, {"audio": comparison.audio}, -math.inf)
         except JaxAudioError as error:
             comparison.faults.append(f"{END_TO_END}: {error}")
     return comparison

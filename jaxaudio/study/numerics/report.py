@@ -11,9 +11,9 @@ import numpy as np
 
 from jaxaudio.audio.encoders import encode
 from jaxaudio.models.base import Model
+from jaxaudio.study.numerics.formatting import decibels, details, divergence
 from jaxaudio.study.numerics.plots import layer_figure, spectrogram_figure
 from jaxaudio.study.numerics.precision import Comparison, Reference
-from jaxaudio.study.numerics.wording import decibels, details, divergence
 
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 62rem; margin: 2rem auto; padding: 0 1rem; color: #1c2024 }
@@ -92,7 +92,7 @@ def _sections(findings: Findings) -> Iterator[str]:
     if model.is_noise:
         yield _tag("p", "The weights are random, so the audio is noise. Turn the volume down.")
     for comparison in findings.comparisons:
-        yield from _storage(comparison, reference.take["audio"], model.sample_rate)
+        yield from _storage(comparison, reference.sample["audio"], model.sample_rate)
     yield from _layers(findings.comparisons)
     if findings.cases:
         yield _tag("h2", "Against upstream's numbers")

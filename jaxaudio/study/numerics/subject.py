@@ -1,8 +1,6 @@
 """The model under study, and the forms in which it is loaded."""
 
 import gc
-import importlib
-import importlib.util
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
@@ -10,8 +8,8 @@ from typing import Any
 
 from jaxaudio.errors import JaxAudioError
 from jaxaudio.models.base import Model
-from jaxaudio.models.forcing import Study
-from jaxaudio.models.registry import open_model
+from jaxaudio.models.checks import Study
+from jaxaudio.models.registry import checks_of, open_model
 
 # Of different lengths, so that the rows of a batch are padded differently.
 TEXTS = ("The ferry left the harbour at seven.", "Rain is on the way.", "We can talk about it on the walk home.")
@@ -37,10 +35,7 @@ class Subject:
 
     @cached_property
     def study(self) -> Study:
-        module = f"jaxaudio.models.{self.unloaded.family}.study"
-        if importlib.util.find_spec(module) is None:
-            raise JaxAudioError(f"{self.unloaded.family} has no study.py, which says how to run its stages apart.")
-        return importlib.import_module(module).STUDY
+        return checks_of(self.unloaded).STUDY
 
     @property
     def has_backend(self) -> bool:

@@ -6,7 +6,7 @@ import pytest
 
 import jaxaudio
 from jaxaudio import Audio, JaxAudioError, JaxAudioWarning, SpeechRequest
-from jaxaudio.models.cosyvoice3.sequence import Choices, Line
+from jaxaudio.models.cosyvoice3.decoding import Draws, TextSegment
 from jaxaudio.models.registry import open_model
 from tests.models.cosyvoice3.support import RUNGS, TINY, clip, random_voice, recorded
 from tests.support import run_command
@@ -16,7 +16,7 @@ END = 6562
 
 
 def forcing(*picks):
-    return lambda index: Choices([0], None, np.array(picks, np.int32))
+    return lambda index: Draws([0], None, np.array(picks, np.int32))
 
 
 @pytest.mark.parametrize(
@@ -175,7 +175,7 @@ def test_values_that_are_not_finite_fail_only_their_own_job(cosy):
 def test_a_long_source_is_converted_in_parts_with_nothing_lost(cosy):
     script = cosy.prepare(SpeechRequest(voice=VOICE, source=clip(64))).script
     assert script.count == 3 and sum(map(len, script.segments)) == 64 * 25
-    assert not any(isinstance(segment, Line) or len(segment) > 750 for segment in script.segments)
+    assert not any(isinstance(segment, TextSegment) or len(segment) > 750 for segment in script.segments)
 
 
 def test_the_commands_save_a_voice_and_speak_with_it(tmp_path, cosy):
@@ -198,7 +198,7 @@ def test_the_workload_is_the_same_for_every_tokenizer(cosy):
 @pytest.mark.full
 def test_the_synthetic_model_speaks_with_no_files():
     with pytest.warns(JaxAudioWarning, match="noise"):
-        model = jaxaudio.load("synthetic:cosyvoice3", rungs="prefill=64 frames=32 vocoder_frames=64")
+        model = jaxaudio.load("synthetic:cosyvoice3", rungs="prefill=64 frames=32 codec_frames=64")
     assert model.memory_plan().peak < 4e9
     audio = model.generate("Gate 7.", voice=clip(0.3), seed=0, force_seconds=0.2)
     assert audio.seconds == 0.2 and 0.001 < audio.samples.std() < 0.9

@@ -10,7 +10,7 @@ import pytest
 import jaxaudio
 from jaxaudio import JaxAudioError
 from jaxaudio.models.cosyvoice3 import npu_backend
-from jaxaudio.models.cosyvoice3.npu_backend import estimator_of
+from jaxaudio.models.cosyvoice3.npu import estimator_of
 from jaxaudio.models.registry import open_model
 from jaxaudio.npu import compiler, contract
 from jaxaudio.npu.graph import Graph

@@ -13,7 +13,7 @@ def test_tiny(cosy, case):
 
 
 def test_warm_up_compiles_every_stage_and_each_lowers_for_tpu():
-    rungs = "capacity=128 prefill=16 frames=128 stream_frames=128 vocoder_frames=64"
+    rungs = "capacity=128 prefill=16 frames=128 stream_frames=128 codec_frames=64"
     model = open_pack(TINY, batch_size=1, rungs=rungs)
     model.warm_up()
     assert {"prefill", "decode", "flow", "hift"} <= {program.name for program in model.programs if program.variants}
@@ -28,5 +28,5 @@ def test_warm_up_compiles_every_stage_and_each_lowers_for_tpu():
 
 @pytest.mark.full
 def test_full():
-    model = open_pack(FULL, rungs="capacity=512 prefill=64 frames=64 stream_frames=64,100 vocoder_frames=64")
+    model = open_pack(FULL, rungs="capacity=512 prefill=64 frames=64 stream_frames=64,100 codec_frames=64")
     assert {result.name: result.faults for result in check_pack(model) if result.faults} == {}

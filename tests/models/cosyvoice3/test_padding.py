@@ -8,14 +8,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jaxaudio import SpeechRequest
-from jaxaudio.models.cosyvoice3.decoder import TokenDecoder
-from jaxaudio.models.cosyvoice3.sequence import Choices, Line, StreamedSequence, TokenSequence
-from jaxaudio.models.cosyvoice3.solver import FlowTask, Solver, XlaEstimator
-from jaxaudio.models.cosyvoice3.vocoder import Track, Vocoder
-from jaxaudio.runtime.engine import Usage
+from jaxaudio.models.cosyvoice3.decoding import Draws, StreamedSequence, TextSegment, TokenDecoder, TokenSequence
+from jaxaudio.models.cosyvoice3.recipe import FlowItem, MelBuffer, Solver, Vocoder, XlaEstimator
+from jaxaudio.runtime.decoding import Scheduler
+from jaxaudio.runtime.job import Usage
 from jaxaudio.runtime.ladder import Ladder, padded
 from jaxaudio.runtime.program import Programs
-from jaxaudio.runtime.scheduler import Scheduler
 from jaxaudio.study.packs import snr_db
 from tests.models.cosyvoice3.support import random_voice, recorded
 from tests.support import assert_equal_to_80_db
@@ -31,7 +29,7 @@ def other(cosy):
 
     class Other:
         programs = Programs(cosy.device)
-        rungs = {"prefill": (15, 17), "capacity": (200,), "frames": (126, 130), "vocoder_frames": (63, 65)}  # noqa: RUF012
+        rungs = {"prefill": (15, 17), "capacity": (200,), "frames": (126, 130), "codec_frames": (63, 65)}  # noqa: RUF012
         ladders = cosy.ladders | {name: Ladder(sizes) for name, sizes in rungs.items()}
         decoder = TokenDecoder(programs, cosy.lm, ladders, steps=4)
         solver = Solver(programs, cosy.flow, ladders, Counter(), None)
@@ -55,10 +53,8 @@ def decoded(decoder, sequence, run_ahead=0):
 @pytest.mark.parametrize("length", [15, 16, 17])
 def test_language_model(cosy, other, length):
     def logp(decoder):
-        line, forced = Line(deque(range(length - 5)), forced_tokens=130), np.arange(100, 230, dtype=np.int32)
-        return decoded(
-            decoder, TokenSequence(cosy.config.lm, [], [7, 8, 9], line, Choices([0], None, forced), 999)
-        ).logp
+        line, forced = TextSegment(deque(range(length - 5)), forced_tokens=130), np.arange(100, 230, dtype=np.int32)
+        return decoded(decoder, TokenSequence(cosy.config.lm, [], [7, 8, 9], line, Draws([0], None, forced), 999)).logp
 
     assert_equal_to_80_db(logp(other.decoder), logp(cosy.decoder))  # which moves up a rung of capacity on the way
 
@@ -68,7 +64,7 @@ def test_a_sequence_that_pauses_stands_still_while_the_device_runs_ahead(cosy, o
     forced = np.array([*range(100, 106), config.fill, *range(200, 250), config.speech_tokens + 1], np.int32)
 
     def run(decoder, run_ahead):
-        rest = Line(deque(range(17))), Choices([0], None, forced), 999
+        rest = TextSegment(deque(range(17))), Draws([0], None, forced), 999
         return decoded(decoder, StreamedSequence(config, [1, 2, 3], [], *rest, marker=3), run_ahead)
 
     alone, ahead = run(cosy.decoder, 0), run(other.decoder, 1)
@@ -84,12 +80,12 @@ def test_estimator(cosy, other, frames):
 
 @pytest.mark.parametrize("frames", [126, 128, 130])
 def test_flow(cosy, other, frames):
-    task = FlowTask(random_voice(8), np.arange(frames // 2 - 8) * 50)
+    task = FlowItem(random_voice(8), np.arange(frames // 2 - 8) * 50)
     assert_equal_to_80_db(other.solver.solve([task])[0], cosy.solver.solve([task])[0])
 
 
 def test_the_flow_gives_the_same_mel_through_the_estimator_seam(cosy):
-    task = FlowTask(random_voice(8), np.arange(30) * 50)
+    task = FlowItem(random_voice(8), np.arange(30) * 50)
     assert_equal_to_80_db(cosy.solver.solve([task])[0], cosy.solver.solve_with(cosy.estimator, task))
 
 
@@ -106,7 +102,7 @@ def test_hift(cosy, other, frames):
     def audio(vocoder):
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(vocoder, "pitch", lambda mel: np.full(mel.shape[:2], 123.0, np.float32))
-            return vocoder.catch_up([Track(normal(frames, 80), is_complete=True)])[0]
+            return vocoder.catch_up([MelBuffer(normal(frames, 80), is_complete=True)])[0]
 
     exact, result = audio(other.vocoder), audio(cosy.vocoder)
     assert len(result) == 480 * frames
@@ -123,11 +119,11 @@ def test_pitch(cosy, other, frames):
 @settings(max_examples=5)
 @given(st.lists(st.integers(1, 149), max_size=5))
 def test_streamed_hift_equals_whole(cosy, ends):
-    mel, track, pieces = normal(150, 80), Track(), []
+    mel, track, pieces = normal(150, 80), MelBuffer(), []
     for end in [*sorted(ends), len(mel)]:
         track.mel, track.is_complete = mel[:end], end == len(mel)
         pieces += cosy.vocoder.catch_up([track])
-    assert_equal_to_80_db(cosy.vocoder.catch_up([Track(mel, is_complete=True)])[0], np.concatenate(pieces))
+    assert_equal_to_80_db(cosy.vocoder.catch_up([MelBuffer(mel, is_complete=True)])[0], np.concatenate(pieces))
 
 
 @pytest.mark.parametrize("order", [1, -1])
@@ -153,14 +149,14 @@ def test_a_row_of_a_mixed_batch_equals_the_same_row_alone(cosy, order):
         assert snr_db(alone.result.samples, job.result.samples) > 50  # the phase sums the mel's rounding errors
 
 
-def test_a_row_of_a_vocoder_batch_equals_the_same_row_alone(cosy):
+def test_a_row_of_a_codec_rows_equals_the_same_row_alone(cosy):
     mels = [normal(frames, 80) for frames in (1, 9, 40, 64)]
-    together = cosy.vocoder.catch_up([Track(mel, is_complete=True) for mel in mels])
+    together = cosy.vocoder.catch_up([MelBuffer(mel, is_complete=True) for mel in mels])
     for mel, samples in zip(mels, together, strict=True):
-        assert_equal_to_80_db(cosy.vocoder.catch_up([Track(mel, is_complete=True)])[0], samples)
+        assert_equal_to_80_db(cosy.vocoder.catch_up([MelBuffer(mel, is_complete=True)])[0], samples)
 
 
 def test_a_streamed_chunk_does_not_depend_on_later_tokens(cosy):
     voice, tokens = random_voice(10), np.arange(43) * 100
-    early, later = cosy.solver.solve([FlowTask(voice, tokens[:18], True), FlowTask(voice, tokens, True)])
+    early, later = cosy.solver.solve([FlowItem(voice, tokens[:18], True), FlowItem(voice, tokens, True)])
     assert_equal_to_80_db(early, later[: len(early)])

@@ -8,8 +8,7 @@ from hypothesis import strategies as st
 
 from jaxaudio import JaxAudioError
 from jaxaudio.models.cosyvoice3 import text
-from jaxaudio.models.cosyvoice3.script import StreamedScript
-from jaxaudio.models.cosyvoice3.text import SEGMENT_TOKENS, default_segments, upstream_segments
+from jaxaudio.models.cosyvoice3.text import SEGMENT_TOKENS, StreamedSegments, default_segments, upstream_segments
 from jaxaudio.models.registry import open_model
 from tests.models.cosyvoice3.support import TINY
 
@@ -80,7 +79,7 @@ def test_tokens_decode_to_what_was_encoded(words):
 
 
 def streamed_lines(pieces):
-    script = StreamedScript(pieces, TOKENIZER, split=True)
+    script = StreamedSegments(pieces, TOKENIZER, split=True)
     script._read()
     assert script.is_whole and all(line.closed for line in script.segments)
     return [list(line.ids) for line in script.segments]

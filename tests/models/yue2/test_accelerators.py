@@ -6,7 +6,7 @@ import pytest
 
 from jaxaudio.models.registry import open_model
 from jaxaudio.models.yue2 import decoder
-from jaxaudio.models.yue2.acoustic import Attention
+from jaxaudio.models.yue2.recipe.acoustic import Attention
 from jaxaudio.nn.target import Target, tracing_for
 from jaxaudio.runtime.ladder import Ladder
 from tests.models.yue2.support import RUNGS, TINY

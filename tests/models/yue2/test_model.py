@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from jaxaudio import JaxAudioError, JaxAudioWarning
 from jaxaudio.models.registry import open_model
 from jaxaudio.models.yue2 import decoder
-from jaxaudio.models.yue2.acoustic import completed
+from jaxaudio.models.yue2.recipe.acoustic import completed
 from jaxaudio.study.packs import open_pack, snr_db
 from tests.models.yue2.support import RUNGS, TINY, short_song
 from tests.support import assert_equal_to_80_db, assert_lowers_for_tpu

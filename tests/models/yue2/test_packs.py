@@ -3,8 +3,15 @@ import json
 import pytest
 
 from jaxaudio.models.registry import open_model
-from jaxaudio.models.yue2.config import GenerationConfig, LMConfig, VaeConfig
-from jaxaudio.models.yue2.sources import LM_REPO, LM_REVISION, VAE_REPO, VAE_REVISION
+from jaxaudio.models.yue2.config import (
+    LM_REPO,
+    LM_REVISION,
+    VAE_REPO,
+    VAE_REVISION,
+    GenerationConfig,
+    LMConfig,
+    VaeConfig,
+)
 from jaxaudio.study.packs import check_case, check_pack, open_pack
 from tests.support import PACKS, cases_of
 

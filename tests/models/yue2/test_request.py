@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from jaxaudio import JaxAudioError
 from jaxaudio.models.yue2.request import SongRequest
-from jaxaudio.models.yue2.tokenizer import Tokenizer
+from jaxaudio.models.yue2.text import Tokenizer
 from tests.models.yue2.support import TINY, short_song
 
 BASIC = {"style": "folk", "lyrics": "la"}

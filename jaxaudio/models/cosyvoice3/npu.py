@@ -1,0 +1,76 @@
+"""The flow's estimator one step at a time, as an NPU runs it, and the tensors that its engines are built from."""
+
+import hashlib
+from collections.abc import Callable, Iterable
+from typing import Protocol
+
+import numpy as np
+
+from jaxaudio.models.cosyvoice3.networks import ESTIMATOR, TIMES, DiT
+from jaxaudio.runtime.ladder import Ladder, padded
+from jaxaudio.runtime.program import Programs
+from jaxaudio.weights.loading import Published, Read
+
+
+class Estimator(Protocol):
+    def step(
+        self, x: np.ndarray, mu: np.ndarray, cond: np.ndarray, spks: np.ndarray, t: float, mask: np.ndarray
+    ) -> np.ndarray:
+        """The velocity of both guidance branches, the conditioned one first, at the raw timestep `t`.
+
+        `x`, `mu`, `cond` and the result are [2, mel, frames], `spks` is [2, mel], and `mask` [2, frames] is 1 at the
+        real frames, which come first.
+        """
+
+
+class XlaEstimator:
+    """The estimator one step at a time, to compare other backends with."""
+
+    def __init__(self, programs: Programs, frames: Ladder, modulations_at: Callable[[float], np.ndarray]) -> None:
+        """`modulations_at` serves a timestep that is not on the schedule."""
+        self._program = programs.add("estimator", DiT.__call__, "flow", lambda flow: flow.estimator)
+        self._weights, self._modulations_at = programs.weights, modulations_at
+        self._frames = frames
+
+    def step(
+        self,
+        x: np.ndarray,
+        mu: np.ndarray,
+        cond: np.ndarray,
+        spks: np.ndarray,
+        t: float,
+        mask: np.ndarray,
+        chunked: bool = False,
+    ) -> np.ndarray:
+        frames, (matches,) = x.shape[2], np.nonzero(np.abs(TIMES - t) < 1e-7)
+        scheduled = np.asarray(self._weights.get("flow").modulations)
+        modulations = scheduled[matches[0]] if len(matches) else self._modulations_at(float(t))
+        inputs = [
+            padded(np.asarray(mel, np.float32).swapaxes(1, 2), self._frames.fit(frames), 1) for mel in (x, mu, cond)
+        ]
+        counts = np.count_nonzero(mask, axis=1).astype(np.int32)
+        velocity = self._program(*inputs, np.asarray(spks, np.float32), modulations, counts, chunked=chunked)
+        return np.asarray(velocity)[:, :frames].swapaxes(1, 2)
+
+
+class EstimatorTensors:
+    """The estimator's published tensors in float32, with the values that the model itself loads."""
+
+    def __init__(self, tensors: Iterable[Published], read: Read, is_synthetic: bool) -> None:
+        self.published = {tensor.name: tensor for tensor in tensors if tensor.name.startswith(ESTIMATOR)}
+        self.shapes = {name: tensor.shape for name, tensor in self.published.items()}
+        self._read, self._is_synthetic = read, is_synthetic
+
+    def read(self, name: str) -> np.ndarray:
+        return np.ascontiguousarray(self._read(self.published[name]), np.float32)
+
+    def sha256(self) -> str:
+        """The same for a checkpoint and its conversion. Manifests store it, so it must not change."""
+        digest = hashlib.sha256()
+        for name, tensor in sorted(self.published.items()):
+            digest.update(f"{name}{list(tensor.shape)}".encode())
+            # Drawn values may differ in their last bit between the machine that builds and the board.
+            digest.update(
+                f"{tensor.mean:.6g} {tensor.std:.6g}".encode() if self._is_synthetic else self.read(name).data
+            )
+        return digest.hexdigest()

@@ -1,0 +1,38 @@
+"""A model's networks as a plain Flax module, to differentiate, train, shard and save."""
+
+from typing import Any, NamedTuple
+
+from flax import nnx
+
+from jaxaudio.errors import JaxAudioError
+from jaxaudio.files import PathLike
+from jaxaudio.models.registry import DEFAULT_MODEL, absolute_name, open_model
+from jaxaudio.weights.loading import Weights
+
+
+class Origin(NamedTuple):
+    """Where networks came from, which has their config, tokenizer and voices."""
+
+    model: str
+    vae: str | None
+
+
+def load_networks(
+    model: PathLike = DEFAULT_MODEL, *, rngs: nnx.Rngs | None = None, lora: Any = None, vae: PathLike | None = None
+) -> Any:
+    """An `nnx.Module` with each published tensor as a float32 `nnx.Param`, on JAX's default device.
+
+    With `rngs`, the values are drawn afresh. `lora` and `vae` are YuE2's options of `load`.
+    """
+    source = open_model(model, lora=lora, vae=vae)
+    networks: Any = source.define(Weights(source.adapted(source.reader())) if rngs is None else Weights.random(rngs))
+    networks.origin = Origin(absolute_name(model), None if vae is None else str(vae))
+    return networks
+
+
+def save_networks(networks: Any, folder: PathLike, model: PathLike | None = None) -> None:
+    """Write a new folder for `load` and `--model`. All else is copied from `model`, by default their source."""
+    origin = getattr(networks, "origin", None) if model is None else Origin(absolute_name(model), None)
+    if origin is None:
+        raise JaxAudioError("These networks do not say where they came from. Name their source with model=.")
+    open_model(origin.model, vae=origin.vae).save(folder, networks)

@@ -1,0 +1,207 @@
+"""The language model's programs: open a row from a voice, read its text, and sample frames until it ends."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxaudio.models.pocket_tts.networks import LanguageModel
+from jaxaudio.models.pocket_tts.voices import PocketVoice
+from jaxaudio.nn.attention import KeyValues
+from jaxaudio.nn.transformer import Cache
+from jaxaudio.runtime.decoder import Decoder, Sequence
+from jaxaudio.runtime.ladder import Ladder, padded, stacked
+from jaxaudio.runtime.lru import LruCache
+from jaxaudio.runtime.program import CompileTask, Programs
+from jaxaudio.runtime.rows import RowMover
+
+Noise = Callable[[int], np.ndarray]  # the first so many frames' noise, [frames, latent]
+_ACCELERATOR_STEPS = 16  # per call
+_FIRST_EOS_FRAME = 6  # the logit is unreliable before speech has begun
+
+
+def seeded_noise(seed: int, chunk: int, width: int, temperature: float, clamp: float | None) -> Noise:
+    """Normal with variance `temperature`, truncated (not clipped) to ±`clamp`.
+
+    It is drawn on the host, so that a seed means the same draws on every device and in any batch.
+    """
+    scale = math.sqrt(temperature)
+
+    def draw(frames: int) -> np.ndarray:
+        generator = np.random.default_rng([seed, chunk])
+        if clamp is None or scale == 0:
+            return generator.standard_normal((frames, width), np.float32) * scale
+        from scipy.special import ndtr, ndtri
+
+        tail = max(ndtr(-clamp / scale), 1e-16)
+        return ndtri(generator.uniform(tail, 1 - tail, (frames, width))) * scale
+
+    return draw
+
+
+class Rules(NamedTuple):
+    """A row's settings: numbers on the host, arrays [rows] on the device."""
+
+    max_frames: Any
+    frames_after_eos: Any
+    eos_threshold: Any
+    steps: Any
+
+
+_RULE_TYPES = Rules(np.int32, np.int32, np.float32, np.int32)
+
+
+class RowState(NamedTuple):
+    cache: Cache
+    length: jax.Array  # positions filled
+    latent: jax.Array  # the next input
+    hidden: jax.Array  # of the last step
+    frame: jax.Array  # frames made
+    eos_frame: jax.Array  # −1 until the logit crosses the threshold
+    rules: Rules  # `max_frames` comes down at that crossing
+
+
+class Frames(NamedTuple):
+    latents: Any  # [rows, steps, latent], normalised
+    eos_logits: Any  # [rows, steps]
+    eos_frame: Any  # [rows]
+    max_frames: Any
+
+
+class Utterance(Sequence):
+    """One chunk of text being spoken."""
+
+    def __init__(self, voice: PocketVoice, tokens: list[int], rules: Rules, noise: Noise) -> None:
+        super().__init__(voice.length + len(tokens), rules.max_frames)
+        self.voice, self.tokens, self.rules, self.noise = voice, np.array(tokens, np.int32), rules, noise
+        self.latents = np.empty((rules.max_frames, 0), np.float32)
+        self.eos_logits = np.empty(rules.max_frames, np.float32)
+        self.frames = 0
+        self.eos_frame = -1
+
+    def begin(self) -> None:
+        self.draws = self.noise(self.rules.max_frames)
+
+    def receive(self, outputs: Frames) -> bool:
+        if not self.frames:
+            self.latents = np.empty((self.rules.max_frames, outputs.latents.shape[1]), np.float32)
+        self.is_urgent = False
+        start, limit = self.frames, int(outputs.max_frames)
+        self.frames = min(limit, start + len(outputs.latents))
+        self.latents[start : self.frames] = outputs.latents[: self.frames - start]
+        self.eos_logits[start : self.frames] = outputs.eos_logits[: self.frames - start]
+        self.eos_frame = int(outputs.eos_frame)
+        return self.frames == limit
+
+
+def _open(language: LanguageModel, voices: list[jax.Array], lengths: jax.Array, rules: Rules) -> RowState:
+    """`voices` are each [layers, 2, kv_heads, capacity, width]."""
+    rows = len(voices)
+    joined = jnp.concatenate(voices, axis=2)
+    return RowState(
+        tuple(KeyValues(layer[0], layer[1]) for layer in joined),
+        lengths,
+        jnp.tile(language.first_latent[...], (rows, 1)),
+        jnp.zeros((rows, language.hidden_width), jnp.float32),
+        jnp.zeros(rows, jnp.int32),
+        jnp.full(rows, -1, jnp.int32),
+        rules,
+    )
+
+
+def _read_text(language: LanguageModel, state: RowState, tokens: jax.Array, counts: jax.Array) -> RowState:
+    _, cache = language.backbone(language.embed_text(tokens), state.cache, state.length)
+    return state._replace(cache=cache, length=state.length + counts)
+
+
+def _speak(language: LanguageModel, state: RowState, noise: jax.Array, looped: bool) -> tuple[RowState, Frames]:
+    """One frame for each of `noise` [steps, rows, latent]. A row that has ended stands still."""
+    time = language.head.embed_time(0, jnp.ones(1))
+
+    def step(state: RowState, noise: jax.Array) -> tuple[RowState, Any]:
+        rules = state.rules
+        hidden, eos_logit, cache = language.step(state.latent, state.cache, state.length)
+        live = state.frame < rules.max_frames
+        with jax.named_scope("head"):
+            if looped:
+                latent = language.head.many_steps(hidden, noise, jnp.where(live, rules.steps, 1))
+            else:
+                latent = language.head.one_step(hidden, noise, time)
+        ends = live & (state.eos_frame < 0) & (state.frame >= _FIRST_EOS_FRAME) & (eos_logit > rules.eos_threshold)
+        limit = jnp.where(ends, jnp.minimum(state.frame + rules.frames_after_eos, rules.max_frames), rules.max_frames)
+        eos_frame = jnp.where(ends, state.frame, state.eos_frame)
+        rules = rules._replace(max_frames=limit)
+        state = RowState(cache, state.length + live, latent, hidden, state.frame + live, eos_frame, rules)
+        return state, (latent, eos_logit)
+
+    state, made = jax.lax.scan(step, state, noise)
+    latents, eos_logits = made
+    return state, Frames(latents.swapaxes(0, 1), eos_logits.T, state.eos_frame, state.rules.max_frames)
+
+
+class PocketDecoder(Decoder[Utterance]):
+    def __init__(self, programs: Programs, ladders: dict[str, Ladder]) -> None:
+        self._backend = backend = programs.backend
+        mover = RowMover(programs, self.blank, ladders["capacity"])
+        super().__init__(mover, ladders["prefill_rows"], backend.steps_per_call(_ACCELERATOR_STEPS))
+        self._language: LanguageModel = programs.weights.shapes["lm"]
+        self._text_ladder = ladders["prefill"]
+        self._latent_width = self._language.first_latent.shape[0]
+        self._cache_type = backend.compute_type(self._language.backbone.blocks[0].out.storage)
+        self.placed_voices: LruCache[jax.Array] = LruCache(backend.choose({"cpu": 4, "gpu": 64}))
+        self._open = programs.add("prefill", _open, "lm")
+        self._read_text = programs.add("prefill", _read_text, "lm", donate=[0])
+        self.speak = programs.add("decode", _speak, "lm", donate=[0])
+
+    def blank(self, rows: int, capacity: int) -> RowState:
+        counts = jnp.zeros(rows, jnp.int32)
+        widths = (self._latent_width, self._language.hidden_width)
+        latent, hidden = (jnp.zeros((rows, width), jnp.float32) for width in widths)
+        rules = Rules(*(jnp.zeros(rows, dtype) for dtype in _RULE_TYPES))
+        return RowState(
+            self._language.backbone.blank_cache(rows, capacity), counts, latent, hidden, counts, counts, rules
+        )
+
+    def _placed(self, voice: PocketVoice, capacity: int) -> jax.Array:
+        def place() -> jax.Array:
+            cache = padded(voice.cache.swapaxes(2, 3).astype(self._cache_type), capacity, axis=3)
+            return jax.device_put(cache, self._backend.device)
+
+        return self.placed_voices.get((voice, capacity), place)
+
+    def prefill(self, prompts: list[Utterance], rows: int, capacity: int) -> RowState:
+        filled = prompts + prompts[:1] * (rows - len(prompts))
+        columns = zip(*(sequence.rules for sequence in filled), strict=True)
+        rules = Rules(*(np.array(column, dtype) for column, dtype in zip(columns, _RULE_TYPES, strict=True)))
+        voices = [self._placed(sequence.voice, capacity) for sequence in filled]
+        state = self._open(voices, np.array([sequence.voice.length for sequence in filled], np.int32), rules)
+        for start, count, rung in self._text_ladder.pieces(max(len(sequence.tokens) for sequence in filled)):
+            pieces = [sequence.tokens[start : start + count] for sequence in filled]
+            state = self._read_text(state, stacked(pieces, rows, rung), np.array(list(map(len, pieces)), np.int32))
+        return state
+
+    def is_looped(self, steps: int) -> bool:
+        """A loop of varying length is free on the CPU. On an accelerator it makes every frame wait for the host."""
+        return self._language.head.takes_steps and (steps > 1 or not self._backend.is_accelerator)
+
+    def decode(self, state: RowState, sequences: list[Utterance], rows: int) -> tuple[RowState, Frames]:
+        noise = np.zeros((self.steps_per_call, rows, self._latent_width), np.float32)
+        for sequence in sequences:
+            upcoming = sequence.draws[sequence.rules.max_frames - sequence.steps_left :][: self.steps_per_call]
+            noise[: len(upcoming), sequence.slots[0]] = upcoming
+        return self.speak(state, noise, looped=self.is_looped(max(sequence.rules.steps for sequence in sequences)))
+
+    def compile_tasks(self, batches: Ladder) -> Iterator[CompileTask]:
+        for capacity in self.capacities:
+            for rows in batches:
+                noise = np.zeros((self.steps_per_call, rows, self._latent_width), np.float32)
+                yield self.speak.task(self.mover.shapes(rows, capacity), noise, looped=self.is_looped(1))
+            for rows in self.prefill_rows.up_to_fit(batches.top):
+                state = self.mover.shapes(rows, capacity)
+                shape = (len(state.cache), 2, self._language.backbone.heads.key_values, *state.cache[0].keys.shape[1:])
+                yield self._open.task([jax.ShapeDtypeStruct(shape, self._cache_type)] * rows, state.length, state.rules)
+                for rung in self._text_ladder:
+                    yield self._read_text.task(state, np.zeros((rows, rung), np.int32), state.length)

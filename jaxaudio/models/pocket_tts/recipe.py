@@ -1,0 +1,129 @@
+"""Pocket TTS's way through the engine: the language model makes latents while the codec runs on its own thread."""
+
+from functools import cached_property
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxaudio.audio.sound import not_finite
+from jaxaudio.models.pocket_tts.codec import MimiDecoder, MimiState
+from jaxaudio.models.pocket_tts.config import MimiConfig
+from jaxaudio.models.pocket_tts.decoding import PocketDecoder, Utterance
+from jaxaudio.models.speech_job import Segment, SpeechJob
+from jaxaudio.runtime.batching import BatchStage, Op, Urgency
+from jaxaudio.runtime.decoding import DecodeStage
+from jaxaudio.runtime.engine import Recipe
+from jaxaudio.runtime.job import Usage
+from jaxaudio.runtime.ladder import Ladder, column, packed
+from jaxaudio.runtime.program import Programs
+from jaxaudio.runtime.rows import put_rows, take_rows
+from jaxaudio.runtime.stages import Steps
+
+
+class Piece(NamedTuple):
+    """Some frames of an utterance. Padding spoils the codec's state, so only the last may fall short of a rung."""
+
+    latents: np.ndarray  # [frames, latent], normalised
+    start: int  # frames before it
+    samples: np.ndarray  # room for the whole utterance's, which is filled in off the engine's thread
+    given: slice  # the frames that are its result
+
+
+def _blank_states(mimi: MimiDecoder, size: int) -> MimiState:
+    latents = jnp.zeros((size, 1, mimi.latent_width))
+    shapes = jax.eval_shape(lambda: mimi.continued(latents, None, jnp.zeros(size, jnp.int32))[1])
+    return jax.tree.map(jnp.zeros_like, shapes)
+
+
+def _decode(
+    mimi: MimiDecoder, states: MimiState, slots: jax.Array, latents: jax.Array, frames_done: jax.Array
+) -> tuple[MimiState, tuple[jax.Array, jax.Array]]:
+    size = len(states.tails[0])
+    samples, state = mimi.continued(latents, take_rows(states, size, slots), frames_done)
+    return put_rows(states, size, slots, state), (samples, jnp.isfinite(samples).all(axis=1))
+
+
+class Codec(Op[Piece, np.ndarray]):
+    name = "codec"
+
+    def __init__(self, programs: Programs, config: MimiConfig, ladders: dict[str, Ladder]) -> None:
+        self.rows, self.frames = ladders["codec_rows"], ladders["codec_frames"]
+        self.keys = self.frames
+        self.blank_states = programs.add("slots", _blank_states, "codec")
+        self.program = programs.add("codec", _decode, "codec", donate=[0])
+        self._weights, self._config = programs.weights, config
+        self._fade = np.linspace(0, 1, config.sample_rate // 200, dtype=np.float32)
+
+    @cached_property
+    def statistics(self) -> tuple[np.ndarray, np.ndarray]:
+        """The mean and the deviation that the language model's latents are normalised by."""
+        language = self._weights.get("lm")
+        return np.asarray(language.latent_mean), np.asarray(language.latent_std)
+
+    def room_for(self, frames: int) -> np.ndarray:
+        return np.empty(frames * self._config.frame_samples, np.float32)  # pages that are never written cost nothing
+
+    def key(self, item: Piece) -> int:
+        return self.frames.fit(len(item.latents))
+
+    def length(self, item: Piece) -> int:
+        return len(item.latents)
+
+    def pack(self, items: list[Piece], rows: int, key: int) -> tuple[np.ndarray, np.ndarray]:
+        latents = packed((item.latents for item in items), (rows, key, self._config.quantizer.dimension))
+        if items:
+            mean, deviation = self.statistics
+            latents = latents * deviation + mean
+        return latents, column((item.start for item in items), rows)
+
+    def unpack(self, item: Piece, row: tuple[np.ndarray, bool]) -> np.ndarray:
+        (samples, is_finite), frame = row, self._config.frame_samples
+        if not is_finite:
+            raise not_finite()
+        count = len(item.latents) * frame
+        item.samples[item.start * frame :][:count] = samples[:count]
+        if item.start == 0:
+            item.samples[: len(self._fade)] *= self._fade
+        return item.samples[item.given.start * frame : item.given.stop * frame]
+
+
+class Stages(NamedTuple):
+    lm: DecodeStage[Utterance]
+    codec: BatchStage[Piece, np.ndarray]
+
+
+class PocketRecipe(Recipe):
+    def __init__(self, programs: Programs, config: MimiConfig, ladders: dict[str, Ladder]) -> None:
+        self.decoder, self.codec = PocketDecoder(programs, ladders), Codec(programs, config, ladders)
+        self._is_accelerator = programs.backend.is_accelerator
+
+    def stages(self, batches: Ladder, usage: Usage) -> Stages:
+        return Stages(
+            DecodeStage(self.decoder, batches, usage), BatchStage(self.codec, batches.top, usage, threaded=True)
+        )
+
+    def run(self, stages: Stages, job: SpeechJob, segment: Segment) -> Steps[None]:
+        row: Utterance = segment.content
+        row.is_urgent = opens_stream = job.stream and segment.index == 0
+        samples, sent, is_last = self.codec.room_for(row.rules.max_frames), 0, False
+        with stages.lm.open(row), stages.codec.lane() as lane:
+            while not is_last:
+                is_small = opens_stream or (job.stream and self._is_accelerator)
+                end = sent + (self.codec.frames.rungs[0] if is_small else self.codec.frames.top)
+                yield lambda end=end: row.ended or row.frames >= end  # type: ignore[misc]
+                end, is_last = min(end, row.frames), row.ended and row.frames <= end
+                # A whole text's samples are given once, so that they need no joining.
+                given = slice(sent, end) if job.stream else slice(0, end * is_last)
+                # On the CPU, waiting for the codec would hold up the other rows.
+                is_awaited = opens_stream and (self._is_accelerator or stages.lm.rows == 1)
+                piece = Piece(row.latents[sent:end], sent, samples, given)
+                segment.write(stages.codec.submit(piece, lane, Urgency.FIRST if is_awaited else Urgency.NONE))
+                sent, opens_stream = end, False
+        job.output_tokens += row.frames
+        job.truncated |= row.eos_frame < 0 and job.request.force_seconds is None
+
+    def drop_caches(self) -> None:
+        self.decoder.placed_voices.clear()
+        vars(self.codec).pop("statistics", None)

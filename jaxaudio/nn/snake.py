@@ -1,0 +1,48 @@
+"""The snake activation of the convolutional vocoders."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from jaxaudio.nn.freeze import Derived
+from jaxaudio.weights.loading import Tensor, Weights, namespace
+
+
+def _from_alpha(alpha: Tensor) -> Tensor:
+    return namespace(alpha).stack([alpha, 1 / (alpha + 1e-9)])
+
+
+def _from_logarithms(alpha: Tensor, beta: Tensor) -> Tensor:
+    xp = namespace(alpha, beta)
+    return xp.stack([xp.exp(alpha), 1 / (xp.exp(beta) + 1e-9)])
+
+
+class Snake(nnx.Module):
+    """x + sin²(α · x) / (β + 1e-9), for each channel. Either β is α, or both are published as logarithms."""
+
+    def __init__(self, weights: Weights, channels: int, logarithms: bool = False) -> None:
+        if logarithms:
+            alpha, beta = weights.param("alpha", channels), weights.param("beta", channels)
+            self.factors = Derived(_from_logarithms, alpha=alpha, beta=beta)
+        else:
+            self.factors = Derived(_from_alpha, alpha=weights.param("alpha", channels, mean=1.0))
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        """[..., channels], returned as float32."""
+        x, (frequency, height) = x.astype(jnp.float32), self.factors[...]
+        return x + height * _squared_sine(x * frequency)
+
+
+# The Taylor series of sin(πr)/r in r², which is exact to float32 for |r| ≤ 1/2.
+_SINE_SERIES = (3.141592654, -5.167712780, 2.550164040, -0.599264529, 0.082145887, -0.007370431, 0.000466303)
+
+
+def _squared_sine(angle: jax.Array) -> jax.Array:
+    """A polynomial over one period: XLA's own sine is a scalar call on the CPU, and has a slow branch on GPUs."""
+    turns = angle * (1 / jnp.pi)
+    rest = turns - jnp.round(turns)
+    square = rest * rest
+    series = jnp.full_like(square, _SINE_SERIES[-1])
+    for term in _SINE_SERIES[-2::-1]:
+        series = series * square + term
+    return square * series * series

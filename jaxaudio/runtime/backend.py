@@ -1,0 +1,60 @@
+"""Every choice that depends on the device. Each form can also run on the CPU, where it is tested."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar
+
+import jax
+
+from jaxaudio.errors import check_choice
+from jaxaudio.nn.attention import fits_flash
+from jaxaudio.nn.storage import compute_type
+from jaxaudio.nn.target import ProbeSink, Target
+from jaxaudio.runtime.devices import is_ampere_or_later, kernels_available
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Backend:
+    device: jax.Device | None  # with None, programs can be lowered but not run
+    platform: str  # whose forms the programs take: "cpu", "gpu" or "tpu"
+    kernels: Literal["compiled", "interpreted"] | None = None  # whether the Pallas kernels serve decode steps
+    flash_attention: bool = False
+
+    @classmethod
+    def of(cls, device: jax.Device | None, like: str | None = None) -> "Backend":
+        """`of(cpu, "gpu")` runs a GPU's rungs, types and loops on the CPU. `of(None, "tpu")` needs no TPU."""
+        check_choice("like", like, ("cpu", "gpu", "tpu"))
+        if device is None or like not in (None, device.platform):
+            return cls(device, like or "cpu")
+        kernels: Any = "compiled" if kernels_available(device) else None
+        return cls(device, device.platform, kernels, is_ampere_or_later(device))
+
+    def choose(self, by_platform: Mapping[str, T]) -> T:
+        """This platform's entry of a family's table. A platform without one gets the GPU's."""
+        return by_platform[self.platform if self.platform in by_platform else "gpu"]
+
+    @property
+    def is_accelerator(self) -> bool:
+        """It has its own memory, works while the host does, and gains from large calls. The CPU has none of that."""
+        return self.platform != "cpu"
+
+    @property
+    def run_ahead(self) -> int:
+        """Decode calls queued before the host reads the last one, so that the device never waits for the host."""
+        return int(self.is_accelerator)
+
+    def steps_per_call(self, on_accelerator: int) -> int:
+        """Several decode steps hide the host's share of a call. On the CPU that share is too small to matter."""
+        return on_accelerator if self.is_accelerator else 1
+
+    def compute_type(self, storage: str) -> Any:
+        return compute_type(storage, self.platform)
+
+    def has_flash(self, storage: str, head_width: int) -> bool:
+        return self.flash_attention and fits_flash(self.compute_type(storage), head_width)
+
+    def target(self, probe_sink: ProbeSink | None = None, kernels: bool = False) -> Target:
+        """What layers read while one program is traced."""
+        return Target(self.platform, probe_sink, self.kernels if kernels else None, self.flash_attention)

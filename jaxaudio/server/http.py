@@ -1,0 +1,170 @@
+"""Reading requests and sending replies: what the routes share."""
+
+import asyncio
+import json
+import warnings
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar, copy_context
+from typing import Annotated, Any, TypeVar
+from urllib.parse import quote
+
+from fastapi import Depends, Request, Response
+from starlette.datastructures import FormData, UploadFile
+from starlette.types import Receive, Scope, Send
+
+from jaxaudio.errors import JaxAudioError, JaxAudioWarning
+from jaxaudio.files import decode_text
+from jaxaudio.server.errors import Refusal, without_paths
+from jaxaudio.server.settings import STALLED_READER_SECONDS
+
+Result = TypeVar("Result")
+MEDIA_TYPES = {
+    "mp3": "audio/mpeg",
+    "opus": "audio/ogg",
+    "aac": "audio/aac",
+    "flac": "audio/flac",
+    "wav": "audio/wav",
+    "pcm": "audio/pcm",
+}
+_long_work = ThreadPoolExecutor(2, "long-work")
+_collected: ContextVar[list[str] | None] = ContextVar("collected", default=None)
+
+
+async def read_object(request: Request) -> dict[str, Any]:
+    """The body as a JSON object. A field that is null counts as absent."""
+    try:
+        body = json.loads(decode_text(await request.body(), "The body"))
+    except (ValueError, RecursionError) as error:
+        raise Refusal(f"The body is not valid JSON: {error}.", code="invalid_json") from error
+    if not isinstance(body, dict):
+        raise Refusal("The body must be a JSON object.", code="invalid_json")
+    return {name: value for name, value in body.items() if value is not None}
+
+
+async def _read_form(request: Request) -> AsyncIterator[FormData]:
+    async with request.form(max_files=1, max_fields=16) as form:
+        yield form
+
+
+Form = Annotated[FormData, Depends(_read_form)]
+
+
+def text_field(fields: Mapping[str, Any], name: str, limit: int) -> str | None:
+    """None if it is absent or blank."""
+    value = fields.get(name, "")
+    if not isinstance(value, str):
+        raise Refusal(f"{name} must be text.", param=name)
+    if len(value) > limit:
+        message = f"{name} has {len(value):,} characters, over the limit of {limit:,}."
+        raise Refusal(message, 413, "string_above_max_length", name)
+    return value if value.strip() else None
+
+
+def required_text(fields: Mapping[str, Any], name: str, limit: int) -> str:
+    if text := text_field(fields, name, limit):
+        return text
+    raise Refusal(f"{name} is missing or blank.", code="missing_required_parameter", param=name)
+
+
+def file_field(form: FormData, name: str) -> UploadFile | None:
+    """None if it is absent, or is the empty part that a browser sends when no file was picked."""
+    value = form.get(name)
+    if isinstance(value, UploadFile):
+        return value if value.size or value.filename else None
+    if value:
+        raise Refusal(f"{name} must be an uploaded file. The server opens no paths or addresses.", param=name)
+    return None
+
+
+@contextmanager
+def blaming(param: str) -> Iterator[None]:
+    """Name the field that the block's errors are about."""
+    try:
+        yield
+    except Refusal:
+        raise
+    except JaxAudioError as error:
+        raise Refusal(without_paths(error), param=param) from error
+
+
+def header_text(text: str) -> str:
+    """Percent-encoded, so that a user's text can neither end the header nor fail to encode."""
+    return quote(text.strip()[:500], safe=" /:,;.'()@", errors="replace").strip()
+
+
+def json_reply(content: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    return Response(json.dumps(content), status, headers, "application/json")
+
+
+async def long_work(function: Callable[..., Result], *arguments: Any) -> Result:
+    """Cloning and whole-file encoding have threads of their own, so that streams never queue behind them."""
+    return await asyncio.get_running_loop().run_in_executor(_long_work, copy_context().run, function, *arguments)
+
+
+class _WarningRelay:
+    def __init__(self) -> None:
+        self._show = warnings.showwarning
+
+    def __call__(self, message: Warning | str, *details: Any, **more: Any) -> None:
+        collected = _collected.get()
+        if collected is not None and isinstance(message, JaxAudioWarning):
+            collected.append(without_paths(message))
+        else:
+            self._show(message, *details, **more)
+
+
+@contextmanager
+def warnings_into(notes: list[str]) -> Iterator[None]:
+    """Send this request's warnings to its client. `warnings.catch_warnings` would mix those of all threads."""
+    if not isinstance(warnings.showwarning, _WarningRelay):
+        warnings.simplefilter("always", JaxAudioWarning)
+        warnings.showwarning = _WarningRelay()
+    token = _collected.set(notes)
+    try:
+        yield
+    finally:
+        _collected.reset(token)
+
+
+class Reply:
+    """A response sent in parts. A part that the client does not take in time raises `TimeoutError`."""
+
+    def __init__(self, send: Send) -> None:
+        self._send = send
+        self.started = False
+
+    async def start(self, headers: Mapping[str, str]) -> None:
+        self.started = True
+        raw = [(name.lower().encode(), value.encode()) for name, value in headers.items()]
+        await self._send({"type": "http.response.start", "status": 200, "headers": raw})
+
+    async def write(self, content: bytes, is_last: bool = False) -> None:
+        if content or is_last:
+            async with asyncio.timeout(STALLED_READER_SECONDS):
+                await self._send({"type": "http.response.body", "body": content, "more_body": not is_last})
+
+
+class WhileConnected(Response):
+    """Runs `produce`, and cancels it as soon as the client leaves, even if nothing has been sent yet."""
+
+    def __init__(self, produce: Callable[[Reply], Awaitable[None]]) -> None:
+        super().__init__()
+        self._produce = produce
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def until_gone() -> None:
+            while (await receive())["type"] != "http.disconnect":
+                pass
+
+        work = asyncio.ensure_future(self._produce(Reply(send)))
+        watch = asyncio.create_task(until_gone())
+        try:
+            await asyncio.wait([work, watch], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            work.cancel()
+            watch.cancel()
+            await asyncio.wait([work, watch])
+        if not work.cancelled():
+            work.result()

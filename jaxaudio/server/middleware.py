@@ -1,0 +1,89 @@
+"""What every request passes first: who may ask, how much they may send, and the shape of errors."""
+
+import secrets
+from urllib.parse import urlsplit
+
+from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from jaxaudio.server.errors import Refusal, as_refusal
+from jaxaudio.server.http import json_reply
+from jaxaudio.server.metrics import Metrics
+from jaxaudio.server.settings import MAX_JSON_BYTES, Settings, is_loopback
+
+_UPLOAD_ROUTES = ("/tts", "/v1/audio/voices")
+_DOCKER_HOST = "host.docker.internal"  # how a container reaches its host's loopback
+_POLICY = "default-src 'self'; media-src blob:; img-src data:; base-uri 'none'; frame-ancestors 'none'"
+_SAFETY_HEADERS = [(b"content-security-policy", _POLICY.encode()), (b"x-content-type-options", b"nosniff")]
+
+
+def _host_name(host: str) -> str:
+    try:
+        return urlsplit(f"//{host}").hostname or ""
+    except ValueError:
+        return host
+
+
+class Gate:
+    def __init__(self, app: ASGIApp, settings: Settings, metrics: Metrics) -> None:
+        self._app, self._settings, self._metrics = app, settings, metrics
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        started = False
+
+        async def send_and_count(message: Message) -> None:
+            nonlocal started
+            if message["type"] == "http.response.start":
+                started = True
+                message["headers"] = [*message["headers"], *_SAFETY_HEADERS]
+                self._metrics.responses.labels(getattr(scope.get("route"), "path", "other"), message["status"]).inc()
+            await send(message)
+
+        try:
+            headers = Headers(scope=scope)
+            self._check_caller(scope["path"], headers)
+            await self._app(scope, self._limited(scope["path"], headers, receive), send_and_count)
+        except ClientDisconnect:
+            pass
+        except Exception as error:
+            refusal = as_refusal(error)
+            # Left unfinished, a response closes its connection, so the client cannot take it for complete.
+            if not started:
+                await json_reply(refusal.body, refusal.status, refusal.headers)(scope, receive, send_and_count)
+
+    def _check_caller(self, path: str, headers: Headers) -> None:
+        if path in ("/", "/health") or path.startswith("/page/"):
+            return
+        if key := self._settings.api_key:
+            scheme, _, given = headers.get("authorization", "").partition(" ")
+            if scheme.lower() != "bearer" or not secrets.compare_digest(given.strip().encode(), key.encode()):
+                raise Refusal("Send this server's API key as `Authorization: Bearer KEY`.", 401, "invalid_api_key")
+            return
+        # Without a key, any site that the user visits could post forms here, or point its own name at loopback.
+        host, origin = headers.get("host", "localhost"), headers.get("origin")
+        is_local = is_loopback(_host_name(host)) or _host_name(host) in (_DOCKER_HOST, "0.0.0.0")
+        if is_loopback(self._settings.host) and not is_local:
+            raise Refusal("Call this server as localhost, or start it with --api-key.", 403, "host_not_allowed")
+        if origin is not None and origin.partition("://")[2] != host:
+            raise Refusal("Other sites may call this server only if it has an --api-key.", 403, "origin_not_allowed")
+
+    def _limited(self, path: str, headers: Headers, receive: Receive) -> Receive:
+        """Refuses by the declared length at once, and by the bytes received where none is declared."""
+        is_upload = path in _UPLOAD_ROUTES and headers.get("content-type", "").lower().startswith("multipart/")
+        limit = self._settings.max_upload_mib << 20 if is_upload else MAX_JSON_BYTES
+        received = 0
+
+        def check(size: int) -> None:
+            if size > limit:
+                raise Refusal(f"The request is over the limit of {limit >> 20} MiB.", 413, "request_too_large")
+
+        async def receive_and_count() -> Message:
+            nonlocal received
+            message = await receive()
+            received += len(message.get("body", b""))
+            check(received)
+            return message
+
+        check(int(headers.get("content-length", 0)))
+        return receive_and_count

@@ -1,0 +1,104 @@
+"""A client's request for speech, checked: from OpenAI's JSON, or from the official Pocket TTS server's form."""
+
+import time
+from dataclasses import dataclass, field, fields, replace
+from typing import Any
+
+from starlette.datastructures import FormData, UploadFile
+
+from jaxaudio.audio.encoders import FORMATS
+from jaxaudio.errors import check_choice, check_number
+from jaxaudio.models.speech_request import SpeechRequest
+from jaxaudio.server.errors import Refusal
+from jaxaudio.server.http import blaming, file_field, required_text, text_field
+from jaxaudio.server.model_pool import Guard, Served
+from jaxaudio.server.voices import KnownVoice, Voices
+
+_PROTOCOL = {"model", "input", "voice", "instructions", "response_format", "stream_format", "stream"}
+# The rest of a `SpeechRequest` can name a file, or make a chunk outgrow the programs that were compiled.
+_SETTINGS = (
+    "speed",
+    "seed",
+    "temperature",
+    "steps",
+    "noise_clamp",
+    "eos_threshold",
+    "frames_after_eos",
+    "normalize",
+    "force_seconds",
+)
+_WITHHELD = {each.name for each in fields(SpeechRequest)} - {*_PROTOCOL, *_SETTINGS}
+# Every row of a batch waits for the slowest, and its cache is as long as the longest.
+_MAX_STEPS, _MAX_FORCED_SECONDS = 16, 20
+_PCM_RATE = 24_000
+
+
+@dataclass
+class SpeechOrder:
+    served: Served
+    request: SpeechRequest  # without its voice
+    voice: KnownVoice | UploadFile
+    format: str = "wav"
+    as_events: bool = False
+    stream: bool = True
+    transcript: str | None = None  # of an uploaded recording
+    notes: list[str] = field(default_factory=list)  # what was not done quite as asked
+    arrived: float = field(default_factory=time.perf_counter)
+
+
+def _choice(body: dict[str, Any], name: str, choices: tuple[str, ...], default: str) -> str:
+    with blaming(name):
+        check_choice(name, body.get(name), choices)
+    return body.get(name, default)
+
+
+def _with_settings(request: SpeechRequest, body: dict[str, Any]) -> SpeechRequest:
+    for name in sorted(_WITHHELD & body.keys()):
+        message = f"The server does not take {name}. Beyond OpenAI's fields it takes {', '.join(_SETTINGS[1:])}."
+        raise Refusal(message, code="unsupported_parameter", param=name)
+    for name in filter(body.__contains__, _SETTINGS):
+        with blaming(name):
+            request = replace(request, **{name: body[name]})
+    with blaming("steps"):
+        check_number("steps", request.steps, 1, _MAX_STEPS)
+    with blaming("force_seconds"):
+        check_number("force_seconds", request.force_seconds, 0, _MAX_FORCED_SECONDS / max(1, request.speed))
+    return request
+
+
+def from_openai(body: dict[str, Any], guard: Guard, voices: Voices, max_characters: int) -> SpeechOrder:
+    served = guard.find(body.get("model"), "speech")
+    request = _with_settings(SpeechRequest(required_text(body, "input", max_characters)), body)
+    order = SpeechOrder(served, request, voices.find(served, body.get("voice"), "voice"))
+    order.format = _choice(body, "response_format", FORMATS, "mp3")
+    order.as_events = _choice(body, "stream_format", ("audio", "sse"), "audio") == "sse"
+    # libsndfile cannot read a FLAC file whose header does not give its length.
+    order.stream = body.get("stream", order.format != "flac" or order.as_events)
+    if not isinstance(order.stream, bool):
+        raise Refusal("stream must be true or false.", param="stream")
+    if order.format == "pcm" and served.model.sample_rate != _PCM_RATE:
+        message = f"pcm means {_PCM_RATE} Hz, but {served.name} makes {served.model.sample_rate} Hz. Ask for wav."
+        raise Refusal(message, param="response_format")
+    if instructions := text_field(body, "instructions", max_characters):
+        refusal = f"{served.name} takes no instructions."
+        if "instruct" in served.model.settings:
+            order.request = replace(request, instruct=instructions)
+        elif body.get("model") == served.name:
+            raise Refusal(f"{refusal} Leave them out.", code="unsupported_parameter", param="instructions")
+        else:  # a client that asks for OpenAI's models cannot know, and tts-1 ignores them too
+            order.notes.append(f"{refusal} They were ignored.")
+    if unknown := body.keys() - {*_PROTOCOL, *_SETTINGS}:
+        order.notes.append(f"Unknown fields were ignored: {', '.join(sorted(unknown))}.")
+    return order
+
+
+def from_form(form: FormData, guard: Guard, voices: Voices, max_characters: int) -> SpeechOrder:
+    served = guard.find(form.get("model") or None, "speech")
+    request = SpeechRequest(required_text(form, "text", max_characters))
+    name, upload = text_field(form, "voice_url", max_characters), file_field(form, "voice_wav")
+    if name and upload:
+        raise Refusal("Give voice_url or voice_wav, not both.", param="voice_url")
+    transcript = text_field(form, "transcript", max_characters)
+    if transcript and not upload:
+        raise Refusal("transcript says what voice_wav holds, and there is no voice_wav.", param="transcript")
+    return SpeechOrder(served, request, upload or voices.find(served, name, "voice_url"), transcript=transcript)
