@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 
 from jaxaudio.cli import main
+from jaxaudio.models.registry import open_model
+from jaxaudio.runtime.backend import Backend
 from jaxaudio.runtime.snr import snr_db
 
 ROOT = Path(__file__).parent.parent
@@ -37,9 +39,9 @@ def run_command(*arguments):
     return stop.value.code
 
 
-def assert_lowers_for_tpu(model):
-    """Every program that `model` has compiled so far."""
-    variants = [(program, variant) for program in model.programs for variant in program.variants.values()]
-    assert variants
-    for program, variant in variants:
-        assert program.export(variant, "tpu").platforms == ("tpu",)
+def assert_lowers_for_tpu(name, **options):
+    """Every program that warming up would compile on a TPU, in a TPU's types and rungs. No weights are read."""
+    tasks = open_model(name, device=Backend.of(None, "tpu"), **options).compile_tasks()
+    assert tasks
+    for task in tasks:
+        assert "func.func public @main" in task.lower().as_text()
