@@ -33,26 +33,31 @@ class Voice(ABC):
     def save(self, path: PathLike) -> None: ...
 
 
+class _OnlyVoice(Voice):
+    def save(self, path: PathLike) -> None:
+        raise JaxAudioError("This model's one voice is in its weights, so there is no voice file to save.")
+
+
 class SpeechModel(Model):
     request_type = SpeechRequest
-    settings: ClassVar[frozenset[str]]  # the family's own fields of a request
+    settings: ClassVar[frozenset[str]] = frozenset()  # the family's own fields of a request
     voices_need_weights: ClassVar[bool] = True
 
     def __init__(self, checkpoint: Checkpoint, options: Options) -> None:
         super().__init__(checkpoint, options)
         self._voices: LruCache[Voice] = LruCache(VOICES_KEPT)
 
-    @abstractmethod
     def voice_names(self) -> list[str]:
-        """The voices that come with the model, the default first."""
+        """The voices that come with the model, the default first. A model of one speaker keeps these three methods."""
+        return ["default"]
 
-    @abstractmethod
     def named_voice(self, name: str | None) -> Voice:
         """One of `voice_names`, or the default. Never reads `name` as a path."""
+        return _OnlyVoice()
 
-    @abstractmethod
     def read_voice(self, source: Recording, text: str | None = None) -> Voice:
         """A voice from a voice file or a recording, given by path or by content, with the recording's transcript."""
+        raise JaxAudioError(f"{self.name} has one voice, and takes no recording or voice file.")
 
     @abstractmethod
     def prepare(self, request: SpeechRequest, stream: bool = False) -> SpeechJob: ...
