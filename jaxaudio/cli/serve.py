@@ -8,7 +8,7 @@ import typer
 from jaxaudio.cli.common import LoadOptions, with_load_flags
 from jaxaudio.errors import JaxAudioError
 from jaxaudio.models.registry import DEFAULT_MODEL
-from jaxaudio.server.model_pool import Guard, open_served
+from jaxaudio.server.model_pool import ModelPool, open_served
 from jaxaudio.server.settings import Settings, default_data_folder
 
 
@@ -48,5 +48,5 @@ def serve(
         raise JaxAudioError(
             f'The server needs {error.name}. In a clone of jaxaudio, install its `serve` extra: pip install ".[serve]"'
         ) from error
-    guard = Guard(*open_served(models or [DEFAULT_MODEL], options), settings.queue)
-    Server(guard, settings).run_until_stopped()
+    pool = ModelPool(*open_served(models or [DEFAULT_MODEL], options), settings.queue)
+    Server(pool, settings).run_until_stopped()

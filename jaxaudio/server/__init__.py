@@ -1,1 +1,1 @@
-"""The HTTP server: its routes, the load guard and the page."""
+"""The HTTP server: its routes, the model pool and the page."""

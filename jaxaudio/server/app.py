@@ -10,11 +10,11 @@ from fastapi.responses import FileResponse
 from fastapi.staticfiles import StaticFiles
 from starlette.exceptions import HTTPException
 
-from jaxaudio.server.errors import Refusal
+from jaxaudio.server.errors import ApiError
 from jaxaudio.server.http import json_reply
 from jaxaudio.server.metrics import Metrics
-from jaxaudio.server.middleware import Gate
-from jaxaudio.server.model_pool import Guard, Served
+from jaxaudio.server.middleware import RequestMiddleware
+from jaxaudio.server.model_pool import ModelPool, Served
 from jaxaudio.server.settings import Settings
 from jaxaudio.server.songs import Songs
 from jaxaudio.server.speech import Speech
@@ -24,20 +24,20 @@ _PAGE = Path(__file__).parent / "page"
 
 
 class _Overview:
-    def __init__(self, guard: Guard) -> None:
-        self._guard, self._started = guard, int(time.time())
+    def __init__(self, pool: ModelPool) -> None:
+        self._pool, self._started = pool, int(time.time())
 
     async def page(self) -> Response:
         return FileResponse(_PAGE / "index.html")
 
     async def health(self) -> Response:
-        return json_reply({"status": self._guard.state}, 200 if self._guard.state == "healthy" else 503)
+        return json_reply({"status": self._pool.state}, 200 if self._pool.state == "healthy" else 503)
 
     async def models(self) -> Response:
-        return json_reply({"object": "list", "data": list(map(self._describe, self._guard.models.values()))})
+        return json_reply({"object": "list", "data": list(map(self._describe, self._pool.models.values()))})
 
     async def model(self, name: str) -> Response:
-        return json_reply(self._describe(self._guard.models.get(name) or self._guard.find(name, "speech")))
+        return json_reply(self._describe(self._pool.models.get(name) or self._pool.find(name, "speech")))
 
     def _describe(self, served: Served) -> dict[str, Any]:
         settings = served.model.settings if served.kind == "speech" else ()
@@ -60,12 +60,12 @@ async def _in_our_shape(request: Request, error: Any) -> Response:
     """For the framework's own refusals: an unknown route, a wrong method, a broken form."""
     message = f"{request.method} {request.scope['path']!r:.100}: {error.detail}"
     code = "unknown_url" if error.status_code == 404 else "invalid_request"
-    return json_reply(Refusal(message, error.status_code, code).body, error.status_code, error.headers)
+    return json_reply(ApiError(message, error.status_code, code).body, error.status_code, error.headers)
 
 
-def create_app(guard: Guard, settings: Settings) -> FastAPI:
-    metrics, overview, voices = Metrics(guard), _Overview(guard), Voices(guard, settings)
-    speech, songs = Speech(guard, voices, metrics, settings), Songs(guard, metrics, settings)
+def create_app(pool: ModelPool, settings: Settings) -> FastAPI:
+    metrics, overview, voices = Metrics(pool), _Overview(pool), Voices(pool, settings)
+    speech, songs = Speech(pool, voices, metrics, settings), Songs(pool, metrics, settings)
     routes: dict[str, Callable[..., Any]] = {
         "POST /v1/audio/speech": speech.openai,
         "POST /tts": speech.pocket,
@@ -91,5 +91,5 @@ def create_app(guard: Guard, settings: Settings) -> FastAPI:
         app.add_api_route(path, handler, methods=[method])
     app.mount("/page", StaticFiles(directory=_PAGE))
     app.add_exception_handler(HTTPException, _in_our_shape)
-    app.add_middleware(Gate, settings=settings, metrics=metrics)
+    app.add_middleware(RequestMiddleware, settings=settings, metrics=metrics)
     return app

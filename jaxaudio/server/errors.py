@@ -13,7 +13,7 @@ _PATH_START = r"(?<![\w:/.~<-])[.~]*/(?=\S)"
 _FOLDERS = re.compile(rf"{_PATH_START}(?:(?:(?!\s\W?{_PATH_START})[^/:\n])*/)*")
 
 
-class Refusal(JaxAudioError):
+class ApiError(JaxAudioError):
     """Clients try again after 408, 409, 429 and 5xx, so a request that can never succeed gets none of those."""
 
     def __init__(self, message: str, status: int = 400, code: str = "invalid_value", param: str | None = None) -> None:
@@ -40,11 +40,11 @@ def without_paths(message: object) -> str:
     return shortened
 
 
-def as_refusal(error: BaseException) -> Refusal:
+def as_api_error(error: BaseException) -> ApiError:
     """What the client is told. The details of a fault of ours go to the log."""
-    if isinstance(error, Refusal):
+    if isinstance(error, ApiError):
         return error
     if isinstance(error, JaxAudioError):
-        return Refusal(without_paths(error))
+        return ApiError(without_paths(error))
     log.error("A request failed.", exc_info=error)
-    return Refusal("The server failed. Its log has the details.", 500, "internal_error")
+    return ApiError("The server failed. Its log has the details.", 500, "internal_error")

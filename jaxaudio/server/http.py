@@ -16,7 +16,7 @@ from starlette.types import Receive, Scope, Send
 
 from jaxaudio.errors import JaxAudioError, JaxAudioWarning
 from jaxaudio.files import decode_text
-from jaxaudio.server.errors import Refusal, without_paths
+from jaxaudio.server.errors import ApiError, without_paths
 from jaxaudio.server.settings import STALLED_READER_SECONDS
 
 Result = TypeVar("Result")
@@ -37,9 +37,9 @@ async def read_object(request: Request) -> dict[str, Any]:
     try:
         body = json.loads(decode_text(await request.body(), "The body"))
     except (ValueError, RecursionError) as error:
-        raise Refusal(f"The body is not valid JSON: {error}.", code="invalid_json") from error
+        raise ApiError(f"The body is not valid JSON: {error}.", code="invalid_json") from error
     if not isinstance(body, dict):
-        raise Refusal("The body must be a JSON object.", code="invalid_json")
+        raise ApiError("The body must be a JSON object.", code="invalid_json")
     return {name: value for name, value in body.items() if value is not None}
 
 
@@ -55,17 +55,17 @@ def text_field(fields: Mapping[str, Any], name: str, limit: int) -> str | None:
     """None if it is absent or blank."""
     value = fields.get(name, "")
     if not isinstance(value, str):
-        raise Refusal(f"{name} must be text.", param=name)
+        raise ApiError(f"{name} must be text.", param=name)
     if len(value) > limit:
         message = f"{name} has {len(value):,} characters, over the limit of {limit:,}."
-        raise Refusal(message, 413, "string_above_max_length", name)
+        raise ApiError(message, 413, "string_above_max_length", name)
     return value if value.strip() else None
 
 
 def required_text(fields: Mapping[str, Any], name: str, limit: int) -> str:
     if text := text_field(fields, name, limit):
         return text
-    raise Refusal(f"{name} is missing or blank.", code="missing_required_parameter", param=name)
+    raise ApiError(f"{name} is missing or blank.", code="missing_required_parameter", param=name)
 
 
 def file_field(form: FormData, name: str) -> UploadFile | None:
@@ -74,7 +74,7 @@ def file_field(form: FormData, name: str) -> UploadFile | None:
     if isinstance(value, UploadFile):
         return value if value.size or value.filename else None
     if value:
-        raise Refusal(f"{name} must be an uploaded file. The server opens no paths or addresses.", param=name)
+        raise ApiError(f"{name} must be an uploaded file. The server opens no paths or addresses.", param=name)
     return None
 
 
@@ -83,10 +83,10 @@ def blaming(param: str) -> Iterator[None]:
     """Name the field that the block's errors are about."""
     try:
         yield
-    except Refusal:
+    except ApiError:
         raise
     except JaxAudioError as error:
-        raise Refusal(without_paths(error), param=param) from error
+        raise ApiError(without_paths(error), param=param) from error
 
 
 def header_text(text: str) -> str:

@@ -12,7 +12,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from jaxaudio.runtime.job import Job
-from jaxaudio.server.model_pool import Guard, Served
+from jaxaudio.server.model_pool import ModelPool, Served
 
 _compilations = Counter("jaxaudio_compilations", "Programs compiled or read from the cache.", registry=None)
 
@@ -26,17 +26,17 @@ def _count_compilation(event: str, duration_secs: float, **_: Any) -> None:
 jax.monitoring.register_event_duration_secs_listener(_count_compilation)
 
 
-class _GuardState(Collector):
-    def __init__(self, guard: Guard) -> None:
-        self._guard = guard
+class _PoolState(Collector):
+    def __init__(self, pool: ModelPool) -> None:
+        self._pool = pool
 
     def collect(self) -> Iterator[Metric]:
-        yield GaugeMetricFamily("jaxaudio_memory_budget_bytes", "What all models may hold.", self._guard.budget)
+        yield GaugeMetricFamily("jaxaudio_memory_budget_bytes", "What all models may hold.", self._pool.budget)
         loaded = GaugeMetricFamily("jaxaudio_model_loaded", "1 while in memory.", labels=["model"])
         planned = GaugeMetricFamily("jaxaudio_model_planned_bytes", "What it may hold.", labels=["model"])
         active = GaugeMetricFamily("jaxaudio_active_requests", "Running or waiting.", labels=["model"])
         work = CounterMetricFamily("jaxaudio_work", "Rows times steps computed.", labels=["model", "stage", "kind"])
-        for name, served in self._guard.models.items():
+        for name, served in self._pool.models.items():
             loaded.add_metric([name], bool(served.worker))
             planned.add_metric([name], served.needs)
             active.add_metric([name], served.requests)
@@ -48,7 +48,7 @@ class _GuardState(Collector):
 
 
 class Metrics:
-    def __init__(self, guard: Guard) -> None:
+    def __init__(self, pool: ModelPool) -> None:
         self._registry = registry = CollectorRegistry()
         self.responses = Counter("jaxaudio_responses", "HTTP responses.", ["route", "status"], registry=registry)
         self.first_audio = Histogram(
@@ -56,7 +56,7 @@ class Metrics:
         )
         self._audio = Counter("jaxaudio_audio_seconds", "Audio made.", ["model"], registry=registry)
         self._jobs = Counter("jaxaudio_jobs", "Utterances and songs.", ["model", "outcome"], registry=registry)
-        registry.register(_GuardState(guard))
+        registry.register(_PoolState(pool))
         registry.register(_compilations)
         ProcessCollector(registry=registry)
 

@@ -7,7 +7,7 @@ from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from jaxaudio.server.errors import Refusal, as_refusal
+from jaxaudio.server.errors import ApiError, as_api_error
 from jaxaudio.server.http import json_reply
 from jaxaudio.server.metrics import Metrics
 from jaxaudio.server.settings import MAX_JSON_BYTES, Settings, is_loopback
@@ -25,7 +25,7 @@ def _host_name(host: str) -> str:
         return host
 
 
-class Gate:
+class RequestMiddleware:
     def __init__(self, app: ASGIApp, settings: Settings, metrics: Metrics) -> None:
         self._app, self._settings, self._metrics = app, settings, metrics
 
@@ -47,10 +47,10 @@ class Gate:
         except ClientDisconnect:
             pass
         except Exception as error:
-            refusal = as_refusal(error)
+            api_error = as_api_error(error)
             # Left unfinished, a response closes its connection, so the client cannot take it for complete.
             if not started:
-                await json_reply(refusal.body, refusal.status, refusal.headers)(scope, receive, send_and_count)
+                await json_reply(api_error.body, api_error.status, api_error.headers)(scope, receive, send_and_count)
 
     def _check_caller(self, path: str, headers: Headers) -> None:
         if path in ("/", "/health") or path.startswith("/page/"):
@@ -58,15 +58,15 @@ class Gate:
         if key := self._settings.api_key:
             scheme, _, given = headers.get("authorization", "").partition(" ")
             if scheme.lower() != "bearer" or not secrets.compare_digest(given.strip().encode(), key.encode()):
-                raise Refusal("Send this server's API key as `Authorization: Bearer KEY`.", 401, "invalid_api_key")
+                raise ApiError("Send this server's API key as `Authorization: Bearer KEY`.", 401, "invalid_api_key")
             return
         # Without a key, any site that the user visits could post forms here, or point its own name at loopback.
         host, origin = headers.get("host", "localhost"), headers.get("origin")
         is_local = is_loopback(_host_name(host)) or _host_name(host) in (_DOCKER_HOST, "0.0.0.0")
         if is_loopback(self._settings.host) and not is_local:
-            raise Refusal("Call this server as localhost, or start it with --api-key.", 403, "host_not_allowed")
+            raise ApiError("Call this server as localhost, or start it with --api-key.", 403, "host_not_allowed")
         if origin is not None and origin.partition("://")[2] != host:
-            raise Refusal("Other sites may call this server only if it has an --api-key.", 403, "origin_not_allowed")
+            raise ApiError("Other sites may call this server only if it has an --api-key.", 403, "origin_not_allowed")
 
     def _limited(self, path: str, headers: Headers, receive: Receive) -> Receive:
         """Refuses by the declared length at once, and by the bytes received where none is declared."""
@@ -76,7 +76,7 @@ class Gate:
 
         def check(size: int) -> None:
             if size > limit:
-                raise Refusal(f"The request is over the limit of {limit >> 20} MiB.", 413, "request_too_large")
+                raise ApiError(f"The request is over the limit of {limit >> 20} MiB.", 413, "request_too_large")
 
         async def receive_and_count() -> Message:
             nonlocal received

@@ -1,4 +1,4 @@
-"""The load guard: which models are in memory, and how many requests each may hold. It lives on the event loop."""
+"""Which models are in memory, and how many requests each may hold. It lives on the event loop."""
 
 import asyncio
 import logging
@@ -16,7 +16,7 @@ from jaxaudio.models.yue2.model import FULL_SONG
 from jaxaudio.runtime.devices import find_device
 from jaxaudio.runtime.job import Job
 from jaxaudio.runtime.memory import free_memory, in_units, parse_size
-from jaxaudio.server.errors import Refusal, without_paths
+from jaxaudio.server.errors import ApiError, without_paths
 from jaxaudio.server.warm_up import collect_garbage, get_ready
 from jaxaudio.server.worker import Worker
 
@@ -105,7 +105,7 @@ def open_served(names: Sequence[str], options: Mapping[str, Any]) -> tuple[list[
     ], budget
 
 
-class Guard:
+class ModelPool:
     def __init__(self, models: Sequence[Served], budget: int, queue: int) -> None:
         self.models = {served.name: served for served in models}
         self.budget, self._queue = budget, queue
@@ -121,16 +121,16 @@ class Guard:
             return found[0]
         missing = f"no {kind} model" if means_default else f"no {kind} model called {name!r:.100}"
         there = f"It has {', '.join(served.name for served in offered)}." if offered else "Start it with one."
-        raise Refusal(f"This server has {missing}. {there}", 404, "model_not_found", "model")
+        raise ApiError(f"This server has {missing}. {there}", 404, "model_not_found", "model")
 
     @contextmanager
     def admitted(self, served: Served) -> Iterator[None]:
         """Hold one of the model's places, which also keeps it from being unloaded."""
         if self.state == "stopping":
-            raise Refusal("The server is stopping.", 503, "stopping")
+            raise ApiError("The server is stopping.", 503, "stopping")
         places = served.model.batch_size + self._queue
         if served.requests >= places:
-            raise Refusal(f"{served.name} has {places} requests already. Try again shortly.", 429, "queue_full")
+            raise ApiError(f"{served.name} has {places} requests already. Try again shortly.", 429, "queue_full")
         if not served.worker and not self._swapping.locked():
             self._to_unload(served)
         served.requests += 1
@@ -183,7 +183,7 @@ class Guard:
                 f"{wanted.name} needs {in_units(wanted.needs)} of memory, but only {in_units(room)} of "
                 f"{in_units(self.budget)} can be freed. In use: {busy}. Try again when that work has ended."
             )
-            raise Refusal(message, 503, "insufficient_memory", "model")
+            raise ApiError(message, 503, "insufficient_memory", "model")
         return chosen
 
     async def _swap_in(self, served: Served) -> None:
@@ -192,10 +192,10 @@ class Guard:
                 if not served.worker:  # `start` may have loaded it meanwhile
                     await self._make_room(served)
                     await asyncio.to_thread(served.load)
-        except Refusal:
+        except ApiError:
             raise
         except JaxAudioError as error:
-            raise Refusal(without_paths(error), 503, "model_unavailable", "model") from error
+            raise ApiError(without_paths(error), 503, "model_unavailable", "model") from error
         finally:
             served.loading = None
 

@@ -11,7 +11,7 @@ import uvicorn
 
 from jaxaudio.errors import JaxAudioError, warn
 from jaxaudio.server.app import create_app
-from jaxaudio.server.model_pool import Guard
+from jaxaudio.server.model_pool import ModelPool
 from jaxaudio.server.settings import STALLED_READER_SECONDS_WHILE_STOPPING, Settings, is_loopback
 
 log = logging.getLogger(__name__)
@@ -32,13 +32,13 @@ def _listen(host: str, port: int) -> socket.socket:
 class Server(uvicorn.Server):
     """It listens from the start, so that /health can answer while the models warm up and while work drains."""
 
-    def __init__(self, guard: Guard, settings: Settings) -> None:
-        app = create_app(guard, settings)
+    def __init__(self, pool: ModelPool, settings: Settings) -> None:
+        app = create_app(pool, settings)
         patience = _LAST_DOWNLOADS_SECONDS
         super().__init__(
             uvicorn.Config(app, lifespan="off", ws="none", log_level="warning", timeout_graceful_shutdown=patience)
         )
-        self.guard = guard
+        self.pool = pool
         self._listener = _listen(settings.host, settings.port)
         host = f"[{settings.host}]" if ":" in settings.host else settings.host
         self.url = f"http://{host}:{self._listener.getsockname()[1]}"
@@ -51,7 +51,7 @@ class Server(uvicorn.Server):
         self._stop_asked = True
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        if self._stop_asked or self.guard.state == "starting":  # a download or a compilation cannot be interrupted
+        if self._stop_asked or self.pool.state == "starting":  # a download or a compilation cannot be interrupted
             signal.signal(sig, signal.SIG_DFL)
             signal.raise_signal(sig)
         self.stop()
@@ -63,14 +63,14 @@ class Server(uvicorn.Server):
         serving = asyncio.create_task(self.serve([self._listener]))
         log.info("Listening on %s", self.url)
         try:
-            await self.guard.start()
+            await self.pool.start()
             log.info("Ready on %s", self.url)
             while not self._stop_asked and not serving.done():
                 await asyncio.sleep(0.05)
             log.info("Finishing what is running. Interrupt again to quit at once.")
         finally:
             dropping = asyncio.create_task(self._drop_stalled_readers())
-            await self.guard.stop()
+            await self.pool.stop()
             self.should_exit = True
             await serving
             dropping.cancel()

@@ -16,26 +16,26 @@ from jaxaudio.files import write_bytes
 from jaxaudio.models.yue2.recipe.stages import SongJob
 from jaxaudio.models.yue2.request import SongRequest
 from jaxaudio.models.yue2.song import SongResult
-from jaxaudio.server.errors import Refusal, as_refusal
+from jaxaudio.server.errors import ApiError, as_api_error
 from jaxaudio.server.http import MEDIA_TYPES, blaming, json_reply, long_work, read_object, text_field, warnings_into
 from jaxaudio.server.metrics import Metrics
-from jaxaudio.server.model_pool import Guard, Served, result_of
+from jaxaudio.server.model_pool import ModelPool, Served, result_of
 from jaxaudio.server.settings import SONGS_KEPT, Settings
-from jaxaudio.server.store import Record, Shelf
+from jaxaudio.server.store import Record, Store
 
 _AUDIO, _SCORE = "audio.flac", "score.abc"
-_INTERRUPTED = Refusal("The server stopped before the song was made. Submit it again.", 500, "interrupted")
+_INTERRUPTED = ApiError("The server stopped before the song was made. Submit it again.", 500, "interrupted")
 
 
 class _HeldFile(FileResponse):
     """A song's file, sent whole even if the song is deleted meanwhile."""
 
-    def __init__(self, shelf: Shelf, song_id: str, path: Path, **options: Any) -> None:
+    def __init__(self, store: Store, song_id: str, path: Path, **options: Any) -> None:
         super().__init__(path, **options)
-        self._shelf, self._song_id = shelf, song_id
+        self._store, self._song_id = store, song_id
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with self._shelf.holding(self._song_id):
+        with self._store.holding(self._song_id):
             await super().__call__(scope, receive, send)
 
 
@@ -58,34 +58,34 @@ class _Unfinished:
 
 
 class Songs:
-    def __init__(self, guard: Guard, metrics: Metrics, settings: Settings) -> None:
-        self._guard, self._metrics, self._settings = guard, metrics, settings
-        self._shelf = Shelf(settings.data, "song")
+    def __init__(self, pool: ModelPool, metrics: Metrics, settings: Settings) -> None:
+        self._pool, self._metrics, self._settings = pool, metrics, settings
+        self._store = Store(settings.data, "song")
         self._unfinished: dict[str, _Unfinished] = {}
 
     async def submit(self, request: Request) -> Response:
         body = await read_object(request)
-        served = self._guard.find(body.pop("model", None), "song")
+        served = self._pool.find(body.pop("model", None), "song")
         if "stop_after" in body:
-            raise Refusal("The server makes whole songs. Leave stop_after out.", param="stop_after")
+            raise ApiError("The server makes whole songs. Leave stop_after out.", param="stop_after")
         for name in ("style", "tags", "lyrics"):
             text_field(body, name, self._settings.max_characters)
         notes = [f"{served.name} has random weights, so its audio is noise."] * served.model.is_noise
         with ExitStack() as place:
-            place.enter_context(self._guard.admitted(served))
+            place.enter_context(self._pool.admitted(served))
             with warnings_into(notes):
                 wanted = SongRequest.from_json(body, base=None)  # without a base it opens no files
                 await asyncio.to_thread(served.model.check, wanted)
-            song = _Unfinished(self._shelf.new_record(served.name, object="song", seed=wanted.seed, warnings=notes))
+            song = _Unfinished(self._store.new_record(served.name, object="song", seed=wanted.seed, warnings=notes))
             # On disk a song has failed until it ends otherwise, so that no way of stopping can lose it.
-            await asyncio.to_thread(self._shelf.write, song.record | {"status": "failed", **_INTERRUPTED.body})
+            await asyncio.to_thread(self._store.write, song.record | {"status": "failed", **_INTERRUPTED.body})
             song.making = asyncio.create_task(self._make(served, wanted, song))
             song.keeping = asyncio.create_task(self._keep(song, place.pop_all()))
         self._unfinished[song.record["id"]] = song
         return json_reply(song.state(), 202, {"Location": f"/v1/songs/{song.record['id']}"})
 
     async def _make(self, served: Served, wanted: SongRequest, song: _Unfinished) -> SongResult:
-        await self._guard.load(served)
+        await self._pool.load(served)
         song.job = job = await asyncio.to_thread(served.model.prepare, wanted)
         with self._metrics.counting_outcome(served, job), served.running(job) as news:
             result = await result_of(job, news)
@@ -102,7 +102,9 @@ class Songs:
                 else:
                     await long_work(self._save, song.record, song.making.result())
             except Exception as error:
-                await asyncio.to_thread(self._save_unmade, song.record | {"status": "failed", **as_refusal(error).body})
+                await asyncio.to_thread(
+                    self._save_unmade, song.record | {"status": "failed", **as_api_error(error).body}
+                )
             finally:
                 del self._unfinished[song.record["id"]]
             await asyncio.to_thread(self._forget_oldest)
@@ -117,30 +119,30 @@ class Songs:
                 write_bytes(folder / _SCORE, result.abc.encode(errors="replace"))
 
         facts = {"seconds": audio.seconds, "has_score": bool(result.abc), "truncated": result.truncated}
-        self._shelf.put(record | {"status": "completed", **facts}, write_files)
+        self._store.put(record | {"status": "completed", **facts}, write_files)
 
     def _save_unmade(self, record: Record) -> None:
         def remove_files(folder: Path) -> None:
             for name in (_AUDIO, _SCORE):
                 (folder / name).unlink(missing_ok=True)
 
-        with suppress(Refusal):  # the disk may be why it failed
-            self._shelf.write(record, remove_files)
-        self._shelf.remember(record)
+        with suppress(ApiError):  # the disk may be why it failed
+            self._store.write(record, remove_files)
+        self._store.remember(record)
 
     def _forget_oldest(self) -> None:
         """Songs that failed or were cancelled are counted apart, so that they never push out one with audio."""
-        with self._shelf.lock:
+        with self._store.lock:
             for completed in (True, False):
-                alike = [record for record in self._shelf.records() if (record["status"] == "completed") == completed]
+                alike = [record for record in self._store.records() if (record["status"] == "completed") == completed]
                 for record in alike[:-SONGS_KEPT]:
-                    self._shelf.delete(record["id"])
+                    self._store.delete(record["id"])
 
     def _state(self, song_id: str) -> Record:
-        return song.state() if (song := self._unfinished.get(song_id)) else self._shelf.get(song_id)
+        return song.state() if (song := self._unfinished.get(song_id)) else self._store.get(song_id)
 
     async def listing(self) -> Response:
-        songs = {record["id"]: record for record in self._shelf.records()}
+        songs = {record["id"]: record for record in self._store.records()}
         songs |= {id_: song.state() for id_, song in self._unfinished.items()}
         return json_reply({"object": "list", "data": [songs[id_] for id_ in sorted(songs, reverse=True)]})
 
@@ -156,23 +158,23 @@ class Songs:
 
     async def delete(self, song_id: str) -> Response:
         await self.cancel(song_id)
-        await asyncio.to_thread(self._shelf.delete, song_id)
+        await asyncio.to_thread(self._store.delete, song_id)
         return json_reply({"id": song_id, "object": "song.deleted", "deleted": True})
 
     def _file(self, song_id: str, name: str) -> Path:
         status = self._state(song_id)["status"]
         if status != "completed":
-            raise Refusal(f"The song's status is {status}, so there is nothing to fetch.", code="song_not_completed")
-        path = self._shelf.folder(song_id) / name
+            raise ApiError(f"The song's status is {status}, so there is nothing to fetch.", code="song_not_completed")
+        path = self._store.folder(song_id) / name
         if not path.is_file():
-            raise Refusal(f"The song has no {path.stem}.", 404, "file_not_found")
+            raise ApiError(f"The song has no {path.stem}.", 404, "file_not_found")
         return path
 
     async def score(self, song_id: str) -> Response:
         """It can be read as soon as it is planned."""
         if (song := self._unfinished.get(song_id)) and song.score:
             return Response(song.score.encode(errors="replace"), media_type="text/plain")
-        return _HeldFile(self._shelf, song_id, self._file(song_id, _SCORE), media_type="text/plain")
+        return _HeldFile(self._store, song_id, self._file(song_id, _SCORE), media_type="text/plain")
 
     async def audio(self, song_id: str, response_format: str = "flac") -> Response:
         with blaming("response_format"):
@@ -180,8 +182,8 @@ class Songs:
         path, kind = self._file(song_id, _AUDIO), MEDIA_TYPES[response_format]
         headers = {"Content-Disposition": f'attachment; filename="{song_id}.{response_format}"'}
         if response_format == "flac":
-            return _HeldFile(self._shelf, song_id, path, headers=headers, media_type=kind)
-        with self._shelf.holding(song_id):
+            return _HeldFile(self._store, song_id, path, headers=headers, media_type=kind)
+        with self._store.holding(song_id):
             return Response(await long_work(_converted, path, response_format), headers=headers, media_type=kind)
 
 

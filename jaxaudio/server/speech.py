@@ -14,7 +14,7 @@ from fastapi import Request, Response
 
 from jaxaudio.audio.encoders import StreamEncoder
 from jaxaudio.models.speech import TRUNCATED, SpeechJob
-from jaxaudio.server.errors import as_refusal
+from jaxaudio.server.errors import as_api_error
 from jaxaudio.server.http import (
     MEDIA_TYPES,
     Form,
@@ -27,9 +27,9 @@ from jaxaudio.server.http import (
     warnings_into,
 )
 from jaxaudio.server.metrics import Metrics
-from jaxaudio.server.model_pool import Guard, result_of
+from jaxaudio.server.model_pool import ModelPool, result_of
 from jaxaudio.server.settings import Settings
-from jaxaudio.server.speech_request import SpeechOrder, from_form, from_openai
+from jaxaudio.server.speech_request import SpeechCall, from_form, from_openai
 from jaxaudio.server.voices import KnownVoice, Voices, read_upload
 
 Parts = AsyncGenerator[bytes, None]
@@ -37,43 +37,43 @@ _PART_BYTES = 1 << 16
 
 
 class Speech:
-    def __init__(self, guard: Guard, voices: Voices, metrics: Metrics, settings: Settings) -> None:
-        self._guard, self._voices, self._metrics = guard, voices, metrics
+    def __init__(self, pool: ModelPool, voices: Voices, metrics: Metrics, settings: Settings) -> None:
+        self._pool, self._voices, self._metrics = pool, voices, metrics
         self._max_characters = settings.max_characters
 
     async def openai(self, request: Request) -> Response:
-        order = from_openai(await read_object(request), self._guard, self._voices, self._max_characters)
-        return WhileConnected(partial(self._speak, order))
+        call = from_openai(await read_object(request), self._pool, self._voices, self._max_characters)
+        return WhileConnected(partial(self._speak, call))
 
     async def pocket(self, form: Form) -> Response:
-        return WhileConnected(partial(self._speak, from_form(form, self._guard, self._voices, self._max_characters)))
+        return WhileConnected(partial(self._speak, from_form(form, self._pool, self._voices, self._max_characters)))
 
-    async def _speak(self, order: SpeechOrder, reply: Reply) -> None:
-        with self._guard.admitted(order.served):
-            job = await self._prepare(order)
-            with self._metrics.counting_outcome(order.served, job), order.served.running(job) as news:
-                parts = self._streamed(order, job, news) if order.stream else self._whole(order, job, news)
+    async def _speak(self, call: SpeechCall, reply: Reply) -> None:
+        with self._pool.admitted(call.served):
+            job = await self._prepare(call)
+            with self._metrics.counting_outcome(call.served, job), call.served.running(job) as news:
+                parts = self._streamed(call, job, news) if call.stream else self._whole(call, job, news)
                 async with aclosing(parts):
-                    await self._send(order, job, parts, reply)
+                    await self._send(call, job, parts, reply)
 
-    async def _prepare(self, order: SpeechOrder) -> SpeechJob:
-        served, wanted = order.served, order.voice
+    async def _prepare(self, call: SpeechCall) -> SpeechJob:
+        served, wanted = call.served, call.voice
         with self._voices.source_of(wanted) if isinstance(wanted, KnownVoice) else nullcontext(b"") as source:
             if not served.worker:  # a request that will be refused must not push another model out
-                await asyncio.to_thread(served.model.check, replace(order.request, voice=source))
-                await self._guard.load(served)
-            with warnings_into(order.notes):
+                await asyncio.to_thread(served.model.check, replace(call.request, voice=source))
+                await self._pool.load(served)
+            with warnings_into(call.notes):
                 if isinstance(wanted, KnownVoice):
                     with blaming("voice"):
                         voice = await asyncio.to_thread(served.model.voice, source)
                 else:
-                    voice = await read_upload(served, wanted, order.transcript, "voice_wav")
-                return await asyncio.to_thread(served.model.prepare, replace(order.request, voice=voice), order.stream)
+                    voice = await read_upload(served, wanted, call.transcript, "voice_wav")
+                return await asyncio.to_thread(served.model.prepare, replace(call.request, voice=voice), call.stream)
 
-    async def _streamed(self, order: SpeechOrder, job: SpeechJob, news: asyncio.Event) -> Parts:
+    async def _streamed(self, call: SpeechCall, job: SpeechJob, news: asyncio.Event) -> Parts:
         """Pieces stay in the job until the client has taken the last, so a slow reader pauses only its own stream."""
-        served = order.served
-        encoder = StreamEncoder(order.format, served.model.sample_rate)
+        served = call.served
+        encoder = StreamEncoder(call.format, served.model.sample_rate)
         done = False
         while not done:
             await news.wait()
@@ -89,42 +89,42 @@ class Speech:
                 yield await asyncio.to_thread(encoder.write, samples) if encoder.compresses else encoder.write(samples)
         yield encoder.close()
 
-    async def _whole(self, order: SpeechOrder, job: SpeechJob, news: asyncio.Event) -> Parts:
+    async def _whole(self, call: SpeechCall, job: SpeechJob, news: asyncio.Event) -> Parts:
         audio = await result_of(job, news)
-        self._metrics.count_audio(order.served, len(audio.samples))
+        self._metrics.count_audio(call.served, len(audio.samples))
         if audio.truncated:
-            order.notes.append(TRUNCATED)
-        yield await long_work(audio.encode, order.format)
+            call.notes.append(TRUNCATED)
+        yield await long_work(audio.encode, call.format)
 
-    async def _send(self, order: SpeechOrder, job: SpeechJob, parts: Parts, reply: Reply) -> None:
+    async def _send(self, call: SpeechCall, job: SpeechJob, parts: Parts, reply: Reply) -> None:
         """The headers wait for the first audio, so that an early failure still gets its own status."""
         try:
             async for part in parts:
                 if not reply.started:
-                    self._metrics.first_audio.labels(order.served.name).observe(time.perf_counter() - order.arrived)
-                    length = {} if order.stream or order.as_events else {"Content-Length": str(len(part))}
-                    await reply.start(_headers(order, job) | length)
+                    self._metrics.first_audio.labels(call.served.name).observe(time.perf_counter() - call.arrived)
+                    length = {} if call.stream or call.as_events else {"Content-Length": str(len(part))}
+                    await reply.start(_headers(call, job) | length)
                 for start in range(0, len(part), _PART_BYTES):
                     content = part[start : start + _PART_BYTES]
-                    await reply.write(_delta(content) if order.as_events else content)
+                    await reply.write(_delta(content) if call.as_events else content)
         except TimeoutError:
             return  # the reader has stalled; an unfinished response closes its connection
         except Exception as error:
-            if not (reply.started and order.as_events):
+            if not (reply.started and call.as_events):
                 raise
-            return await reply.write(_event({"type": "error", **as_refusal(error).body}), is_last=True)
-        await reply.write(_closing_events(job) if order.as_events else b"", is_last=True)
+            return await reply.write(_event({"type": "error", **as_api_error(error).body}), is_last=True)
+        await reply.write(_closing_events(job) if call.as_events else b"", is_last=True)
 
 
-def _headers(order: SpeechOrder, job: SpeechJob) -> dict[str, str]:
-    model = order.served.model
-    notes = order.notes + [f"{model.name} has random weights, so its audio is noise."] * model.is_noise
+def _headers(call: SpeechCall, job: SpeechJob) -> dict[str, str]:
+    model = call.served.model
+    notes = call.notes + [f"{model.name} has random weights, so its audio is noise."] * model.is_noise
     return {
-        "Content-Type": "text/event-stream" if order.as_events else MEDIA_TYPES[order.format],
+        "Content-Type": "text/event-stream" if call.as_events else MEDIA_TYPES[call.format],
         "Cache-Control": "no-store",
         "X-Accel-Buffering": "no",  # nginx would hold the stream back
-        "X-Model": header_text(order.served.name),
-        "X-Voice": header_text(order.voice.id) if isinstance(order.voice, KnownVoice) else "voice_wav",
+        "X-Model": header_text(call.served.name),
+        "X-Voice": header_text(call.voice.id) if isinstance(call.voice, KnownVoice) else "voice_wav",
         "X-Seed": str(job.request.seed),
         "X-Sample-Rate": str(model.sample_rate),
     } | ({"X-Warning": header_text(" ".join(notes))} if notes else {})

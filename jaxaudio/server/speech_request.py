@@ -9,9 +9,9 @@ from starlette.datastructures import FormData, UploadFile
 from jaxaudio.audio.encoders import FORMATS
 from jaxaudio.errors import check_choice, check_number
 from jaxaudio.models.speech_request import SpeechRequest
-from jaxaudio.server.errors import Refusal
+from jaxaudio.server.errors import ApiError
 from jaxaudio.server.http import blaming, file_field, required_text, text_field
-from jaxaudio.server.model_pool import Guard, Served
+from jaxaudio.server.model_pool import ModelPool, Served
 from jaxaudio.server.voices import KnownVoice, Voices
 
 _PROTOCOL = {"model", "input", "voice", "instructions", "response_format", "stream_format", "stream"}
@@ -34,7 +34,7 @@ _PCM_RATE = 24_000
 
 
 @dataclass
-class SpeechOrder:
+class SpeechCall:
     served: Served
     request: SpeechRequest  # without its voice
     voice: KnownVoice | UploadFile
@@ -55,7 +55,7 @@ def _choice(body: dict[str, Any], name: str, choices: tuple[str, ...], default: 
 def _with_settings(request: SpeechRequest, body: dict[str, Any]) -> SpeechRequest:
     for name in sorted(_WITHHELD & body.keys()):
         message = f"The server does not take {name}. Beyond OpenAI's fields it takes {', '.join(_SETTINGS[1:])}."
-        raise Refusal(message, code="unsupported_parameter", param=name)
+        raise ApiError(message, code="unsupported_parameter", param=name)
     for name in filter(body.__contains__, _SETTINGS):
         with blaming(name):
             request = replace(request, **{name: body[name]})
@@ -66,39 +66,39 @@ def _with_settings(request: SpeechRequest, body: dict[str, Any]) -> SpeechReques
     return request
 
 
-def from_openai(body: dict[str, Any], guard: Guard, voices: Voices, max_characters: int) -> SpeechOrder:
-    served = guard.find(body.get("model"), "speech")
+def from_openai(body: dict[str, Any], pool: ModelPool, voices: Voices, max_characters: int) -> SpeechCall:
+    served = pool.find(body.get("model"), "speech")
     request = _with_settings(SpeechRequest(required_text(body, "input", max_characters)), body)
-    order = SpeechOrder(served, request, voices.find(served, body.get("voice"), "voice"))
-    order.format = _choice(body, "response_format", FORMATS, "mp3")
-    order.as_events = _choice(body, "stream_format", ("audio", "sse"), "audio") == "sse"
+    call = SpeechCall(served, request, voices.find(served, body.get("voice"), "voice"))
+    call.format = _choice(body, "response_format", FORMATS, "mp3")
+    call.as_events = _choice(body, "stream_format", ("audio", "sse"), "audio") == "sse"
     # libsndfile cannot read a FLAC file whose header does not give its length.
-    order.stream = body.get("stream", order.format != "flac" or order.as_events)
-    if not isinstance(order.stream, bool):
-        raise Refusal("stream must be true or false.", param="stream")
-    if order.format == "pcm" and served.model.sample_rate != _PCM_RATE:
+    call.stream = body.get("stream", call.format != "flac" or call.as_events)
+    if not isinstance(call.stream, bool):
+        raise ApiError("stream must be true or false.", param="stream")
+    if call.format == "pcm" and served.model.sample_rate != _PCM_RATE:
         message = f"pcm means {_PCM_RATE} Hz, but {served.name} makes {served.model.sample_rate} Hz. Ask for wav."
-        raise Refusal(message, param="response_format")
+        raise ApiError(message, param="response_format")
     if instructions := text_field(body, "instructions", max_characters):
         refusal = f"{served.name} takes no instructions."
         if "instruct" in served.model.settings:
-            order.request = replace(request, instruct=instructions)
+            call.request = replace(request, instruct=instructions)
         elif body.get("model") == served.name:
-            raise Refusal(f"{refusal} Leave them out.", code="unsupported_parameter", param="instructions")
+            raise ApiError(f"{refusal} Leave them out.", code="unsupported_parameter", param="instructions")
         else:  # a client that asks for OpenAI's models cannot know, and tts-1 ignores them too
-            order.notes.append(f"{refusal} They were ignored.")
+            call.notes.append(f"{refusal} They were ignored.")
     if unknown := body.keys() - {*_PROTOCOL, *_SETTINGS}:
-        order.notes.append(f"Unknown fields were ignored: {', '.join(sorted(unknown))}.")
-    return order
+        call.notes.append(f"Unknown fields were ignored: {', '.join(sorted(unknown))}.")
+    return call
 
 
-def from_form(form: FormData, guard: Guard, voices: Voices, max_characters: int) -> SpeechOrder:
-    served = guard.find(form.get("model") or None, "speech")
+def from_form(form: FormData, pool: ModelPool, voices: Voices, max_characters: int) -> SpeechCall:
+    served = pool.find(form.get("model") or None, "speech")
     request = SpeechRequest(required_text(form, "text", max_characters))
     name, upload = text_field(form, "voice_url", max_characters), file_field(form, "voice_wav")
     if name and upload:
-        raise Refusal("Give voice_url or voice_wav, not both.", param="voice_url")
+        raise ApiError("Give voice_url or voice_wav, not both.", param="voice_url")
     transcript = text_field(form, "transcript", max_characters)
     if transcript and not upload:
-        raise Refusal("transcript says what voice_wav holds, and there is no voice_wav.", param="transcript")
-    return SpeechOrder(served, request, upload or voices.find(served, name, "voice_url"), transcript=transcript)
+        raise ApiError("transcript says what voice_wav holds, and there is no voice_wav.", param="transcript")
+    return SpeechCall(served, request, upload or voices.find(served, name, "voice_url"), transcript=transcript)

@@ -12,7 +12,7 @@ from typing import Any
 
 from jaxaudio.errors import JaxAudioError, warn
 from jaxaudio.files import check_writable, read_json, write_json, written_whole
-from jaxaudio.server.errors import Refusal, without_paths
+from jaxaudio.server.errors import ApiError, without_paths
 
 Record = dict[str, Any]  # holds at least id, model and created_at
 _RECORD = "record.json"
@@ -20,7 +20,7 @@ _DELETED = "deleted.json"  # the record of a folder that only waits for its read
 _VERSION = 1
 
 
-class Shelf:
+class Store:
     """Paths are built only from ids that this class made, never from what a client sent."""
 
     def __init__(self, data: Path, kind: str) -> None:
@@ -52,7 +52,7 @@ class Shelf:
     def get(self, id_: str) -> Record:
         if record := self._records.get(id_):
             return record
-        raise Refusal(f"There is no {self._kind} with the id {id_!r:.100}.", 404, f"{self._kind}_not_found")
+        raise ApiError(f"There is no {self._kind} with the id {id_!r:.100}.", 404, f"{self._kind}_not_found")
 
     def folder(self, id_: str) -> Path:
         """Open its files only while `holding` it."""
@@ -87,7 +87,7 @@ class Shelf:
                 write_json(folder / _RECORD, {"version": _VERSION, "record": record})
         except (JaxAudioError, OSError) as error:
             message = f"The server could not keep the {self._kind}. {without_paths(error)}"
-            raise Refusal(message, 500, "storage_failed") from error
+            raise ApiError(message, 500, "storage_failed") from error
 
     def remember(self, record: Record) -> None:
         """What this process answers with."""

@@ -9,7 +9,7 @@ from fastapi import Request, Response
 from starlette.datastructures import UploadFile
 
 from jaxaudio.models.speech import Voice
-from jaxaudio.server.errors import Refusal
+from jaxaudio.server.errors import ApiError
 from jaxaudio.server.http import (
     Form,
     blaming,
@@ -20,9 +20,9 @@ from jaxaudio.server.http import (
     text_field,
     warnings_into,
 )
-from jaxaudio.server.model_pool import Guard, Served
+from jaxaudio.server.model_pool import ModelPool, Served
 from jaxaudio.server.settings import MAX_NAME_CHARACTERS, MAX_VOICES, Settings
-from jaxaudio.server.store import Record, Shelf
+from jaxaudio.server.store import Record, Store
 
 OPENAI_VOICES = frozenset(
     {"alloy", "ash", "ballad", "cedar", "coral", "echo", "fable", "marin", "nova", "onyx", "sage", "shimmer", "verse"}
@@ -42,9 +42,9 @@ async def read_upload(served: Served, upload: UploadFile, transcript: str | None
 
 
 class Voices:
-    def __init__(self, guard: Guard, settings: Settings) -> None:
-        self._guard, self._settings = guard, settings
-        self._shelf = Shelf(settings.data, "voice")
+    def __init__(self, pool: ModelPool, settings: Settings) -> None:
+        self._pool, self._settings = pool, settings
+        self._store = Store(settings.data, "voice")
 
     def _of(self, served: Served) -> list[Record]:
         """The default comes first."""
@@ -52,13 +52,13 @@ class Voices:
             {"id": name, "object": "audio.voice", "type": "built_in", "name": name, "model": served.name}
             for name in served.model.voice_names()
         ]
-        return own + [record for record in self._shelf.records() if record["model"] == served.name]
+        return own + [record for record in self._store.records() if record["model"] == served.name]
 
     def find(self, served: Served, wanted: object, param: str) -> KnownVoice:
         """By id or name. An upload that is called `alloy` wins over the alias."""
         name = wanted.get("id", wanted) if isinstance(wanted, dict) else wanted
         if not isinstance(name, str | None):
-            raise Refusal(f'{param} must be a name, or an object such as {{"id": "voice_1234"}}.', param=param)
+            raise ApiError(f'{param} must be a name, or an object such as {{"id": "voice_1234"}}.', param=param)
         voices = self._of(served)
         found = [voice for voice in voices if name in (voice["id"], voice["name"])]
         if found := found or (voices if name is None or name in OPENAI_VOICES else []):
@@ -69,54 +69,54 @@ class Voices:
             if voices
             else f"{served.name} has no voice yet. Upload a recording on the page, or to POST /v1/audio/voices."
         )
-        raise Refusal(message, code="voice_not_found", param=param)
+        raise ApiError(message, code="voice_not_found", param=param)
 
     @contextmanager
     def source_of(self, voice: KnownVoice) -> Iterator[str | Path]:
         """What to give `model.voice`: a name of the model's, or a file that stays until the block ends."""
         with ExitStack() as held:
             try:
-                source = voice.id if voice.is_built_in else held.enter_context(self._shelf.holding(voice.id)) / _FILE
-            except Refusal as gone:
-                raise Refusal(str(gone), code="voice_not_found", param=voice.param) from gone
+                source = voice.id if voice.is_built_in else held.enter_context(self._store.holding(voice.id)) / _FILE
+            except ApiError as gone:
+                raise ApiError(str(gone), code="voice_not_found", param=voice.param) from gone
             yield source
 
     async def listing(self, request: Request) -> Response:
         name = request.query_params.get("model")
-        models = [self._guard.find(name, "speech")] if name else self._guard.models.values()
+        models = [self._pool.find(name, "speech")] if name else self._pool.models.values()
         voices = [voice for served in models if served.kind == "speech" for voice in self._of(served)]
         return json_reply({"object": "list", "data": voices})
 
     async def upload(self, form: Form) -> Response:
-        served = self._guard.find(form.get("model") or None, "speech")
+        served = self._pool.find(form.get("model") or None, "speech")
         name = required_text(form, "name", MAX_NAME_CHARACTERS).strip()
         transcript = text_field(form, "transcript", self._settings.max_characters)
         sample = file_field(form, "audio_sample")
         if sample is None:
             message = "Upload a recording or a voice file as audio_sample."
-            raise Refusal(message, code="missing_required_parameter", param="audio_sample")
+            raise ApiError(message, code="missing_required_parameter", param="audio_sample")
         self._check_place(served, name)
         notes: list[str] = []
-        with self._guard.admitted(served):
-            await self._guard.load(served)
+        with self._pool.admitted(served):
+            await self._pool.load(served)
             with warnings_into(notes):
                 voice = await read_upload(served, sample, transcript, "audio_sample")
-            record = self._shelf.new_record(served.name, object="audio.voice", type="audio_sample", name=name)
+            record = self._store.new_record(served.name, object="audio.voice", type="audio_sample", name=name)
             await long_work(self._keep, served, record, voice)
         return json_reply({**record, "warnings": notes})
 
     def _check_place(self, served: Served, name: str) -> None:
         if any(name in (voice["id"], voice["name"]) for voice in self._of(served)):
             message = f"{served.name} has a voice called {name!r} already. Choose another name, or delete that one."
-            raise Refusal(message, code="voice_exists", param="name")
-        if len(self._shelf.records()) >= MAX_VOICES:
-            raise Refusal(f"The server keeps at most {MAX_VOICES} voices. Delete one first.", code="too_many_voices")
+            raise ApiError(message, code="voice_exists", param="name")
+        if len(self._store.records()) >= MAX_VOICES:
+            raise ApiError(f"The server keeps at most {MAX_VOICES} voices. Delete one first.", code="too_many_voices")
 
     def _keep(self, served: Served, record: Record, voice: Voice) -> None:
-        with self._shelf.lock:
+        with self._store.lock:
             self._check_place(served, record["name"])  # again: another upload may have ended meanwhile
-            self._shelf.put(record, lambda folder: voice.save(folder / _FILE))
+            self._store.put(record, lambda folder: voice.save(folder / _FILE))
 
     def delete(self, voice_id: str) -> Response:
-        self._shelf.delete(voice_id)
+        self._store.delete(voice_id)
         return json_reply({"id": voice_id, "object": "audio.voice.deleted", "deleted": True})

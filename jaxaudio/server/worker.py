@@ -18,33 +18,33 @@ class Worker:
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
         self._listeners: dict[Job, Callable[[], object]] = {}
-        self._orders: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._commands: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._running = True
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
 
     def submit(self, job: Job, on_news: Callable[[], object]) -> None:
         """`on_news` runs on the worker's thread when the job has new samples, progresses or ends. Keep it short."""
-        self._orders.put(partial(self._add, job, on_news))
+        self._commands.put(partial(self._add, job, on_news))
 
     def cancel(self, job: Job) -> None:
-        self._orders.put(partial(self._cancel, job))
+        self._commands.put(partial(self._cancel, job))
 
     def wake(self) -> None:
         """Call it after taking pieces: the engine may have paused that stream for its reader."""
-        self._orders.put(lambda: None)
+        self._commands.put(lambda: None)
 
     def stop(self) -> None:
         """Cancel every job and end the thread."""
-        self._orders.put(self._stop)
+        self._commands.put(self._stop)
         self._thread.join()
 
     def _run(self) -> None:
         while self._running:
-            if self._orders.empty() and self.engine.busy:
+            if self._commands.empty() and self.engine.busy:
                 self._step()
             else:
-                self._orders.get()()
+                self._commands.get()()
 
     def _step(self) -> None:
         try:

@@ -3,7 +3,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from jaxaudio.server import guard, readiness
+from jaxaudio.server import model_pool, warm_up
 from tests.server.serving import POCKET, YUE, serving, tiny
 from tests.server.stand_in import MIB, stand_in_family
 
@@ -18,7 +18,7 @@ def client(tmp_path_factory):
 @pytest.fixture
 def hold_songs(client, monkeypatch):
     """Once this is called, songs stand still in their third stage."""
-    engine = client.server.guard.models[YUE].worker.engine
+    engine = client.server.pool.models[YUE].worker.engine
     step = engine.step
 
     def step_unless_held():
@@ -33,8 +33,8 @@ def hold_songs(client, monkeypatch):
 @pytest.fixture
 def controls(monkeypatch):
     open_model, controls = stand_in_family()
-    monkeypatch.setattr(guard, "open_model", open_model)
-    monkeypatch.setattr(readiness, "collect_garbage", lambda: None)  # slow, in a process that has run other tests
+    monkeypatch.setattr(model_pool, "open_model", open_model)
+    monkeypatch.setattr(warm_up, "collect_garbage", lambda: None)  # slow, in a process that has run other tests
     return controls
 
 
@@ -43,7 +43,7 @@ def serve_stand_ins(controls, tmp_path):
     """Starts a server of stand-in models, with a budget of 100 MiB."""
     with ExitStack() as servers:
         yield lambda *names, **settings: servers.enter_context(
-            serving([guard.Served(name, {}) for name in names], tmp_path, 100 * MIB, **settings)
+            serving([model_pool.Served(name, {}) for name in names], tmp_path, 100 * MIB, **settings)
         )
         controls.go_on.set()
         controls.may_load.set()

@@ -15,16 +15,16 @@ import openai
 from prometheus_client.parser import text_string_to_metric_families
 
 from jaxaudio import Audio
-from jaxaudio.server.model_pool import Guard, Served
+from jaxaudio.server.model_pool import ModelPool, Served
 from jaxaudio.server.process import Server
 from jaxaudio.server.settings import Settings
 from tests.support import PACKS
 
 POCKET, COSY, YUE = (str(PACKS / family / "tiny") for family in ("pocket_tts", "cosyvoice3", "yue2"))
 _RUNGS = {
-    POCKET: "batch=4 capacity=320 text=56 codec_frames=4",
-    COSY: "batch=1 capacity=256 prefill=64 frames=128 stream_frames=200 vocoder_frames=64",
-    YUE: "batch=2 capacity=256 prompt=64 frames=32 tile=48",
+    POCKET: "batch=4 capacity=320 prefill=56 codec_frames=4",
+    COSY: "batch=1 capacity=256 prefill=64 frames=128 stream_frames=200 codec_frames=64",
+    YUE: "batch=2 capacity=256 prefill=64 frames=32 codec_frames=48",
 }
 SHORT_SONG = {"force_seconds": 0.4, "steps": 2, "abc_sampling": {"min_tokens": 6, "max_tokens": 6}}
 
@@ -77,14 +77,14 @@ class Client:
 @contextmanager
 def serving(models, data, budget=1 << 40, wait=True, **chosen):
     settings = Settings(port=0, data=data, **chosen)
-    server = Server(Guard(models, budget, settings.queue), settings)
+    server = Server(ModelPool(models, budget, settings.queue), settings)
     thread = threading.Thread(target=server.run_until_stopped, daemon=True)
     thread.start()
     client = Client(server.url, settings.api_key or "unused")
     client.server, client.thread, client.data = server, thread, data
     try:
         if wait:
-            eventually(lambda: server.guard.state != "starting", 600)
+            eventually(lambda: server.pool.state != "starting", 600)
         yield client
     finally:
         client.http.close()

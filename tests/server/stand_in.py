@@ -6,46 +6,61 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from jaxaudio import Audio, JaxAudioError
-from jaxaudio.models.speech import SpeechJob, SpeechModel
-from jaxaudio.runtime.engine import Engine
+from jaxaudio import JaxAudioError
+from jaxaudio.models.speech import SpeechModel
+from jaxaudio.models.speech_job import Segments, SpeechJob
+from jaxaudio.runtime.backend import Backend
+from jaxaudio.runtime.engine import Engine, Recipe
+from jaxaudio.runtime.ladder import Ladder
 from jaxaudio.runtime.memory import MemoryPlan
+from jaxaudio.runtime.stages import Stage
 
 MIB = 1 << 20
 PIECE = np.full(240, 0.5, np.float32)
 
 
-class StandInEngine(Engine):
-    """Speaks one piece a step for each word. Some words are orders."""
+class Clock(Stage):
+    """Counts the engine's steps. Like a device, it can fail every job at once."""
+
+    busy, steps, is_broken = False, 0, False
+
+    def step(self, more_coming=False):
+        if self.is_broken:
+            raise RuntimeError("secret detail")
+        time.sleep(0.002)
+        self.steps += 1
+        return True
+
+    def compile_tasks(self):
+        return ()
+
+
+class StandInRecipe(Recipe):
+    """Speaks one piece a step for each word. Some words are commands."""
 
     def __init__(self, controls):
-        super().__init__()
         self._controls = controls
 
-    def _start(self, job):
-        if job.request.text == "refuse":
+    def stages(self, batches, usage):
+        return (Clock(),)
+
+    def run(self, stages, job, segment):
+        [clock] = stages
+        for word in segment.content.split():
+            clock.is_broken |= word == "crash"
+            yield lambda before=clock.steps: clock.steps > before
+            if word == "fail":
+                raise JaxAudioError("This one failed.")
+            if word == "hold":
+                yield self._controls.go_on.is_set
+            segment.write(PIECE)
+
+
+class StandInJob(SpeechJob):
+    def start(self):
+        if self.request.text == "refuse":
             raise JaxAudioError("This one cannot start.")
-        job.words = job.request.text.split()
-
-    def _advance(self):
-        time.sleep(0.002)
-        for job in list(self.jobs):
-            if not job.words:
-                self._finish(job, Audio(PIECE[:0], 24_000))
-            elif job.words[0] == "crash":
-                raise RuntimeError("secret detail")
-            elif job.words[0] == "fail":
-                self._fail(job, JaxAudioError("This one failed."))
-            elif job.words[0] != "hold" or self._controls.go_on.is_set():
-                del job.words[0]
-                job.pieces.append(PIECE)
-                self._notify(job)
-
-    def _drop(self, job):
-        pass
-
-    def _reset(self):
-        pass
+        super().start()
 
 
 def stand_in_family():
@@ -54,7 +69,7 @@ def stand_in_family():
     controls.may_load.set()
 
     class StandIn:
-        sample_rate, batch_size, is_noise, on_cpu, settings = 24_000, 2, False, True, frozenset()
+        sample_rate, batch_size, is_noise, backend, settings = 24_000, 2, False, Backend.of(None), frozenset()
 
         def __init__(self, name, memory=100 * MIB):
             self.name, self.budget = name, memory
@@ -74,10 +89,10 @@ def stand_in_family():
                 raise JaxAudioError("Nothing to say.")
 
         def prepare(self, request, stream):
-            return SpeechJob(request, stream)
+            return StandInJob(request, stream, Segments([request.text], 1), self.sample_rate, self.is_noise)
 
         def new_engine(self):
-            return StandInEngine(controls)
+            return Engine(StandInRecipe(controls), Ladder([self.batch_size]))
 
         def voice_names(self):
             return ["default"]

@@ -83,7 +83,7 @@ def assert_names_no_folder(client, message):
 
 
 def test_a_number_that_no_float_holds_is_a_400_and_cuts_no_stream(client):
-    engine = client.server.guard.models[POCKET].worker.engine
+    engine = client.server.pool.models[POCKET].worker.engine
     with client.unread(input=LONG_TEXT, speed=0.25, **ENDLESS) as connection:
         job = eventually(lambda: next(iter(list(engine.jobs)), None))
         for name in ("noise_clamp", "temperature", "eos_threshold", "speed", "force_seconds", "seed", "steps"):
@@ -148,7 +148,7 @@ def test_a_file_deleted_as_it_is_about_to_be_sent_arrives_whole(client, monkeypa
 
 @pytest.mark.parametrize("step", ["voice", "read_voice"])
 def test_a_voice_deleted_as_it_is_read_still_speaks(client, monkeypatch, step):
-    whole, model, pause = client.speak(voice="synthetic").content, client.server.guard.models[POCKET].model, Pause()
+    whole, model, pause = client.speak(voice="synthetic").content, client.server.pool.models[POCKET].model, Pause()
     voice = client.upload(f"brief {step}", VOICE_FILE.read_bytes()).json()["id"]
     monkeypatch.setattr(model, step, pause.before(getattr(model, step)))
     reply = pause.run(lambda: client.speak(voice=voice), lambda: client.http.delete(f"/v1/audio/voices/{voice}"))
@@ -197,7 +197,7 @@ def test_what_a_full_disk_cannot_record_is_refused(client, monkeypatch):
     for reply in (client.upload("no room", VOICE_FILE.read_bytes()), submit(client)):
         assert_refused(reply, 500, "No space left", code="storage_failed")
         assert_names_no_folder(client, reply.json()["error"]["message"])
-    assert sorted(client.data.glob("*/*")) == before and not client.server.guard.models[YUE].requests
+    assert sorted(client.data.glob("*/*")) == before and not client.server.pool.models[YUE].requests
 
 
 def test_a_damaged_voice_file_is_named_without_its_folder(client):
@@ -222,5 +222,5 @@ def test_a_model_that_fails_to_load_shows_no_path(serve_stand_ins, monkeypatch, 
         raise JaxAudioError(raised)
 
     client = serve_stand_ins("a60", "b70")
-    monkeypatch.setattr(client.server.guard.models["b70"], "load", load)
+    monkeypatch.setattr(client.server.pool.models["b70"], "load", load)
     assert client.speak(model="b70").json()["error"]["message"] == (shown or raised)

@@ -93,7 +93,7 @@ def test_speech_is_heard_before_it_ends_and_stop_frees_the_server(browser, serve
         assert page.evaluate("played") and page.inner_text("#speech-status") == "Speaking…"
         page.click("#stop")
         shows(page, "speech-status", "Stopped")
-        eventually(lambda: not client.server.guard.models["a1"].requests)
+        eventually(lambda: not client.server.pool.models["a1"].requests)
 
 
 def test_markup_stays_text(browser, client):

@@ -24,7 +24,7 @@ def once(client, response, **wanted):
 
 def test_a_song_is_the_librarys_song(client):
     song = once(client, submit(client), status="completed")
-    expected = client.server.guard.models[YUE].model
+    expected = client.server.pool.models[YUE].model
     with pytest.warns(UserWarning, match="cut short"):
         expected = expected.run(style="folk", lyrics="la", seed=3, **SHORT_SONG)
     assert (song["seed"], song["truncated"], song["seconds"]) == (3, True, expected.audio.seconds)
@@ -48,7 +48,7 @@ def test_a_running_song_shows_its_stage_and_score_and_can_be_cancelled(client, h
     assert_refused(client.http.get(f"{place}/audio"), 400, "running")
     assert client.http.post(f"{place}/cancel").json()["status"] == "cancelled"
     assert client.metric("jaxaudio_active_requests") == 0
-    eventually(lambda: not client.server.guard.models[YUE].worker.engine.jobs)
+    eventually(lambda: not client.server.pool.models[YUE].worker.engine.jobs)
 
 
 def test_the_oldest_songs_go_but_never_for_a_cancelled_one(client, monkeypatch, hold_songs):

@@ -10,7 +10,7 @@ import pytest
 import soundfile
 
 from jaxaudio.audio.encoders import FORMATS
-from jaxaudio.server import exchange, readiness
+from jaxaudio.server import http, warm_up
 from tests.server.serving import POCKET, YUE, assert_refused, eventually, seconds_in
 
 FOUR_SENTENCES = "The tide turned at noon. We hauled in the nets. Nobody said a word. Then the rain came down again."
@@ -52,7 +52,7 @@ def test_flac_states_its_length_unless_a_stream_is_asked_for(client):
 def test_a_stream_is_the_librarys_audio_after_one_header(client):
     content = create(client, response_format="wav").content
     assert content[4:8] == content[40:44] == b"\xff" * 4
-    model = client.server.guard.models[POCKET].model
+    model = client.server.pool.models[POCKET].model
     assert_same_sound(model.generate(FOUR_SENTENCES, seed=1, force_seconds=2).encode("pcm"), content[44:])
 
 
@@ -163,13 +163,13 @@ def test_a_client_that_leaves_frees_its_slot(client):
     cancelled = client.metric("jaxaudio_jobs_total", outcome="cancelled")
     with client.unread(input=LONG_TEXT, **ENDLESS) as connection:
         assert connection.recv(4096).startswith(b"HTTP/1.1 200")
-    eventually(lambda: not client.server.guard.models[POCKET].worker.engine.jobs)
+    eventually(lambda: not client.server.pool.models[POCKET].worker.engine.jobs)
     assert client.metric("jaxaudio_jobs_total", outcome="cancelled") == cancelled + 1
     assert client.metric("jaxaudio_active_requests") == 0
 
 
 def test_a_slow_reader_pauses_only_its_own_stream(client):
-    engine = client.server.guard.models[POCKET].worker.engine
+    engine = client.server.pool.models[POCKET].worker.engine
     with client.unread(input=LONG_TEXT, speed=0.25, **ENDLESS) as connection:
         job = eventually(lambda: next(iter(list(engine.jobs)), None))
         eventually(lambda: job.pieces and not engine.busy)
@@ -182,7 +182,7 @@ def test_a_slow_reader_pauses_only_its_own_stream(client):
 
 
 def test_a_reader_that_has_stalled_is_dropped(client, monkeypatch):
-    monkeypatch.setattr(exchange, "STALLED_READER_SECONDS", 0.1)
+    monkeypatch.setattr(http, "STALLED_READER_SECONDS", 0.1)
     with client.unread(input=LONG_TEXT, speed=0.25, **ENDLESS) as connection:
         assert connection.recv(4096).startswith(b"HTTP/1.1 200")
         eventually(lambda: client.metric("jaxaudio_active_requests") == 0)
@@ -190,9 +190,9 @@ def test_a_reader_that_has_stalled_is_dropped(client, monkeypatch):
 
 
 def test_the_rehearsal_for_accelerators_fills_the_batch_and_leaves_nothing_behind(client, monkeypatch):
-    served = client.server.guard.models[POCKET]
+    served = client.server.pool.models[POCKET]
     engine, seen = served.worker.engine, []
     step = engine.step
     monkeypatch.setattr(engine, "step", lambda: seen.append(len(engine.jobs)) or step())
-    readiness.rehearse(served.model, served.worker)
+    warm_up.rehearse(served.model, served.worker)
     assert max(seen) == served.model.batch_size and not engine.jobs and not engine.usage.total

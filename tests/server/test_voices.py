@@ -5,7 +5,7 @@ import pytest
 
 from jaxaudio.errors import JaxAudioWarning
 from jaxaudio.server import voices
-from jaxaudio.server.store import Shelf
+from jaxaudio.server.store import Store
 from tests.server.serving import COSY, POCKET, assert_refused, recording, seconds_in, serving, tiny
 
 VOICE_FILE = Path(POCKET) / "checkpoint" / "embeddings" / "synthetic.safetensors"
@@ -89,7 +89,7 @@ def test_the_official_form_opens_no_path_or_address(client):
     assert_refused(client.http.post("/tts", content=b"x", headers={"Content-Type": "multipart/form-data"}), 400)
 
 
-def test_the_shelf_reads_version_1_and_leaves_others_alone(tmp_path):
+def test_the_store_reads_version_1_and_leaves_others_alone(tmp_path):
     for version in (1, 2):
         record = {"id": f"voice_{version}", "model": "starter", "created_at": 0, "name": "Me"}
         (tmp_path / "voices" / record["id"]).mkdir(parents=True)
@@ -97,18 +97,18 @@ def test_the_shelf_reads_version_1_and_leaves_others_alone(tmp_path):
             json.dumps({"version": version, "record": record})
         )
     with pytest.warns(JaxAudioWarning, match="later release"):
-        shelf = Shelf(tmp_path, "voice")
-    assert [record["id"] for record in shelf.records()] == ["voice_1"]
+        store = Store(tmp_path, "voice")
+    assert [record["id"] for record in store.records()] == ["voice_1"]
     assert (tmp_path / "voices" / "voice_2").exists()
 
 
-def test_what_is_put_on_the_shelf_outlives_the_process(tmp_path):
-    shelf = Shelf(tmp_path, "voice")
-    records = [shelf.new_record("starter", name=name) for name in ("雨", "b", "a")]
+def test_what_is_put_in_the_store_outlives_the_process(tmp_path):
+    store = Store(tmp_path, "voice")
+    records = [store.new_record("starter", name=name) for name in ("雨", "b", "a")]
     for record in records:
-        shelf.put(record, lambda folder: (folder / "file").write_text("kept"))
-    shelf.delete(records.pop(1)["id"])
-    reopened = Shelf(tmp_path, "voice")
+        store.put(record, lambda folder: (folder / "file").write_text("kept"))
+    store.delete(records.pop(1)["id"])
+    reopened = Store(tmp_path, "voice")
     assert reopened.records() == records and (reopened.folder(records[0]["id"]) / "file").read_text() == "kept"
 
 

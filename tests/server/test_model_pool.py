@@ -57,7 +57,7 @@ def test_a_full_queue_answers_429_and_the_openai_client_comes_back(serve_stand_i
 
 def test_leaving_before_any_audio_frees_the_place(serve_stand_ins):
     client = serve_stand_ins("a1")
-    engine = client.server.guard.models["a1"].worker.engine
+    engine = client.server.pool.models["a1"].worker.engine
     with client.unread(input="hold"):
         eventually(lambda: engine.jobs)
     eventually(lambda: not engine.jobs and not client.metric("jaxaudio_active_requests"))
@@ -66,7 +66,7 @@ def test_leaving_before_any_audio_frees_the_place(serve_stand_ins):
 def test_idle_models_make_room_longest_idle_first(serve_stand_ins, controls):
     client = serve_stand_ins("a40", "b40", "c40")
     assert controls.loads == ["a40", "b40"]
-    weights = weakref.ref(client.server.guard.models["b40"].model)
+    weights = weakref.ref(client.server.pool.models["b40"].model)
     assert_refused(client.speak("?", model="c40"), 400, "Nothing to say")
     for name in ("b40", "a40", "c40"):
         assert client.speak(model=name).headers["x-model"] == name
