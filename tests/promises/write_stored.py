@@ -12,15 +12,15 @@ import tempfile
 from pathlib import Path
 
 import typer
+from jaxaudio.models.cosyvoice3.npu_backend import estimator_of
+from jaxaudio.server.guard import Guard
 
 import jaxaudio
 from jaxaudio import cli
-from jaxaudio.models.cosyvoice3.npu import estimator_of
 from jaxaudio.models.registry import open_model
 from jaxaudio.npu import compiler, contract
 from jaxaudio.npu.manifest import EngineRecord, Manifest
 from jaxaudio.server.app import create_app
-from jaxaudio.server.model_pool import Guard
 from jaxaudio.server.settings import Settings
 from tests.promises.support import (
     BATCHES,
