@@ -6,7 +6,7 @@ import pytest
 from jaxaudio.study.bench.point import Point
 from tests.support import PACKS, ROOT, run_command
 
-RUNGS = "batch=1,3 capacity=128 text=40 codec_frames=4"
+RUNGS = "batch=1,3 capacity=128 prefill=40 codec_frames=4"
 TINY = ("--model", PACKS / "pocket_tts" / "tiny", "--weights", "f32", "--seconds", 0.48, "--rungs", RUNGS)
 SAVED = ROOT / "tests" / "study" / "bench_version_1.json"
 
@@ -86,6 +86,26 @@ def test_compare_gives_speed_ups(tmp_path, capsys):
     assert (same["speed_up"], same["within_spread"]) == (1, True)
 
 
+def test_compare_adds_up_the_stages_that_are_now_one_program(tmp_path, capsys):
+    times = {
+        "old": {"flow_encoder": 2, "flow": 10, "hift_pitch": 1, "hift_source": 3, "hift": 8},
+        "new": {"flow": 6, "hift": 4},
+    }
+    for name, stages in times.items():
+        document = json.loads(SAVED.read_text())
+        point = document["results"][0]
+        point["stages"] = [point["stages"][0] | {"stage": stage, "median_ms": ms} for stage, ms in stages.items()]
+        (tmp_path / name).write_text(json.dumps(document))
+
+    def speed_ups(before, after):
+        assert run_command("bench", "--compare", tmp_path / before, tmp_path / after, "--json") == 0
+        return json.loads(capsys.readouterr().out)["results"][0]["stages"]
+
+    assert speed_ups("old", "new") == {"flow": 2, "hift": 3}
+    assert speed_ups("new", "old") == {"flow": 1 / 2, "hift": 1 / 3}
+    assert speed_ups("old", "old") == dict.fromkeys(times["old"], 1)
+
+
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
@@ -105,7 +125,7 @@ def test_a_bad_result_file_is_named(tmp_path, capsys, content, cause):
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        (["--batch", "1,0"], "--batch samples positive numbers"),
+        (["--batch", "1,0"], "--batch takes positive numbers"),
         (["--batch", "100000"], "from 1 to 4096"),
         (["--runs", 0], "runs must be"),
         (["--weights", "f32,int4"], "not 'int4'"),

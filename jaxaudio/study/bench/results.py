@@ -1,5 +1,6 @@
 """Saved benchmark results: reading them, and setting two side by side."""
 
+from collections import defaultdict
 from typing import Any
 
 from jaxaudio.errors import JaxAudioError
@@ -9,6 +10,8 @@ VERSION = 1
 Document = dict[str, Any]
 Result = dict[str, Any]
 
+# Programs that earlier results time apart, and the one that now does their work.
+_FUSED_INTO = {"flow_encoder": "flow", "hift_pitch": "hift", "hift_source": "hift"}
 _NUMBER = (int, float)
 _OPTIONAL = (*_NUMBER, type(None))
 _STAGE_FIGURES = "calls compile_s median_ms spread memory_bytes bytes operations bandwidth_share arithmetic_share"
@@ -75,6 +78,15 @@ def _speed_up(before: float | None, after: float | None) -> float | None:
     return before / after if before and after else None
 
 
+def _stage_times(result: Result, other: Result) -> dict[str, float]:
+    """Milliseconds by stage, added up where `other` runs several as one."""
+    times, theirs = defaultdict[str, float](float), {stage["stage"] for stage in other.get("stages", [])}
+    for stage in result.get("stages", []):
+        name = stage["stage"]
+        times[name if name in theirs else _FUSED_INTO.get(name, name)] += stage["median_ms"]
+    return times
+
+
 def _pairs(before: list[Result], after: list[Result]) -> list[tuple[Result, Result]]:
     """Points pair up by batch and length. Where several share those, storage and rungs must be the same too."""
 
@@ -94,7 +106,7 @@ def compare(before: Document, after: Document) -> Document:
     measured = ([result for result in document["results"] if result["audio_s_per_s"]] for document in (before, after))
     points = []
     for old, new in _pairs(*measured):
-        times = {stage["stage"]: stage["median_ms"] for stage in old.get("stages", [])}
+        times = _stage_times(old, new)
         speed_up = new["audio_s_per_s"] / old["audio_s_per_s"]
         points.append(
             {
@@ -104,10 +116,7 @@ def compare(before: Document, after: Document) -> Document:
                 "speed_up": speed_up,
                 "within_spread": abs(speed_up - 1) <= max(old.get("spread", 0), new.get("spread", 0)),
                 "first_audio_speed_up": _speed_up(old["first_audio_ms"], new["first_audio_ms"]),
-                "stages": {
-                    stage["stage"]: _speed_up(times.get(stage["stage"]), stage["median_ms"])
-                    for stage in new.get("stages", [])
-                },
+                "stages": {name: _speed_up(times.get(name), ms) for name, ms in _stage_times(new, old).items()},
             }
         )
     if not points:
