@@ -7,15 +7,14 @@ import functools
 import hashlib
 import json
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import MISSING, fields
 from pathlib import Path
 from typing import Any
 
 from jaxaudio.errors import JaxAudioError
-from jaxaudio.files import PathLike
 from jaxaudio.models.base import Model
-from jaxaudio.weights import hub
+from jaxaudio.models.local_files import checkpoint_files, files_at
 from jaxaudio.weights.checkpoint import Folder, Pack
 from jaxaudio.weights.converted import Converted
 
@@ -36,42 +35,18 @@ def digest_of_file(path: str | Path) -> str:
         raise JaxAudioError(f"Cannot read {path}: {error.strerror}.") from error
 
 
-def _files_at(path: PathLike) -> list[Path]:
-    return [found for found in sorted([Path(path), *Path(path).rglob("*")]) if found.is_file()]
-
-
-def _by_content(value: Any, of_file: Callable[[Path], Any] = digest_of_file) -> Any:
+def _by_content(value: Any) -> Any:
     """An option, with the files and folders that it names replaced by their digests."""
     if isinstance(value, Mapping | list | tuple):
-        return [_by_content(part, of_file) for part in (value.items() if isinstance(value, Mapping) else value)]
+        return [_by_content(part) for part in (value.items() if isinstance(value, Mapping) else value)]
     if isinstance(value, str | os.PathLike) and os.path.exists(value):
-        return [of_file(path) for path in _files_at(value)]
+        return [digest_of_file(path) for path in files_at(value)]
     return value
-
-
-def _checkpoint_files(model: Model) -> list[Path]:
-    checkpoint = model.checkpoint
-    if isinstance(checkpoint, Converted):
-        return _files_at(checkpoint.root)
-    if not isinstance(checkpoint, Folder):
-        return []
-    try:
-        small, weights = model.contents()
-    except JaxAudioError:  # some of it comes from an option, or is missing, which loading will report
-        small, weights = checkpoint.listing("*.json"), checkpoint.listing("*.safetensors")
-    return [path for name in (*small, *weights) if not hub.is_address(name) and (path := checkpoint.find(name))]
-
-
-def model_files(model: Model) -> list[Path]:
-    """The local files that it is loaded from."""
-    paths = _checkpoint_files(model)
-    _by_content([getattr(model.options, name, None) for name in ("vae", "lora", "rknn")], paths.append)
-    return paths
 
 
 def _checkpoint_identity(model: Model) -> Any:
     checkpoint = model.checkpoint
-    digests = [digest_of_file(path) for path in _checkpoint_files(model)]
+    digests = [digest_of_file(path) for path in checkpoint_files(model)]
     if not isinstance(checkpoint, Folder):
         return digests if isinstance(checkpoint, Converted) else checkpoint.label
     return [[checkpoint.spec["seed"], checkpoint.spec["weights"]] if isinstance(checkpoint, Pack) else None, digests]

@@ -20,11 +20,11 @@ from typing import Any
 
 from jaxaudio.batch.outputs import Outcome, cannot_write, size_of_folder
 from jaxaudio.batch.ownership import clear_staging, is_cut_short, is_untouched, move_aside, remove
-from jaxaudio.batch.row_index import Ledger
+from jaxaudio.batch.row_index import RowIndex
 from jaxaudio.batch.rows import Row
 from jaxaudio.errors import JaxAudioError
 from jaxaudio.files import locked, resolved
-from jaxaudio.models.yue2.song import holds_song
+from jaxaudio.models.yue2.song import LOCK, holds_song
 
 log = logging.getLogger(__name__)
 VERSION = 1
@@ -61,8 +61,8 @@ def _read_records(path: Path, start: int = 0) -> Iterator[tuple[dict[str, Any], 
 
 
 class OutputFolder:
-    def __init__(self, root: Path, shard: tuple[int, int] | None, ledger: Ledger, is_noise: bool) -> None:
-        self.root, self._ledger, self._is_noise = root, ledger, is_noise
+    def __init__(self, root: Path, shard: tuple[int, int] | None, row_index: RowIndex, is_noise: bool) -> None:
+        self.root, self._row_index, self._is_noise = root, row_index, is_noise
         name = "results-{}-of-{}".format(*shard) if shard else "results"
         self.results = root / f"{name}.jsonl"
         self.staging = root / f".{name}.partial"
@@ -110,7 +110,7 @@ class OutputFolder:
             with suppress(FileNotFoundError):  # another shard has just removed it
                 for record, text in _read_records(path):
                     if record["status"] == "ok":
-                        self._ledger.remember(record["path"], record.get("revision", 0), text, path in ours)
+                        self._row_index.remember(record["path"], record.get("revision", 0), text, path in ours)
 
     def _end_torn_line(self) -> None:
         if self._journal.seek(0, os.SEEK_END):
@@ -139,14 +139,14 @@ class OutputFolder:
         except OSError:
             return False
         if is_whole:
-            self._ledger.settle([(row.line, row.path, json.dumps(earlier | {"line": row.line}) + "\n")])
+            self._row_index.settle([(row.line, row.path, json.dumps(earlier | {"line": row.line}) + "\n")])
         return is_whole
 
     def _earlier_record(self, row: Row) -> dict[str, Any]:
-        return json.loads(self._ledger.earlier_record(row.path) or "{}")
+        return json.loads(self._row_index.earlier_record(row.path) or "{}")
 
     def _check_is_no_input(self, path: Path, remedy: str) -> None:
-        if role := self._ledger.role_of_input(path):
+        if role := self._row_index.role_of_input(path):
             raise JaxAudioError(f"{path} would be replaced, but it is {role}. {remedy}")
 
     def check_replaceable(self, row: Row) -> None:
@@ -197,14 +197,24 @@ class OutputFolder:
     def _make_room(self, row: Row, outcome: Outcome) -> None:
         self.check_replaceable(row)
         target, earlier = self.root / row.path, self._earlier_record(row)
-        with suppress(FileNotFoundError):
-            if is_untouched(target, earlier):
-                remove(target.replace(self.staging / f"{outcome.staged}.old"))  # a kill must not leave half a folder
+        with suppress(FileNotFoundError), ExitStack() as lock:
+            if is_folder := target.is_dir():
+                lock.enter_context(locked(target / LOCK, f"Another run is writing {target}. Run again when it ends."))
+            is_ours = is_untouched(target, earlier)
+            if os.name == "nt":  # it moves no folder that has an open file, be that our lock or another run's
+                lock.close()
+            if is_ours:
+                old = target.replace(self.staging / f"{outcome.staged}.old")  # a kill must not leave half a folder
+                lock.close()
+                remove(old)
             elif is_cut_short(target, earlier):
                 target.unlink()
                 log.warning("%s was cut short, and has been made again.", target)
             else:
                 kept = move_aside(target)
+                lock.close()
+                if is_folder and not kept.is_symlink():
+                    (kept / LOCK).unlink(missing_ok=True)  # it moved with the folder
                 row.kept = kept.relative_to(self.root).as_posix()
                 reason = "has changed since it was made" if earlier else "is not in this folder's records"
                 log.warning("%s %s, so it is kept as %s.", target, reason, kept.name)
@@ -230,12 +240,12 @@ class OutputFolder:
 
     def _tidy(self, start: int) -> None:
         records = _read_records(self.results, start)
-        self._ledger.settle((record["line"], record["path"], text) for record, text in records)
+        self._row_index.settle((record["line"], record["path"], text) for record, text in records)
         # Rows that have left the manifest are remembered, so that a run on part of it does not cost the rest.
-        self._rewrite(self._earlier, self._ledger.leftovers())
+        self._rewrite(self._earlier, self._row_index.leftovers())
         if not self._earlier.stat().st_size:
             self._earlier.unlink()
-        self._rewrite(self.results, self._ledger.results())
+        self._rewrite(self.results, self._row_index.results())
 
     def _rewrite(self, path: Path, records: Iterable[str]) -> None:
         temporary = self.staging / "records"

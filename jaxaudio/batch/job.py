@@ -11,16 +11,17 @@ from typing import Any
 
 from jaxaudio.batch import cluster, local
 from jaxaudio.batch.dispatch import Dispatcher, describe
-from jaxaudio.batch.fingerprints import model_files, model_fingerprint
+from jaxaudio.batch.fingerprints import model_fingerprint
 from jaxaudio.batch.folder import OutputFolder, failure_record
 from jaxaudio.batch.manifest import Entry, read_manifest
 from jaxaudio.batch.outputs import FORMATS, Outcome
-from jaxaudio.batch.row_index import Ledger
+from jaxaudio.batch.row_index import RowIndex
 from jaxaudio.batch.rows import Row, RowMaker, id_of
 from jaxaudio.batch.summary import Summary
 from jaxaudio.errors import JaxAudioError, check_choice, check_number
 from jaxaudio.files import PathLike, resolved
 from jaxaudio.models.base import Model
+from jaxaudio.models.local_files import model_files
 from jaxaudio.models.registry import DEFAULT_MODEL, open_model
 from jaxaudio.models.speech import SpeechModel
 from jaxaudio.models.speech_request import MAX_SEED
@@ -64,24 +65,24 @@ def run_batch(
     entries = read_manifest(job.manifest, maker.columns)
     job.summary.is_noise = opened.is_noise
     try:
-        with closing(job.ledger), ExitStack() as stack:
+        with closing(job.row_index), ExitStack() as stack:
             if output is None or dry_run:
                 job.read(entries, maker, opened, None)
                 return job.progress()
-            folder = OutputFolder(resolved(output), job.shard, job.ledger, opened.is_noise)
+            folder = OutputFolder(resolved(output), job.shard, job.row_index, opened.is_noise)
             job.summary.results = str(folder.results)
-            job.ledger.add_input(manifest, "the manifest")
+            job.row_index.add_input(manifest, "the manifest")
             for path in maker.shared_files():
-                job.ledger.add_input(path, "the job's own recording or score")
+                job.row_index.add_input(path, "the job's own recording or score")
             for file in model_files(opened):
-                job.ledger.add_input(file, "a file of the model")
+                job.row_index.add_input(file, "a file of the model")
             stack.enter_context(folder.opened())
             job.read(entries, maker, opened, folder)
-            if count := job.ledger.pending_count:
+            if count := job.row_index.pending_count:
                 if opened is not model:
                     opened.warn_if_noise()
                 connection = None if ray is None else stack.enter_context(cluster.connected(ray))
-                dispatcher = stack.enter_context(closing(Dispatcher(job.ledger.pending(), count)))
+                dispatcher = stack.enter_context(closing(Dispatcher(job.row_index.pending(), count)))
                 if connection is None:
                     local.start_workers(model, options, count, folder.staging, format, dispatcher.reports)
                 else:
@@ -121,7 +122,7 @@ class _Job:
         self, manifest: Path, shard: tuple[int, int] | None, on_progress: Callable[[Summary], None] | None
     ) -> None:
         self.manifest, self.shard, self._on_progress = manifest, shard, on_progress
-        self.summary, self.ledger = Summary(), Ledger()
+        self.summary, self.row_index = Summary(), RowIndex()
         self._started = time.perf_counter()
 
     def progress(self) -> Summary:
@@ -134,9 +135,9 @@ class _Job:
         position = -1
         for position, entry in enumerate(entries):
             id = id_of(entry)
-            first = entry.line if entry.problem else self.ledger.claim(id, entry.line)
+            first = entry.line if entry.problem else self.row_index.claim(id, entry.line)
             for path in maker.files_named(entry.values):  # other shards' rows too
-                self.ledger.add_input(path, f"line {entry.line}'s own recording or score")
+                self.row_index.add_input(path, f"line {entry.line}'s own recording or score")
             if position % count != index:
                 continue
             self.summary.rows += 1
@@ -150,14 +151,14 @@ class _Job:
                 if folder and folder.is_made(row):
                     self.summary.skipped += 1
                 elif row.replaces:
-                    self.ledger.hold(row)
+                    self.row_index.hold(row)
                 else:
                     self._accept(row, model, folder)
             except Exception as error:
                 self._refuse(id, entry.line, error, row, folder)
         if position < 0:
             raise JaxAudioError(f"{self.manifest} has no rows.")
-        for row in self.ledger.held():
+        for row in self.row_index.held():
             try:
                 assert folder
                 folder.check_replaceable(row)
@@ -166,10 +167,10 @@ class _Job:
                 self._refuse(row.id, row.line, error, row, folder)
 
     def _accept(self, row: Row, model: Model, folder: OutputFolder | None) -> None:
-        if not self.ledger.pending_count:  # workers check the rest; bad rows alone should load no weights
+        if not self.row_index.pending_count:  # workers check the rest; bad rows alone should load no weights
             model.check(row.request)
         if folder:
-            self.ledger.add_pending(row)
+            self.row_index.add_pending(row)
 
     def _refuse(self, id: str, line: int, error: Exception, row: Row | None, folder: OutputFolder | None) -> None:
         """Whatever one row raises fails that row alone, as it does in a worker."""

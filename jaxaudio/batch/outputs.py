@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from jaxaudio.audio.sound import Audio
 from jaxaudio.batch.fingerprints import digest_of_file
 from jaxaudio.errors import JaxAudioError
+from jaxaudio.models.yue2.song import LOCK
 
 FORMATS = ("wav", "flac", "mp3", "opus")
 _NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | getattr(os, "O_BINARY", 0)  # Windows would translate line ends
@@ -44,7 +45,7 @@ def size_of_folder(folder: Path | str) -> int:
 
 
 def digest_of_folder(folder: Path) -> str:
-    listing = sorted((path.name, digest_of_file(path)) for path in folder.iterdir())
+    listing = sorted((path.name, digest_of_file(path)) for path in folder.iterdir() if path.name != LOCK)
     return hashlib.sha256(ascii(listing).encode()).hexdigest()
 
 

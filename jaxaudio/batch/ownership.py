@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxaudio.batch.outputs import FORMATS, digest_of_folder, size_of_folder
-from jaxaudio.models.yue2.song import own_files
+from jaxaudio.models.yue2.song import LOCK, own_files
 
 _STAGED_NAME = re.compile(r"[0-9a-f]{12}-\d+(\.old)?|records")
 
@@ -21,7 +21,7 @@ def is_untouched(path: Path, record: Mapping[str, Any]) -> bool:
     if not record or path.is_symlink():
         return False
     if path.is_dir():
-        entries = set(path.iterdir())
+        entries = set(path.iterdir()) - {path / LOCK}
         if any(entry.is_symlink() or not entry.is_file() for entry in entries):
             return False
         if "sha256" in record:

@@ -34,7 +34,7 @@ def in_running_order(rows: list[Row]) -> list[Row]:
     return sorted(rows, key=lambda row: (row.voice if by_voice else "", -row.expected_seconds))
 
 
-class Ledger:
+class RowIndex:
     """Records go in and come out as lines of JSON."""
 
     def __init__(self) -> None:

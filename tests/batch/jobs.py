@@ -9,7 +9,7 @@ import wave
 from tests.support import PACKS, ROOT
 
 TINY = PACKS / "pocket_tts" / "tiny"
-FEW_RUNGS = "batch=1,2 capacity=128 text=24 codec_frames=4"
+FEW_RUNGS = "batch=1,2 capacity=128 prefill=24 codec_frames=4"
 TINY_FLAGS = ["--model", TINY, "--weights", "f32", "--rungs", FEW_RUNGS, "--batch-size", 1]
 
 

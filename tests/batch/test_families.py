@@ -36,6 +36,7 @@ def test_songs_become_folders_that_resume_and_are_replaced_whole(tmp_path):
 
 @pytest.mark.soak
 def test_cosyvoice3_speaks_a_seed_tts_list(tmp_path):
+    cosy.need_onnxruntime()
     cosy.clip(1.0).save(tmp_path / "clips" / "a.wav")
     (tmp_path / "meta.lst").write_text("u1|Hello there.|clips/a.wav|Go on.\nu2|Hello there.|clips/a.wav|Come in.\n")
     how = {"settings": {"force_seconds": 0.4, "normalize": False}, "rungs": cosy.RUNGS, "batch_size": 1}

@@ -9,7 +9,7 @@ import pytest
 import soundfile
 
 from jaxaudio import JaxAudioError
-from jaxaudio.batch import ledger, outputs, run_batch
+from jaxaudio.batch import outputs, row_index, run_batch
 from jaxaudio.batch.fingerprints import model_fingerprint
 from jaxaudio.batch.folder import OutputFolder
 from jaxaudio.models.registry import open_model
@@ -32,7 +32,7 @@ def rewritten(out, action):
 
 
 def test_each_row_gets_its_own_audio_across_windows(run, out, tiny, monkeypatch):
-    monkeypatch.setattr(ledger, "WINDOW_ROWS", 4)
+    monkeypatch.setattr(row_index, "WINDOW_ROWS", 4)
     rows = [row | {"force_seconds": 0.08 * (1 + number % 5)} for number, row in enumerate(short_rows(10))]
     summary = run(rows)
     assert_complete(out, rows)

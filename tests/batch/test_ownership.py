@@ -3,13 +3,17 @@
 import json
 import os
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from jaxaudio import Audio, JaxAudioError
-from jaxaudio.batch import run_batch
+from jaxaudio.batch import folder, run_batch
+from jaxaudio.files import locked
+from jaxaudio.models.local_files import local_files, model_files
 from jaxaudio.models.registry import open_model
+from jaxaudio.models.yue2.song import LOCK
 from tests.batch.jobs import FEW_RUNGS, TINY, assert_complete, records_in, short_rows, whole_seconds, write_manifest
 from tests.models.yue2 import support as yue
 
@@ -154,3 +158,38 @@ def test_only_an_untouched_song_is_removed(sing, out, has_digests):
     for name in ("added.kept-1", "edited.kept-1", "nested", "read"):
         assert contents_of(out / name) == before[name.partition(".")[0]]
     assert (out / "nested" / "stems").is_dir()
+
+
+def test_a_song_that_another_run_holds_is_left_alone_until_it_lets_go(sing, out):
+    rows = [{"id": "held"}, {"id": "free"}]
+    sing(*rows)
+    with locked(out / "held" / LOCK, "busy"):
+        before = contents_of(out / "held")
+        summary = sing(*rows, seed=1)
+        assert summary.made == 1 and "Another run is writing" in summary.errors[0]
+        assert contents_of(out / "held") == before
+    (out / "held" / LOCK).touch()  # as a killed run leaves it
+    summary = sing(*rows, seed=1)
+    assert (summary.made, summary.skipped) == (1, 1)
+    assert not list(out.glob("*kept*")) and not list(out.rglob(LOCK))
+
+
+def test_a_song_is_held_while_the_job_decides_what_becomes_of_it(sing, monkeypatch):
+    sing({"id": "song"})
+    is_untouched, tried = folder.is_untouched, []
+
+    def intrude(path, record):
+        with pytest.raises(JaxAudioError, match="busy"), locked(path / LOCK, "busy"):
+            pass
+        tried.append(path.name)
+        return is_untouched(path, record)
+
+    monkeypatch.setattr(folder, "is_untouched", intrude)
+    assert sing({"id": "song"}, seed=1).made == 1
+    assert tried == ["song"]
+
+
+def test_jobs_and_other_commands_spare_the_same_files_of_a_model(singer, tmp_path, monkeypatch):
+    (adapter := tmp_path / "adapter.safetensors").touch()
+    monkeypatch.setattr(singer, "options", SimpleNamespace(lora={adapter: 0.5}))
+    assert {adapter, singer.checkpoint.root / "pipeline.json"} <= set(model_files(singer)) <= set(local_files(singer))

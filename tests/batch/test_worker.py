@@ -2,25 +2,26 @@ from queue import SimpleQueue
 
 import jax
 import pytest
-from jaxaudio.models.pocket_tts.engine import PocketEngine
 
 from jaxaudio import JaxAudioError
 from jaxaudio.batch import run_batch
 from jaxaudio.batch.dispatch import MAX_LOSSES, Dispatcher, Report
 from jaxaudio.batch.outputs import Outcome
 from jaxaudio.batch.rows import Row
+from jaxaudio.runtime.engine import Engine
 from tests.batch.jobs import assert_complete, records_in, short_rows, write_manifest
 
 
 def fail_steps(monkeypatch, fails, message):
-    advance = PocketEngine._advance
+    step_stages = Engine._step_stages
 
-    def advance_or_fail(engine):
-        advance(engine)
+    def step_or_fail(engine):
+        worked = step_stages(engine)
         if fails(engine):
             raise jax.errors.JaxRuntimeError(message)
+        return worked
 
-    monkeypatch.setattr(PocketEngine, "_advance", advance_or_fail)
+    monkeypatch.setattr(Engine, "_step_stages", step_or_fail)
 
 
 def test_out_of_memory_steps_down_a_rung_and_goes_on(tiny, tmp_path, monkeypatch):
