@@ -6,13 +6,15 @@ import numpy as np
 import pytest
 
 from jaxaudio.models.pocket_tts.networks import pocket_block
+from jaxaudio.nn.block import Heads
+from jaxaudio.nn.linear import Linear
 from jaxaudio.nn.modulated import modulated_mlp
 from jaxaudio.nn.qwen import QwenShape, qwen_block
-from jaxaudio.nn.stored_linear import Linear
 from jaxaudio.nn.target import Target, tracing_for
-from jaxaudio.nn.transformer import Heads, Transformer
+from jaxaudio.nn.transformer import Transformer
 from jaxaudio.runtime.snr import snr_db
-from jaxaudio.weights.loading import synthetic_weights
+from jaxaudio.weights.loading import Weights
+from tests.nn.support import frozen
 
 KERNELS = "compiled" if jax.default_backend() == "gpu" else "interpreted"
 
@@ -26,13 +28,13 @@ def _both_ways(function, *arguments):
 
 
 def _transformer(kind, storage):
-    weights = synthetic_weights(kind)
+    weights = Weights.abstract()
     if kind == "pocket":
         heads = Heads(2, 2, 16, 1e4, rope_adjacent=True)
-        return Transformer(kind, heads, [pocket_block(weights, 96, 64, heads, storage)])
+        return frozen(Transformer(kind, heads, [pocket_block(weights, 96, 64, heads)]), storage, kind)
     heads = Heads(6, 2, 32, 1e6)
     shape = QwenShape(96, 1104, heads, 1e-6, qkv_bias=kind == "qwen2", head_norms=kind == "qwen3")
-    return Transformer(kind, heads, [qwen_block(weights, shape, storage)])
+    return frozen(Transformer(kind, heads, [qwen_block(weights, shape)]), storage, kind)
 
 
 @pytest.mark.parametrize(
@@ -62,7 +64,7 @@ def test_a_step_on_the_kernels_equals_plain_xla(kind, storage, capacity, lengths
 
 
 def test_a_modulated_mlp_on_the_kernels_equals_plain_xla():
-    first, second = (Linear.load(synthetic_weights("mlp")[index], 96, 96, "bf16", bias=True) for index in range(2))
+    first, second = (frozen(Linear(Weights.abstract()[index], 96, 96, bias=True), "bf16", "mlp") for index in range(2))
     random = np.random.default_rng(0)
     x, modulation = 1 + random.standard_normal((1, 96), np.float32), random.standard_normal((1, 768), np.float32)
     plain, fused = _both_ways(lambda x, given: modulated_mlp(x, first, second, given, 288, 1e-6), x, modulation)

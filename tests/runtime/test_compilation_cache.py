@@ -8,8 +8,10 @@ import sys
 _COMPILER = """
 import resource, sys, warnings
 import jax, numpy as np
+from jaxaudio.runtime.backend import Backend
 from jaxaudio.runtime.devices import find_device
 from jaxaudio.runtime.program import Programs
+from jaxaudio.runtime.weight_store import WeightStore
 
 hits = []
 jax.monitoring.register_event_listener(lambda event, **_: hits.append(event.endswith("/cache_hits")))
@@ -18,7 +20,8 @@ for line in sys.stdin:
     hits.clear()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        assert Programs(find_device()).add("twice", lambda x: 2 * x)(np.ones(1, np.float32)) == 2
+        programs = Programs(Backend.of(find_device()), WeightStore(None, {}))
+        assert programs.add("twice", lambda x: 2 * x)(np.ones(1, np.float32)) == 2
     faults = {str(warning.message).split()[1] for warning in caught if "compilation cache" in str(warning.message)}
     print("cached" if any(hits) else "compiled", *faults, flush=True)
 """

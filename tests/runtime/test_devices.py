@@ -11,10 +11,11 @@ import numpy as np
 import pytest
 
 from jaxaudio import JaxAudioError, JaxAudioWarning
-from jaxaudio.models.cosyvoice3 import dit
+from jaxaudio.models.cosyvoice3 import networks
 from jaxaudio.models.registry import open_model
+from jaxaudio.runtime.backend import Backend
 from jaxaudio.runtime.devices import kernels_available
-from jaxaudio.runtime.program import Programs
+from tests.runtime.support import programs_for
 
 TRITON = "jax.experimental.pallas.triton"
 
@@ -89,17 +90,17 @@ def test_only_cards_that_have_it_are_asked_for_cudnn_attention(card, expected, c
     monkeypatch.setenv("JAXAUDIO_KERNELS", "0")
     monkeypatch.setattr(jax.nn, "dot_product_attention", attention)
     x = jax.ShapeDtypeStruct((1, 8, 2, 64), jnp.bfloat16)
-    Programs(card).shapes_of(lambda x: dit._attend(x, x, x, jnp.array([8]), chunk), x)
+    programs_for(Backend.of(card)).shapes_of(lambda x: networks._attend(x, x, x, jnp.array([8]), chunk), x)
     assert asked == expected
 
 
 def test_the_memory_plan_counts_the_scores_on_a_card_without_cudnn_attention(monkeypatch):
     monkeypatch.setenv("JAXAUDIO_KERNELS", "0")
     model = open_model("synthetic:cosyvoice3", weights="bf16", device="cpu")
-    monkeypatch.setattr(model, "surveys", {})
+    monkeypatch.setattr(type(model), "part_shapes", {})
     needs = []
     for capability in ("8.0", "7.5"):
-        model.device = model.programs.device = _card(capability)
+        model.backend = Backend.of(_card(capability))
         needs.append(model.plan_for(1).stages["flow"])
     assert needs[0] < needs[1]
 
@@ -125,8 +126,20 @@ def test_a_program_with_kernels_is_lowered_without_the_callers_stack():
         limits.append(jax.config.jax_traceback_in_locations_limit)
         return x
 
-    before, programs = jax.config.jax_traceback_in_locations_limit, Programs(jax.devices()[0])
-    programs.use_kernels = True
+    before, programs = (
+        jax.config.jax_traceback_in_locations_limit,
+        programs_for(Backend(jax.devices()[0], "gpu", "interpreted")),
+    )
     programs.add("function", function)(np.zeros(1))
     assert limits == [0]
     assert jax.config.jax_traceback_in_locations_limit == before != 0
+
+
+def test_a_model_with_no_device_lowers_its_programs_and_refuses_to_run_them():
+    model = open_model("starter", device=Backend.of(None, "tpu"))
+    task = model.recipe.decoder.mover.blank.task(rows=1, capacity=8)
+    assert "@main" in task.lower().as_text()
+    for run in (task, model.warm_up, lambda: task.program(**task.static)):
+        with pytest.raises(JaxAudioError, match="no device"):
+            run()
+    assert not model.programs.weights.on_device

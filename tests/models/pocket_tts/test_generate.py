@@ -66,7 +66,9 @@ def test_streamed_equals_whole_at_every_seam(tiny, frames):
 def test_padded_equals_exact(tiny):
     request = _request(9, _voice(30), 7, 3)
     tokens = len(tiny.chunker.chunks(request.text)[0].tokens)
-    exact = open_pack(TINY, rungs={"batch": [1], "capacity": [30 + tokens + 7], "text": [tokens], "codec_frames": [7]})
+    exact = open_pack(
+        TINY, rungs={"batch": [1], "capacity": [30 + tokens + 7], "prefill": [tokens], "codec_frames": [7]}
+    )
     assert_equal_to_80_db(exact.generate(request).samples, tiny.generate(request).samples)
 
 

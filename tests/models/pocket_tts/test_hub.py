@@ -16,7 +16,7 @@ from huggingface_hub import constants
 import jaxaudio
 from jaxaudio import Audio, JaxAudioError, JaxAudioWarning
 from jaxaudio.files import write_json
-from jaxaudio.models.pocket_tts import layout
+from jaxaudio.models.pocket_tts import config as pocket_config
 from jaxaudio.weights.checkpoint import Hub
 from tests.models.pocket_tts.folders import TINY, pack_tensors, without_encoder
 from tests.support import run_command
@@ -55,10 +55,10 @@ class _Hub(BaseHTTPRequestHandler):
 @pytest.fixture
 def hub(monkeypatch, tmp_path):
     """The real names and pins, with the tiny pack's sizes in place of the published ones."""
-    catalogue, small = copy.deepcopy(layout._catalogue()), TINY / "checkpoint"
+    catalogue, small = copy.deepcopy(pocket_config._catalogue()), TINY / "checkpoint"
     catalogue["architectures"]["base"] = yaml.safe_load((small / "config.yaml").read_text(encoding="utf-8"))
     write_json(tmp_path / "published.json", catalogue)
-    monkeypatch.setattr(layout, "_HERE", tmp_path)
+    monkeypatch.setattr(pocket_config, "_HERE", tmp_path)
 
     server = ThreadingHTTPServer(("127.0.0.1", 0), _Hub)
     server.requests, server.grants_access, tensors = [], True, pack_tensors(TINY)
@@ -165,7 +165,7 @@ def test_each_cause_on_this_side_has_its_own_remedy(hub, monkeypatch, tmp_path, 
 
 
 def test_converting_a_repository_takes_only_the_voices_already_downloaded(hub, tmp_path, monkeypatch):
-    monkeypatch.setattr(layout, "_catalogue", lambda: jaxaudio.files.read_json(tmp_path / "published.json"))
+    monkeypatch.setattr(pocket_config, "_catalogue", lambda: jaxaudio.files.read_json(tmp_path / "published.json"))
     commit = "c" * 40
     files = {
         f"/owner/repo/resolve/{commit}/{name.split('/', 5)[5]}": body for name, body in reversed(hub.files.items())
@@ -199,6 +199,6 @@ def test_a_copy_of_the_repositories_loads_as_a_folder(hub, tmp_path, monkeypatch
         path = tmp_path / "copy" / address.split("/", 5)[5]
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(content)
-    monkeypatch.setattr(layout, "_catalogue", lambda: jaxaudio.files.read_json(tmp_path / "published.json"))
+    monkeypatch.setattr(pocket_config, "_catalogue", lambda: jaxaudio.files.read_json(tmp_path / "published.json"))
     assert _load(tmp_path / "copy").voice("alba").length > 1
     assert hub.requests == []

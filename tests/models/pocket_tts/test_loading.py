@@ -14,7 +14,7 @@ REQUEST = jaxaudio.SpeechRequest("Hello there.", seed=1, force_seconds=0.32)
 
 
 def _speech(model):
-    return jaxaudio.load(model, weights="f32", rungs="batch=1,4 capacity=48,96 text=12").generate(REQUEST).samples
+    return jaxaudio.load(model, weights="f32", rungs="batch=1,4 capacity=48,96 prefill=12").generate(REQUEST).samples
 
 
 def test_a_conversion_loads_without_its_source(tiny, folder, tmp_path):
@@ -39,7 +39,7 @@ def test_a_version_1_conversion_still_opens():
     source = jaxaudio.load(TINY.with_name("tiny_custom"), weights="f32")
     assert model.config == source.config
     assert np.array_equal(model.voice().cache, source.voice().cache)
-    for ours, theirs in zip(model.decoder.speak.weight_leaves, source.decoder.speak.weight_leaves, strict=True):
+    for ours, theirs in zip(*(each.recipe.decoder.speak.weight_leaves for each in (model, source)), strict=True):
         assert np.array_equal(ours, theirs)
 
 

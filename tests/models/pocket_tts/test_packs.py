@@ -15,12 +15,14 @@ OTHER_PACKS = ["tiny_2026_01", "tiny_24l", "tiny_custom", "tiny_drifting", "tiny
 
 @pytest.mark.parametrize("name", ["tiny", *OTHER_PACKS, pytest.param("full", marks=pytest.mark.full)])
 def test_every_case_matches_upstream(name):
-    model = open_pack(PACKS / "pocket_tts" / name, rungs=None if name == "full" else "text=24 capacity=704")
+    model = open_pack(PACKS / "pocket_tts" / name, rungs=None if name == "full" else "prefill=24 capacity=704")
     results = list(check_pack(model))
     assert len(results) == len(cases_of(f"pocket_tts/{name}"))
     assert {result.name: result.faults for result in results if not result.passed} == {}
-    if name == "tiny":
-        assert_lowers_for_tpu(model)
+
+
+def test_a_tpus_programs_lower():
+    assert_lowers_for_tpu(TINY, rungs="batch=1,8 capacity=320 codec_frames=16 prefill_rows=1,8")
 
 
 def test_verify_fails_when_a_weight_is_off(tmp_path, folder, capsys):
@@ -61,5 +63,5 @@ def test_every_published_config_has_its_pins_and_rules():
 @pytest.mark.parametrize("architecture", VARIANTS["architectures"])
 def test_the_loader_asks_for_exactly_the_published_tensors(architecture):
     name = next(name for name, facts in VARIANTS["configs"].items() if facts["architecture"] == architecture)
-    asked = open_model(f"pocket-tts:{name}").survey.shapes
+    asked = {tensor.name: tensor.shape for tensor in open_model(f"pocket-tts:{name}").tensors}
     assert {key: list(shape) for key, shape in asked.items()} == VARIANTS["architectures"][architecture]["tensors"]

@@ -1,4 +1,6 @@
-"""The scheduler, with a decoder whose every output depends on the whole of its row's cache."""
+"""The decode stage, with a decoder whose every output depends on the whole of its row's cache."""
+
+from contextlib import ExitStack
 
 import jax
 import jax.numpy as jnp
@@ -9,10 +11,11 @@ from hypothesis import strategies as st
 
 from jaxaudio import JaxAudioError
 from jaxaudio.runtime.decoder import Decoder, Sequence
-from jaxaudio.runtime.decoding import Scheduler
+from jaxaudio.runtime.decoding import DecodeStage
 from jaxaudio.runtime.job import Usage
 from jaxaudio.runtime.ladder import Ladder, choose_ladders, stacked
-from jaxaudio.runtime.program import Programs
+from jaxaudio.runtime.rows import RowMover
+from tests.runtime.support import programs_for
 
 STEPS = 2
 
@@ -23,6 +26,10 @@ class Summing(Sequence):
     def __init__(self, prompt, count, width=1, spare=0):
         super().__init__(len(prompt), count + spare)
         self.prompt, self.count, self.width, self.outputs = prompt, count, width, []
+
+    @property
+    def prompts(self):
+        return [self] * self.width
 
     def receive(self, outputs):
         self.outputs += outputs[: self.count - len(self.outputs)].tolist()
@@ -48,15 +55,18 @@ def _steps(state, partners):
 
 
 class SummingDecoder(Decoder):
-    def __init__(self):
-        super().__init__(Programs(jax.devices()[0]), Ladder([4, 8, 24]), Ladder([1, 2]), STEPS)
-        self.steps = self.programs.add("decode", _steps, donate=[0])
+    def __init__(self, by_row=False):
+        programs = programs_for()
+        super().__init__(RowMover(programs, self.blank, Ladder([4, 8, 24]), by_row), Ladder([1, 2]), STEPS)
+        self.steps = programs.add("decode", _steps, donate=[0])
+
+    def compile_tasks(self, batches):
+        return ()
 
     def blank(self, rows, capacity):
         return jnp.zeros((rows, capacity), int), jnp.zeros(rows, int), jnp.zeros(rows, int)
 
-    def prefill(self, sequences, rows, capacity):
-        owners = [sequence for sequence in sequences for _ in range(sequence.width)]
+    def prefill(self, owners, rows, capacity):
         counts = stacked([np.array([[len(owner.prompt), owner.count] for owner in owners], np.int32)], 1, rows)[0]
         cache = stacked((np.array(owner.prompt, np.int32) for owner in owners), rows, capacity)
         return jax.device_put((cache, counts[:, 0].copy(), counts[:, 1].copy()))
@@ -69,15 +79,15 @@ class SummingDecoder(Decoder):
         return self.steps(state, partners)
 
 
-@pytest.fixture(scope="module")
-def decoder():
-    return SummingDecoder()
+@pytest.fixture(scope="module", params=[False, True], ids=["whole", "by_row"])
+def decoder(request):
+    return SummingDecoder(by_row=request.param)
 
 
-def _scheduler(decoder, run_ahead):
-    scheduler = Scheduler(decoder, Ladder([1, 2, 4]), Usage())
-    scheduler._run_ahead = run_ahead
-    return scheduler
+def _stage(decoder, run_ahead):
+    stage = DecodeStage(decoder, Ladder([1, 2, 4]), Usage())
+    stage._run_ahead = run_ahead
+    return stage
 
 
 arrivals = st.tuples(
@@ -93,37 +103,52 @@ arrivals = st.tuples(
 @pytest.mark.parametrize("run_ahead", [0, 1])
 @given(st.lists(arrivals, min_size=1, max_size=9))
 def test_each_sequence_gets_its_own_outputs_whatever_comes_and_goes(decoder, run_ahead, plan):
-    scheduler, finished = _scheduler(decoder, run_ahead), []
+    stage, finished = _stage(decoder, run_ahead), []
     for prompt, count, width, spare, wait, fate in plan:
         sequence = Summing(prompt, count, width, spare)
         sequence.keeps_state, sequence.is_urgent = fate == "keep", fate == "urgent"
-        scheduler.submit(sequence)
+        block = ExitStack()
+        block.enter_context(stage.open(sequence))
         for _ in range(wait):
-            scheduler.step()
-        scheduler.cancel(sequence) if fate == "cancel" else finished.append(sequence)
+            stage.step()
+        block.close() if fate == "cancel" else finished.append((sequence, block))
     for _ in range(100):
-        scheduler.step()
-    assert not scheduler.busy
-    for sequence in finished:
+        stage.step()
+    assert not stage.busy
+    for sequence, _ in finished:
+        assert sequence.ended
         assert sequence.outputs == expected(sequence.prompt, sequence.count, sequence.width)
         if sequence.keeps_state:
             kept = [*sequence.prompt, *sequence.outputs]
-            assert np.asarray(sequence.state[0])[:, : len(kept)].tolist() == [kept] * sequence.width
+            assert np.asarray(sequence.state[0])[:, : len(kept)].tolist() == [kept]
 
 
 def test_the_state_follows_the_work_up_and_down_the_rungs(decoder):
-    scheduler, shapes = _scheduler(decoder, 0), []
+    stage, shapes = _stage(decoder, 0), []
+    blocks = ExitStack()
     for count in (10, 2, 2):
-        scheduler.submit(Summing([1], count))
-    while scheduler.busy:
-        scheduler.step()
-        shapes.append((scheduler.rows, scheduler.capacity))
+        blocks.enter_context(stage.open(Summing([1], count)))
+    while stage.busy:
+        stage.step()
+        shapes.append((stage.rows, stage.capacity))
     assert shapes == [(4, 4), (1, 8), (1, 8), (1, 24), (1, 24)]
+
+
+@pytest.mark.parametrize("method", ["resume", "begin", "receive", "is_finished"])
+def test_a_sequences_fault_ends_it_and_no_other(decoder, method):
+    stage, sound, faulty = _stage(decoder, 1), Summing([1, 2], 6), Summing([3], 2)
+    setattr(faulty, method, lambda *_: 1 / 0)
+    with stage.open(faulty), stage.open(sound):
+        while stage.step():
+            pass
+    assert sound.ended and sound.outputs == expected([1, 2], 6)
+    with pytest.raises(ZeroDivisionError):
+        assert faulty.ended
 
 
 def test_a_sequence_wider_than_the_batch_is_refused(decoder):
     with pytest.raises(JaxAudioError, match="2 rows"):
-        Scheduler(decoder, Ladder([1]), Usage()).submit(Summing([1], 1, width=2))
+        ExitStack().enter_context(DecodeStage(decoder, Ladder([1]), Usage()).open(Summing([1], 1, width=2)))
 
 
 @given(st.sets(st.integers(1, 50), min_size=1), st.integers(1, 300))
