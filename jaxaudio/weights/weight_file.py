@@ -57,7 +57,11 @@ def edits_in(networks: Any, known: Iterable[Published], label: str) -> Edits:
                 f"networks{jax.tree_util.keystr(path)} is no published tensor, so it would be ignored. "
                 "Start from `load_networks`, and edit in place: `param[...] = values`."
             )
-        tensor, value = by_name.get((given.file, given.name)), leaf[...]
+        tensor, value = by_name.get((given.file, given.name)), leaf.get_value()
+        if isinstance(value, jax.Array) and value.is_deleted():
+            raise JaxAudioError(
+                f"The networks' {given.name} was donated or deleted. Give those that the step returned."
+            )
         if tensor is None or tensor.shape != value.shape:
             found = "no such tensor" if tensor is None else f"it as {list(tensor.shape)}"
             raise JaxAudioError(f"The networks have {given.name} of shape {list(value.shape)}; {label} has {found}.")
