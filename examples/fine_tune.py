@@ -11,11 +11,11 @@ from flax import nnx
 
 import jaxaudio
 
-STEPS, BATCH, FRAMES = 40, 2, 3
+STEPS, BATCH, FRAMES = 24, 2, 3
 
 nets = jaxaudio.load_networks("starter")
 teacher = nnx.clone(nets.codec)
-optimizer = nnx.Optimizer(nets.codec, optax.adam(optax.cosine_decay_schedule(3e-4, STEPS)), wrt=nnx.Param)
+optimizer = nnx.Optimizer(nets.codec, optax.adam(1e-5), wrt=nnx.Param)
 mean, deviation = nets.lm.latent_mean[...], nets.lm.latent_std[...]
 random = np.random.default_rng(0)
 

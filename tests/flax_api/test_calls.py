@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from flax import nnx
 
+from jaxaudio.models.pocket_tts.codec import _elu
 from tests.flax_api.calls import CALLS, differentiated, loss, quickly_compiled
 from tests.support import ROOT, assert_equal_to_80_db
 
@@ -62,6 +63,11 @@ def test_the_gradient_agrees_with_a_finite_difference(ran):
     )
     high, low = (loss(call, function(structure.unflatten(moved), *call.arguments)[0]) for moved in (up, down))
     assert high - low == pytest.approx(sum(map(np.vdot, slopes, map(np.subtract, up, down))), rel=0.01)
+
+
+def test_mimis_activation_has_a_slope_at_values_as_large_as_the_starters():
+    x = np.array([-200, -1, 0.5, 200], np.float32)
+    np.testing.assert_allclose(jax.jit(jax.grad(lambda x: _elu(x).sum()))(x), [0, np.exp(-1), 1, 1], atol=1e-6)
 
 
 @pytest.mark.soak

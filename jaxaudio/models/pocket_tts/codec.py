@@ -47,10 +47,15 @@ class _Residual(nnx.Module):
         self.second = Conv(weights["block.3.conv"], narrow, channels, 1)
 
 
+@jax.custom_jvp
 def _elu(x: jax.Array) -> jax.Array:
     # The CPU's expm1 costs several times its exp, and the difference is far below the signal's rounding.
     wide = x.astype(jnp.float32)
     return jnp.where(wide > 0, wide, jnp.exp(wide) - 1).astype(x.dtype)
+
+
+# Past 88 the unused branch overflows, and its own derivative would make every gradient NaN.
+_elu.defjvps(lambda tangent, y, x: tangent * jnp.where(x > 0, 1, y + 1))
 
 
 class _SEANet(nnx.Module):
