@@ -11,7 +11,7 @@ from flax import nnx
 
 import jaxaudio
 
-STEPS, BATCH, FRAMES = 24, 2, 3
+STEPS, BATCH, FRAMES = 40, 2, 3
 
 nets = jaxaudio.load_networks("starter")
 teacher = nnx.clone(nets.codec)

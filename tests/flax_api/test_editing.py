@@ -161,6 +161,7 @@ def test_fresh_networks_follow_their_seed(loaded):
     assert [variable.published for variable in variables_of(first)] == model.tensors
 
 
+@pytest.mark.soak
 def test_lora_is_merged_into_networks_and_again_on_loading(loaded, tmp_path):
     plain, name = loaded("yue2")[1], "model.layers.0.self_attn.o_proj"
 
@@ -178,6 +179,7 @@ def test_lora_is_merged_into_networks_and_again_on_loading(loaded, tmp_path):
     assert not all(map(np.array_equal, leaves_of(once, "tokens"), leaves_of(twice, "tokens")))
 
 
+@pytest.mark.soak
 def test_the_memory_saver_takes_an_update(loaded):
     tuned, saver = edited(loaded("yue2")[1]), jaxaudio.load(YUE, memory_saver=True)
     saver.update(tuned)
