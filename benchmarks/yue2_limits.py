@@ -11,13 +11,11 @@ import argparse
 import json
 import statistics
 import time
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 from jaxaudio.models.registry import open_model
 from jaxaudio.runtime.devices import device_name
-from jaxaudio.runtime.ladder import Ladder
 from jaxaudio.runtime.memory import peak_memory
 from jaxaudio.runtime.program import CompileTask, compile_all
 
@@ -36,16 +34,15 @@ def compile_seconds(model: Any) -> float:
     return sum(variant.compile_seconds for program in model.programs for variant in program.variants.values())
 
 
-def tasks_for(model: Any, job: Any, tokens: int) -> Iterator[CompileTask]:
+def tasks_for(model: Any, job: Any, tokens: int) -> list[CompileTask]:
     """Only the large programs that this one job runs."""
-    stages, capacities = model.stages, model.ladders["capacity"]
+    recipe, capacities = model.recipe, model.ladders["capacity"]
     first, last = capacities.fit(job.input_tokens), capacities.fit(job.input_tokens + tokens + 1)
-    yield from stages.prefiller.compile_tasks(Ladder([first]))
+    tasks = list(recipe.prefiller.tasks(first))
     for capacity in capacities:
         if first <= capacity <= last:
-            yield from stages.decoders["semantic"].tasks(1, capacity)
-    yield stages.acoustic.task(stages.acoustic.rung(tokens), last)
-    yield from stages.codec.compile_tasks()
+            tasks += recipe.decoders["semantic"].tasks(1, capacity)
+    return [*tasks, recipe.acoustic.task(recipe.acoustic.rung(tokens), last), *recipe.codec.compile_tasks()]
 
 
 def sampling(model: Any, score_tokens: int) -> dict[str, Any]:

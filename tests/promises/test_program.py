@@ -131,6 +131,7 @@ def test_warming_up_and_releasing():
 
 
 def test_cosyvoice3_has_its_four_modes_and_streams(cosy):
+    pytest.importorskip("onnxruntime")
     me = cosy.voice(recording(), text=TRANSCRIPT)
     settings = {"voice": me, "normalize": False, **SPEECH}
     cosy.backends_used.clear()
@@ -207,7 +208,9 @@ def test_capture_has_the_documented_layers(pocket, cosy, yue):
         pocket.generate("Go on.", voice=recording(0.32), **SPEECH)
     assert layer_kinds(values) >= {"lm.N", "mimi.N", "seanet.N", "encoder.N", "encoder.window.N"}
     with jaxaudio.capture(cosy) as values:
-        cosy.generate("Go on.", voice=recording(), normalize=False, **SPEECH)
+        cosy.generate(
+            "Go on.", voice=STORED / "batch_version_1" / "cosyvoice3" / "me.safetensors", normalize=False, **SPEECH
+        )
     assert layer_kinds(values) >= {"lm.N", "dit.N", "flow.step", "hift.pitch", "hift.source", "hift.N"}
     with jaxaudio.capture(yue) as values:
         yue.encode_audio(yue.run(**SONG | {"cot": "off"}).audio)

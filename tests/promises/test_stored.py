@@ -81,8 +81,9 @@ def test_a_cosyvoice_voice_file_speaks_as_it_did_and_keeps_its_transcript(cosy):
 
     file = BATCH / "cosyvoice3" / "me.safetensors"
     assert_same_sound(soundfile.read(BATCH / "cosyvoice3" / "out" / "a.wav")[0], speak(voice=file))
-    assert_same_sound(speak(voice=recording(), voice_text=TRANSCRIPT), speak(voice=file))
     assert not np.array_equal(speak(voice=file, voice_text=""), speak(voice=file))
+    pytest.importorskip("onnxruntime")
+    assert_same_sound(speak(voice=recording(), voice_text=TRANSCRIPT), speak(voice=file))
 
 
 @pytest.mark.parametrize("folder", [SONGS / "finished", BATCH / "yue2" / "out" / "a"], ids=["sung", "batch"])

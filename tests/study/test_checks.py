@@ -6,8 +6,8 @@ import json
 import numpy as np
 import pytest
 
-from jaxaudio.models.pocket_tts import codec
-from jaxaudio.runtime.ladder import stacked
+from jaxaudio.models.pocket_tts import recipe
+from jaxaudio.runtime.ladder import packed
 from jaxaudio.study.numerics.checks import check_model
 from jaxaudio.study.numerics.subject import Subject
 from tests.support import PACKS, run_command
@@ -29,7 +29,7 @@ class KeptSubject(Subject):
 
 @pytest.fixture(scope="module")
 def subject():
-    options = {"rungs": "batch=1,3 capacity=128 text=40 codec_frames=2,4", "batch_size": 1}
+    options = {"rungs": "batch=1,3 capacity=128 prefill=40 codec_frames=2,4 codec_rows=1,3", "batch_size": 1}
     return KeptSubject(TINY, options, seconds=0.56)
 
 
@@ -42,13 +42,13 @@ def failures(subject, name):
 
 def test_rows_that_are_mixed_up_fail_the_batched_check(subject, monkeypatch):
     assert failures(subject, "batched") == []
-    monkeypatch.setattr(codec, "stacked", lambda arrays, *sizes: stacked(list(arrays)[::-1], *sizes))
+    monkeypatch.setattr(recipe, "packed", lambda arrays, *sizes: packed(list(arrays)[::-1], *sizes))
     assert failures(subject, "batched") == ["codec audio"]
 
 
 def test_lost_state_fails_the_streamed_check(subject, monkeypatch):
     assert failures(subject, "streamed") == []
-    monkeypatch.setattr(codec, "padded", lambda frames_done, rows: np.zeros(rows, np.int32))
+    monkeypatch.setattr(recipe, "column", lambda starts, rows: np.zeros(rows, np.int32))
     assert failures(subject, "streamed") == ["codec"]
 
 
@@ -56,10 +56,10 @@ def test_padding_that_leaks_fails_the_padded_check(subject, monkeypatch):
     assert failures(subject, "padded") == []
 
     def less_their_mean(*arguments):
-        latents = stacked(*arguments)
+        latents = packed(*arguments)
         return latents - latents.mean(axis=1, keepdims=True)
 
-    monkeypatch.setattr(codec, "stacked", less_their_mean)
+    monkeypatch.setattr(recipe, "packed", less_their_mean)
     assert failures(subject, "padded") == ["codec audio"]
 
 

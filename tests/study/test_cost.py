@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from jaxaudio.nn.attention import KeyValues, attend_cached
-from jaxaudio.nn.stored_linear import Linear
+from jaxaudio.nn.stored_linear import StoredLinear
 from jaxaudio.nn.target import Target, tracing_for
 from jaxaudio.study.bench.cost import jaxpr_cost
 
@@ -31,13 +31,13 @@ def test_a_loop_reads_its_weights_on_every_turn():
 @pytest.mark.parametrize(("storage", "width"), [("f32", 4), ("bf16", 2), ("int8", 1)])
 def test_every_form_of_product_counts_the_same_and_reads_weights_as_stored(platform, rows, storage, width):
     with tracing_for(Target(platform)):
-        cost = cost_of(lambda layer, x: layer(x), Linear(zeros(512, 1024), None, storage), zeros(rows, 1024))
+        cost = cost_of(lambda layer, x: layer(x), StoredLinear(zeros(512, 1024), None, storage), zeros(rows, 1024))
     assert sum(cost.operations.values()) == 2 * rows * 512 * 1024
     assert cost.bytes == pytest.approx(width * 512 * 1024, abs=4 * (rows * 1536 + 512))
 
 
 def test_a_look_up_reads_only_its_rows():
-    cost = cost_of(lambda table, ids: jnp.sample(table, ids, axis=0), zeros(1000, 16), np.zeros(3, np.int32))
+    cost = cost_of(lambda table, ids: jnp.take(table, ids, axis=0), zeros(1000, 16), np.zeros(3, np.int32))
     assert cost.bytes == 4 * (2 * 3 * 16 + 3)
 
 

@@ -14,7 +14,7 @@ from jaxaudio.study.numerics.subject import Subject
 from tests.support import PACKS, run_command
 
 TINY = PACKS / "pocket_tts" / "tiny"
-RUNGS = "capacity=128 text=40 codec_frames=4"
+RUNGS = "capacity=128 prefill=40 codec_frames=4"
 LANGUAGE_WEIGHT = "flow_lm.transformer.layers.1.linear2.weight"
 CODEC_WEIGHT = "mimi.decoder_transformer.transformer.layers.1.linear1.weight"
 
@@ -85,7 +85,7 @@ def test_capture_gives_each_call_of_the_chosen_layers(pocket):
     with capture(model, "lm.*") as values:
         model.generate(request)
     assert model.programs.compiled_count == compiled
-    assert model.programs.listener is None
+    assert model.programs.probe_sink is None
     assert list(values) == ["lm.0", "lm.1"]
     assert [value.shape[1] for value in values["lm.0"]] == [40, 1, 1, 1, 1]
 
@@ -116,7 +116,7 @@ def assert_logits_are_scored(comparison):
 
 @pytest.mark.full
 def test_faults_in_cosyvoice3_are_located():
-    cosy = Recorded("cosyvoice3/tiny", "capacity=512 prefill=256 frames=400 vocoder_frames=64")
+    cosy = Recorded("cosyvoice3/tiny", "capacity=512 prefill=256 frames=400 codec_frames=64")
     name = "llm.model.model.layers.1.mlp.down_proj.weight"
     assert_logits_are_scored(cosy.assert_located("llm.pt", name, "language", "lm.1"))
     cosy.assert_located("flow.pt", "decoder.estimator.transformer_blocks.1.ff.ff.2.weight", "flow", "dit.1")
@@ -124,7 +124,7 @@ def test_faults_in_cosyvoice3_are_located():
 
 @pytest.mark.full
 def test_faults_in_yue2_are_located():
-    yue, file = Recorded("yue2/tiny", "capacity=256 prompt=128 frames=16 tile=8"), "YuE2-3B/model.safetensors"
+    yue, file = Recorded("yue2/tiny", "capacity=256 prefill=128 frames=16 codec_frames=8"), "YuE2-3B/model.safetensors"
     yue.assert_located(file, "model.layers.1.nar_mlp.down_proj.weight", "acoustic", "flow.1")
     comparison = yue.with_fault(file, "model.layers.1.mlp.down_proj.weight")
     assert comparison.first_divergence["layer"] == "tokens.1"

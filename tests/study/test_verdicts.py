@@ -50,7 +50,8 @@ def test_a_report_excuses_only_what_rounding_explains(tmp_path, monkeypatch, cap
     name = next(case["name"] for case in cases_of("pocket_tts/tiny") if case["stage"] == stage)
     model = SimpleNamespace(checkpoint=Pack(TINY, "tiny"), weights="int8", codec_weights="f32")
     model.device = SimpleNamespace(platform="cpu")
-    model.pack_stages = lambda: {stage: lambda *_: change(read_case(model, name)[1])}
+    stages = {stage: lambda *_: change(read_case(model, name)[1])}
+    monkeypatch.setattr("jaxaudio.study.packs.checks_of", lambda _: SimpleNamespace(PACK_STAGES=stages))
     monkeypatch.setattr(verify, "open_pack", lambda *_, **__: model)
     monkeypatch.setattr(verify, "study_layers", lambda *_: (None, []))
     monkeypatch.setattr(verify, "page", lambda _: "")

@@ -154,18 +154,13 @@ def _in_window(model: CosyVoice3, frames: np.ndarray) -> np.ndarray:
 def _hift_f0(model: CosyVoice3, params: Params, inputs: Arrays) -> dict[str, Any]:
     mel = inputs["mel"].T
     count = len(mel) - (0 if params["finalize"] else LOOKAHEAD_TOKENS)
-    return {
-        "f0": np.asarray(
-            model.programs.once("hift_pitch", Pitch.__call__, "codec", lambda hift: hift.pitch)(_in_window(model, mel))
-        )[0, :count]
-    }
+    program = model.programs.once("hift_pitch", Pitch.__call__, "codec", lambda hift: hift.pitch)
+    return {"f0": np.asarray(program(_in_window(model, mel)))[0, :count]}
 
 
 def _hift_source(model: CosyVoice3, params: Params, inputs: Arrays) -> dict[str, Any]:
-    pitch, noise = (
-        _in_window(model, inputs["f0"]),
-        _in_window(model, model.recipe.vocoder.noise.mix(inputs["source_noise"])),
-    )
+    pitch = _in_window(model, inputs["f0"])
+    noise = _in_window(model, model.recipe.vocoder.noise.mix(inputs["source_noise"]))
     program = model.programs.once("hift_source", Source.__call__, "codec", lambda hift: hift.source)
     source, _ = program(pitch, noise, np.zeros(1, np.uint32), np.zeros(1, np.int32))
     return {"source": np.asarray(source)[0, : len(inputs["source_noise"])]}

@@ -149,10 +149,9 @@ class Prefiller:
             state = state._replace(cache=self._feed(state.cache, piece, np.int32(start)))
         return state
 
-    def compile_tasks(self) -> Iterator[CompileTask]:
-        for capacity in self.mover.capacities:
-            for rung in self._pieces:
-                yield self._feed.task(self.mover.shapes(1, capacity).cache, np.zeros(rung, np.int32), np.int32(0))
+    def tasks(self, capacity: int) -> Iterator[CompileTask]:
+        for rung in self._pieces:
+            yield self._feed.task(self.mover.shapes(1, capacity).cache, np.zeros(rung, np.int32), np.int32(0))
 
 
 class TokenDecoder(Decoder[Tokens]):
@@ -218,10 +217,13 @@ class TokenDecoder(Decoder[Tokens]):
             state, choices = jax.lax.scan(step, state, draws)
             return state, choices.T
 
+    def tasks(self, rows: int, capacity: int) -> Iterator[CompileTask]:
+        state, draws = self.mover.shapes(rows, capacity), np.zeros((self.steps_per_call, rows), np.float32)
+        for rung in self._top_ks:
+            yield self._decode.task(state, Rules.idle(rows), draws, rung=min(rung, self.phase.size + 1))
+
     def compile_tasks(self, batches: Ladder) -> Iterator[CompileTask]:
         for capacity in self.capacities.up_to_fit(LONGEST_USUAL_PREFIX if self.phase is PLAN else CONTEXT):
+            yield from self._prefiller.tasks(capacity)
             for rows in batches:
-                state, draws = self.mover.shapes(rows, capacity), np.zeros((self.steps_per_call, rows), np.float32)
-                for rung in self._top_ks:
-                    yield self._decode.task(state, Rules.idle(rows), draws, rung=min(rung, self.phase.size + 1))
-        yield from self._prefiller.compile_tasks()
+                yield from self.tasks(rows, capacity)

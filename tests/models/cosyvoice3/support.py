@@ -1,6 +1,8 @@
 import numpy as np
+import pytest
 
 from jaxaudio import Audio
+from jaxaudio.models.cosyvoice3.decoding import Draws
 from jaxaudio.models.cosyvoice3.voices import CosyVoice
 from tests.support import PACKS
 
@@ -9,6 +11,16 @@ RUNGS = (
     "batch=1,4 capacity=128,512 prefill=16 prefill_rows=1,4 frames=128,640 stream_frames=128,640 flow_rows=1,4 "
     "codec_frames=64 codec_rows=1,4"
 )
+END = 6562
+
+
+def need_onnxruntime():
+    """It runs the two graphs that read a recording."""
+    return pytest.importorskip("onnxruntime", reason="onnxruntime has no wheel for this Python")
+
+
+def forcing(*picks):
+    return lambda index: Draws([0], None, np.array(picks, np.int32))
 
 
 def clip(seconds=0.5, rate=16000, seed=0):

@@ -10,8 +10,7 @@ from jaxaudio import JaxAudioError
 from jaxaudio.models.cosyvoice3.config import Config
 from jaxaudio.models.registry import open_model, resolve
 from jaxaudio.weights import hub
-from jaxaudio.weights.converted import convert
-from tests.models.cosyvoice3.support import FULL, TINY, clip, random_voice
+from tests.models.cosyvoice3.support import FULL, TINY, clip, need_onnxruntime, random_voice
 from tests.weights.torch_files import save_like_torch
 
 
@@ -21,7 +20,7 @@ def tensors_of(model, name):
 
 
 def assert_same_weights(model, other):
-    ours, theirs = (jax.tree.leaves((one.lm, one.flow, one.hift)) for one in (model, other))
+    ours, theirs = (jax.tree.leaves(one.programs.weights.on_device) for one in (model, other))
     assert len(ours) == len(theirs) > 100 and all(map(np.array_equal, ours, theirs))
 
 
@@ -62,9 +61,10 @@ def test_the_defaults_are_the_published_config():
 def test_a_published_folder_and_its_conversion_load_the_packs_weights(cosy, published, tmp_path):
     model = open_model(published, weights="f32").load()
     assert_same_weights(cosy, model)
-    convert(model.checkpoint, model.family, *model.contents(), tmp_path / "converted")
+    model.save(tmp_path / "converted")
     converted = open_model(tmp_path / "converted", weights="f32").load()
     assert_same_weights(cosy, converted)
+    need_onnxruntime()
     assert_same_voice(cosy.voice(clip()), converted.voice(clip()))
 
 
@@ -79,7 +79,8 @@ def test_only_the_files_that_are_needed_are_downloaded(cosy, published, monkeypa
 
     monkeypatch.setattr(hub, "fetch", fetch)
     model = open_model("cosyvoice3:rl", weights="f32").load()
-    assert np.array_equal(model.lm.head.weight.values, -cosy.lm.head.weight.values) and model.voice_names() == []
+    ours, base = (one.programs.weights.get("lm").head.weight.values for one in (model, cosy))
+    assert np.array_equal(ours, -base) and model.voice_names() == []
     assert {name for name in asked if name.endswith((".pt", ".onnx"))} == {"llm.rl.pt", "flow.pt", "hift.pt"}
     with pytest.raises(JaxAudioError, match="no variant"):
         resolve("cosyvoice3:big")
@@ -136,12 +137,15 @@ def test_the_config_is_only_data_however_it_was_saved(cosy, folder):
 
 @pytest.mark.parametrize("name", ["campplus.onnx", "CosyVoice-BlankEN/vocab.json"])
 def test_a_file_cut_short_gives_a_clear_error(folder, name):
+    if name.endswith(".onnx"):
+        need_onnxruntime()
     (folder / name).write_bytes((folder / name).read_bytes()[:500])
     with pytest.raises(JaxAudioError, match=r"complete|damaged"):
         open_model(folder).voice(clip())
 
 
 def test_a_voice_file_holds_the_voice_and_its_transcript(cosy, tmp_path):
+    need_onnxruntime()
     voice = cosy.voice(clip(), '希望你 "well".')
     voice.save(path := tmp_path / "voice.wav")  # it is told by content
     assert_same_voice(voice, cosy.voice(path))

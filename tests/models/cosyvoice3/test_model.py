@@ -6,17 +6,12 @@ import pytest
 
 import jaxaudio
 from jaxaudio import Audio, JaxAudioError, JaxAudioWarning, SpeechRequest
-from jaxaudio.models.cosyvoice3.decoding import Draws, TextSegment
+from jaxaudio.models.cosyvoice3.text import TextSegment
 from jaxaudio.models.registry import open_model
-from tests.models.cosyvoice3.support import RUNGS, TINY, clip, random_voice, recorded
+from tests.models.cosyvoice3.support import END, RUNGS, TINY, clip, forcing, need_onnxruntime, random_voice, recorded
 from tests.support import run_command
 
 VOICE = random_voice()
-END = 6562
-
-
-def forcing(*picks):
-    return lambda index: Draws([0], None, np.array(picks, np.int32))
 
 
 @pytest.mark.parametrize(
@@ -32,7 +27,7 @@ def forcing(*picks):
 )
 def test_the_prompt_is_written_for_the_user(cosy, settings, prompt, continues_the_recording):
     job = cosy.prepare(SpeechRequest(**{"text": "Hi.", "voice": VOICE, **settings}))
-    sequence = job.new_sequence(0, job.script.segments[0])
+    sequence = job.new_sequence(0, next(job.segments.contents))
     sequence.resume()
     assert cosy.tokenizer.decode([token for token in sequence.inputs if token >= 0]) == prompt + "Hi."
     speech = [~token for token in sequence.inputs if token < 0]
@@ -90,24 +85,24 @@ def test_speed_applies_to_whole_and_streamed_audio(cosy, speed):
 
 
 def test_the_segments_of_a_long_text_come_back_in_order(cosy):
-    def choices(index):
+    def draws(index):
         return forcing(*[100 + index] * (12 - 2 * index), END)(index)  # the later ones finish first
 
-    job = recorded(cosy, SpeechRequest("The boat drifts on past the pier. " * 20, voice=VOICE), choices=choices)
+    job = recorded(cosy, SpeechRequest("The boat drifts on past the pier. " * 20, voice=VOICE), draws=draws)
     (audio,) = cosy.engine.run([job])
     assert job.progress == (len(job.record),) * 2 and 2 < len(job.record) < 6
-    first = cosy.engine.run([cosy.prepare(SpeechRequest("Hi.", voice=VOICE), choices=choices)])[0].samples
+    first = cosy.engine.run([cosy.prepare(SpeechRequest("Hi.", voice=VOICE), draws=draws)])[0].samples
     np.testing.assert_allclose(audio.samples[: len(first)], first, atol=1e-2)
     assert len(audio.samples) == 960 * job.output_tokens
 
 
 def test_reaching_the_length_limit_is_reported(cosy):
-    job = cosy.prepare(SpeechRequest("a", voice=VOICE), choices=forcing(*range(100, 200)))
+    job = cosy.prepare(SpeechRequest("a", voice=VOICE), draws=forcing(*range(100, 200)))
     assert cosy.engine.run([job])[0].truncated
 
 
 def test_a_segment_that_stops_before_speaking_is_tried_again(cosy):
-    job = cosy.prepare(SpeechRequest("Hi.", voice=VOICE), choices=forcing(END, 100, 101, END))
+    job = cosy.prepare(SpeechRequest("Hi.", voice=VOICE), draws=forcing(END, 100, 101, END))
     assert len(cosy.engine.run([job])[0].samples) == 2 * 960
 
 
@@ -135,7 +130,7 @@ def test_an_error_in_the_text_iterator_reaches_its_caller(cosy):
 
 
 def test_a_stream_rests_while_its_reader_is_behind_and_frees_its_slot_when_closed(cosy, monkeypatch):
-    monkeypatch.setattr("jaxaudio.models.speech._UNREAD_SECONDS", 0.5)
+    monkeypatch.setattr("jaxaudio.models.speech_job._UNREAD_SECONDS", 0.5)
     running = cosy.new_engine(1)
     job = running.add(cosy.prepare(SpeechRequest("Hi.", voice=VOICE, force_seconds=8), stream=True))
     while running.busy:
@@ -157,10 +152,10 @@ def test_closing_a_stream_stops_reading_its_text(cosy):
 
     job = cosy.engine.add(cosy.prepare(SpeechRequest(pieces(), voice=VOICE), stream=True))
     cosy.engine.cancel(job)
-    script, job = job.script, None
+    segments, job = job.segments, None
     gate.set()
-    script._pieces = None
-    assert left.wait(30) and script.text_tokens == 0
+    segments._pieces = None
+    assert left.wait(30) and segments.text_tokens == 0
 
 
 def test_values_that_are_not_finite_fail_only_their_own_job(cosy):
@@ -173,12 +168,15 @@ def test_values_that_are_not_finite_fail_only_their_own_job(cosy):
 
 
 def test_a_long_source_is_converted_in_parts_with_nothing_lost(cosy):
-    script = cosy.prepare(SpeechRequest(voice=VOICE, source=clip(64))).script
-    assert script.count == 3 and sum(map(len, script.segments)) == 64 * 25
-    assert not any(isinstance(segment, TextSegment) or len(segment) > 750 for segment in script.segments)
+    need_onnxruntime()
+    segments = cosy.prepare(SpeechRequest(voice=VOICE, source=clip(64))).segments
+    parts = list(segments.contents)
+    assert segments.count == 3 and sum(map(len, parts)) == 64 * 25
+    assert not any(isinstance(part, TextSegment) or len(part) > 750 for part in parts)
 
 
 def test_the_commands_save_a_voice_and_speak_with_it(tmp_path, cosy):
+    need_onnxruntime()
     clip().save(wav := tmp_path / "me.wav")
     common = "--model", TINY, "--rungs", RUNGS
     assert run_command("voice", wav, "--voice-text", "Hello.", "-o", tmp_path / "me.safetensors", *common) == 0
@@ -191,8 +189,8 @@ def test_the_commands_save_a_voice_and_speak_with_it(tmp_path, cosy):
 def test_the_workload_is_the_same_for_every_tokenizer(cosy):
     for model in (cosy, open_model("synthetic:cosyvoice3")):
         job = model.prepare(model.workload(0))
-        (line,) = job.script.segments
-        assert (len(job.voice.tokens), len(line.ids), line.forced_tokens) == (150, 30, 250)
+        (segment,) = job.segments.contents
+        assert (len(job.voice.tokens), len(segment.ids), segment.forced_tokens) == (150, 30, 250)
 
 
 @pytest.mark.full

@@ -1,28 +1,26 @@
 """CosyVoice3 on the Rockchip ladder. onnxruntime plays the NPU, or Rockchip's simulator in the tests marked `rknn`."""
 
+import itertools
 import json
 import shutil
 from contextlib import ExitStack, nullcontext
 
-import onnxruntime
 import pytest
 
 import jaxaudio
-from jaxaudio import JaxAudioError
-from jaxaudio.models.cosyvoice3 import npu_backend
-from jaxaudio.models.cosyvoice3.npu import estimator_of
+from jaxaudio import JaxAudioError, SpeechRequest
+from jaxaudio.models.cosyvoice3.checks import PACK_STAGES
 from jaxaudio.models.registry import open_model
-from jaxaudio.npu import compiler, contract
-from jaxaudio.npu.graph import Graph
+from jaxaudio.npu import board, compiler, contract
 from jaxaudio.npu.manifest import Manifest, read_manifest
 from jaxaudio.study.packs import check_case, open_pack, read_case, snr_db
+from tests.models.cosyvoice3.support import TINY, need_onnxruntime, random_voice
 from tests.npu.fakes import FakeDevice, record, write_engines
-from tests.support import PACKS, assert_equal_to_80_db, cases_of, run_command
+from tests.support import assert_equal_to_80_db, cases_of, run_command
 
-TINY = PACKS / "cosyvoice3" / "tiny"
 CASES = {case["name"]: case for case in cases_of("cosyvoice3/tiny")}
 TINY_SHA256 = "8faa86c87aaad94c55c6c8cdf0e27ba805fb646508f0668e74ec10842f536e29"
-OPTIONS = {"batch_size": 1, "rungs": "frames=64 stream_frames=128"}
+OPTIONS = {"batch_size": 1, "rungs": "frames=64 stream_frames=128 capacity=128 prefill=16 codec_frames=64"}
 
 
 def step_arguments(inputs):
@@ -32,12 +30,13 @@ def step_arguments(inputs):
 def use_device(patch, compute):
     device = FakeDevice(mel=80)
     device.compute = compute
-    patch.setattr(npu_backend, "Board", lambda core_mask: device)
+    patch.setattr(board, "Board", lambda core_mask: device)
 
 
 @pytest.fixture(scope="module")
 def on_onnxruntime(tmp_path_factory):
-    folder, estimator = write_engines(tmp_path_factory.mktemp("engines"), [32, 64]), estimator_of(open_model(TINY))
+    onnxruntime = need_onnxruntime()
+    folder, estimator = write_engines(tmp_path_factory.mktemp("engines"), [32, 64]), open_model(TINY).npu_source()
     records = {path.name: record() for path in folder.iterdir()}
     Manifest("rk3588", "tiny", estimator.sha256(), records).write(folder)
     sessions = {}
@@ -76,6 +75,38 @@ def test_what_is_longer_than_the_top_rung_goes_to_xla(on_onnxruntime, monkeypatc
     on_onnxruntime.backends_used.clear()
     assert check_case(on_onnxruntime, CASES["flow_whole"]).faults == []
     assert on_onnxruntime.backends_used == {"xla": 1}
+
+
+def test_a_fault_of_the_npu_fails_one_job_and_not_the_others(on_onnxruntime, monkeypatch):
+    device, engine = on_onnxruntime.npu.device, on_onnxruntime.new_engine()
+    compute, runs = device.compute, itertools.count()
+
+    def fail_once(frames, inputs):
+        if next(runs) == 13:  # partway through the second solve
+            raise JaxAudioError("The NPU timed out.")
+        return compute(frames, inputs)
+
+    monkeypatch.setattr(device, "compute", fail_once)
+    request = SpeechRequest("Hi.", voice=random_voice(), seed=0, force_seconds=0.2)
+    before, failed, after = (engine.add(on_onnxruntime.prepare(request)) for _ in range(3))
+    while engine.busy:
+        engine.step()
+    assert "timed out" in str(failed.error) and next(runs) == 10 + 4 + 10
+    assert before.result.seconds == 0.2
+    assert_equal_to_80_db(before.result.samples, after.result.samples)
+
+
+def test_an_update_is_refused_only_if_it_changes_what_the_engines_hold(on_onnxruntime):
+    networks, weights = jaxaudio.load_networks(TINY), on_onnxruntime.programs.weights
+    loaded = weights.get("flow")
+    on_onnxruntime.update(networks)
+    assert (updated := weights.get("flow")) is not loaded
+    networks.flow.estimator.blocks[1].value.weight[...] *= 1.001
+    with pytest.raises(JaxAudioError, match="rknn build"):
+        on_onnxruntime.update(networks)
+    assert weights.get("flow") is updated
+    with pytest.raises(JaxAudioError, match="rknn build"):
+        jaxaudio.load(TINY, networks=networks, rknn=on_onnxruntime.npu.folder)
 
 
 def test_the_memory_plan_includes_the_ladder_up_to_its_budget(on_onnxruntime):
@@ -134,7 +165,7 @@ def test_real_engines_agree_with_jax_in_the_simulator(tmp_path, monkeypatch, cap
         model, on_xla = open_pack(TINY, rknn=tmp_path, **OPTIONS), open_pack(TINY, **OPTIONS)
         for case in ("flow_no_prompt", "flow_whole"):
             inputs, _ = read_case(model, case)
-            flow = model.pack_stages()["flow"]
+            flow = PACK_STAGES["flow"]
             on_npu = flow(model, CASES[case]["params"], inputs)["mel"]
             in_jax = flow(on_xla, CASES[case]["params"], inputs)["mel"]
             assert 35 <= snr_db(in_jax, on_npu) < 80
@@ -143,6 +174,8 @@ def test_real_engines_agree_with_jax_in_the_simulator(tmp_path, monkeypatch, cap
 
 @pytest.mark.rknn
 def test_a_graph_that_the_compiler_refuses_gives_its_reason():
+    from jaxaudio.npu.graph import Graph  # which needs onnx
+
     graph = Graph({"x": (2, 8)}, {"y": (2, 8)})
     graph.op("NoSuchOperation", "x", name="y")
     with (

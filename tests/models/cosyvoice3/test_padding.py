@@ -1,6 +1,6 @@
 """Padded equals exact, and batched equals alone. Each length runs at a rung that it fills and at one it does not."""
 
-from collections import Counter, deque
+from collections import deque
 
 import numpy as np
 import pytest
@@ -8,14 +8,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jaxaudio import SpeechRequest
-from jaxaudio.models.cosyvoice3.decoding import Draws, StreamedSequence, TextSegment, TokenDecoder, TokenSequence
-from jaxaudio.models.cosyvoice3.recipe import FlowItem, MelBuffer, Solver, Vocoder, XlaEstimator
-from jaxaudio.runtime.decoding import Scheduler
-from jaxaudio.runtime.job import Usage
-from jaxaudio.runtime.ladder import Ladder, padded
-from jaxaudio.runtime.program import Programs
-from jaxaudio.study.packs import snr_db
-from tests.models.cosyvoice3.support import random_voice, recorded
+from jaxaudio.models.checks import decoded
+from jaxaudio.models.cosyvoice3.checks import PACK_STAGES, mels_of, new_samples_of
+from jaxaudio.models.cosyvoice3.decoding import Draws, StreamedSequence, TokenSequence
+from jaxaudio.models.cosyvoice3.recipe import FlowItem, MelBuffer
+from jaxaudio.models.cosyvoice3.text import TextSegment
+from jaxaudio.runtime.backend import Backend
+from jaxaudio.runtime.stages import completed
+from jaxaudio.study.packs import open_pack, snr_db
+from tests.models.cosyvoice3.support import TINY, random_voice, recorded
 from tests.support import assert_equal_to_80_db
 
 
@@ -25,49 +26,30 @@ def normal(*shape):
 
 @pytest.fixture(scope="module")
 def other(cosy):
-    """The same weights on rungs just under and just over the model's own, decoding as an accelerator does."""
-
-    class Other:
-        programs = Programs(cosy.device)
-        rungs = {"prefill": (15, 17), "capacity": (200,), "frames": (126, 130), "codec_frames": (63, 65)}  # noqa: RUF012
-        ladders = cosy.ladders | {name: Ladder(sizes) for name, sizes in rungs.items()}
-        decoder = TokenDecoder(programs, cosy.lm, ladders, steps=4)
-        solver = Solver(programs, cosy.flow, ladders, Counter(), None)
-        estimator = XlaEstimator(programs, cosy.flow, ladders["frames"], None)
-        vocoder = Vocoder(programs, cosy.hift, cosy.config, ladders)
-
-    return Other
-
-
-def decoded(decoder, sequence, run_ahead=0):
-    scheduler = Scheduler(decoder, Ladder([1]), Usage())
-    scheduler._run_ahead = run_ahead
-    while not sequence.finished and sequence.resume():
-        scheduler.submit(sequence)
-        while scheduler.busy:
-            scheduler.step()
-        sequence.left_scheduler()
-    return sequence
+    """The same weights on rungs just under and just over the model's own, in an accelerator's forms."""
+    rungs = "batch=1 prefill=15,17 capacity=200 frames=126,130 codec_frames=63,65"
+    return open_pack(TINY, rungs=rungs, device=Backend.of(cosy.device, "gpu"))
 
 
 @pytest.mark.parametrize("length", [15, 16, 17])
 def test_language_model(cosy, other, length):
-    def logp(decoder):
-        line, forced = TextSegment(deque(range(length - 5)), forced_tokens=130), np.arange(100, 230, dtype=np.int32)
-        return decoded(decoder, TokenSequence(cosy.config.lm, [], [7, 8, 9], line, Draws([0], None, forced), 999)).logp
+    def logp(model):
+        text, forced = TextSegment(deque(range(length - 5)), forced_tokens=130), np.arange(100, 230, dtype=np.int32)
+        sequence = TokenSequence(cosy.config.lm, [], [7, 8, 9], text, Draws([0], None, forced), 999)
+        return decoded(model.recipe.decoder, sequence).logp
 
-    assert_equal_to_80_db(logp(other.decoder), logp(cosy.decoder))  # which moves up a rung of capacity on the way
+    assert_equal_to_80_db(logp(other), logp(cosy))  # which moves up a rung of capacity on the way
 
 
 def test_a_sequence_that_pauses_stands_still_while_the_device_runs_ahead(cosy, other):
     config = cosy.config.lm
     forced = np.array([*range(100, 106), config.fill, *range(200, 250), config.speech_tokens + 1], np.int32)
 
-    def run(decoder, run_ahead):
+    def run(model):
         rest = TextSegment(deque(range(17))), Draws([0], None, forced), 999
-        return decoded(decoder, StreamedSequence(config, [1, 2, 3], [], *rest, marker=3), run_ahead)
+        return decoded(model.recipe.decoder, StreamedSequence(config, [1, 2, 3], [], *rest, marker=3))
 
-    alone, ahead = run(cosy.decoder, 0), run(other.decoder, 1)
+    alone, ahead = run(cosy), run(other)
     assert alone.picks == ahead.picks == forced.tolist()
     assert_equal_to_80_db(alone.logp, ahead.logp)
 
@@ -80,13 +62,13 @@ def test_estimator(cosy, other, frames):
 
 @pytest.mark.parametrize("frames", [126, 128, 130])
 def test_flow(cosy, other, frames):
-    task = FlowItem(random_voice(8), np.arange(frames // 2 - 8) * 50)
-    assert_equal_to_80_db(other.solver.solve([task])[0], cosy.solver.solve([task])[0])
+    item = FlowItem(random_voice(8), np.arange(frames // 2 - 8) * 50)
+    assert_equal_to_80_db(mels_of(other, [item])[0], mels_of(cosy, [item])[0])
 
 
 def test_the_flow_gives_the_same_mel_through_the_estimator_seam(cosy):
-    task = FlowItem(random_voice(8), np.arange(30) * 50)
-    assert_equal_to_80_db(cosy.solver.solve([task])[0], cosy.solver.solve_with(cosy.estimator, task))
+    item = FlowItem(random_voice(8), np.arange(30) * 50)
+    assert_equal_to_80_db(mels_of(cosy, [item])[0], completed(cosy.recipe.solver.solve_with(cosy.estimator, item)))
 
 
 def test_a_timestep_off_the_schedule_is_computed_from_the_checkpoint(cosy):
@@ -99,12 +81,15 @@ def test_a_timestep_off_the_schedule_is_computed_from_the_checkpoint(cosy):
 @pytest.mark.parametrize("frames", [63, 64, 65])
 def test_hift(cosy, other, frames):
     # With a steady pitch, which both compute alike: the phase would sum their rounding errors.
-    def audio(vocoder):
+    def audio(model):
+        pitch, program = model.programs.weights.get("codec").pitch, model.recipe.vocoder.program
+        steady = {id(pitch.weight): 0 * pitch.weight, id(pitch.bias): 0 * pitch.bias + 123}
+        assert steady.keys() <= set(map(id, program.weight_leaves))
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(vocoder, "pitch", lambda mel: np.full(mel.shape[:2], 123.0, np.float32))
-            return vocoder.catch_up([MelBuffer(normal(frames, 80), is_complete=True)])[0]
+            patch.setattr(program, "weight_leaves", [steady.get(id(leaf), leaf) for leaf in program.weight_leaves])
+            return new_samples_of(model, [MelBuffer(normal(frames, 80), is_complete=True)])[0]
 
-    exact, result = audio(other.vocoder), audio(cosy.vocoder)
+    exact, result = audio(other), audio(cosy)
     assert len(result) == 480 * frames
     assert_equal_to_80_db(exact, result)
     assert_equal_to_80_db(exact[-72:], result[-72:])
@@ -112,18 +97,18 @@ def test_hift(cosy, other, frames):
 
 @pytest.mark.parametrize("frames", [63, 65])
 def test_pitch(cosy, other, frames):
-    mel = normal(1, frames, 80)
-    assert_equal_to_80_db(other.vocoder.pitch(mel), cosy.vocoder.pitch(padded(mel, 128, 1))[:, :frames])
+    arguments = {"finalize": True}, {"mel": normal(80, frames)}
+    assert_equal_to_80_db(*(PACK_STAGES["hift_f0"](model, *arguments)["f0"] for model in (other, cosy)))
 
 
 @settings(max_examples=5)
 @given(st.lists(st.integers(1, 149), max_size=5))
 def test_streamed_hift_equals_whole(cosy, ends):
-    mel, track, pieces = normal(150, 80), MelBuffer(), []
+    mel, buffer, pieces = normal(150, 80), MelBuffer(), []
     for end in [*sorted(ends), len(mel)]:
-        track.mel, track.is_complete = mel[:end], end == len(mel)
-        pieces += cosy.vocoder.catch_up([track])
-    assert_equal_to_80_db(cosy.vocoder.catch_up([MelBuffer(mel, is_complete=True)])[0], np.concatenate(pieces))
+        buffer.mel, buffer.is_complete = mel[:end], end == len(mel)
+        pieces += new_samples_of(cosy, [buffer])
+    assert_equal_to_80_db(new_samples_of(cosy, [MelBuffer(mel, is_complete=True)])[0], np.concatenate(pieces))
 
 
 @pytest.mark.parametrize("order", [1, -1])
@@ -144,19 +129,20 @@ def test_a_row_of_a_mixed_batch_equals_the_same_row_alone(cosy, order):
     for request, job in zip(requests, jobs, strict=True):
         alone = recorded(cosy, request)
         cosy.engine.run([alone])
-        assert job.record[0].tokens == alone.record[0].tokens
-        assert_equal_to_80_db(alone.record[0].track.mel, job.record[0].track.mel)
+        ((tokens, buffer),), ((own_tokens, own_buffer),) = job.record, alone.record
+        assert tokens == own_tokens
+        assert_equal_to_80_db(own_buffer.mel, buffer.mel)
         assert snr_db(alone.result.samples, job.result.samples) > 50  # the phase sums the mel's rounding errors
 
 
-def test_a_row_of_a_codec_rows_equals_the_same_row_alone(cosy):
+def test_a_row_of_a_vocoder_batch_equals_the_same_row_alone(cosy):
     mels = [normal(frames, 80) for frames in (1, 9, 40, 64)]
-    together = cosy.vocoder.catch_up([MelBuffer(mel, is_complete=True) for mel in mels])
+    together = new_samples_of(cosy, [MelBuffer(mel, is_complete=True) for mel in mels])
     for mel, samples in zip(mels, together, strict=True):
-        assert_equal_to_80_db(cosy.vocoder.catch_up([MelBuffer(mel, is_complete=True)])[0], samples)
+        assert_equal_to_80_db(new_samples_of(cosy, [MelBuffer(mel, is_complete=True)])[0], samples)
 
 
 def test_a_streamed_chunk_does_not_depend_on_later_tokens(cosy):
     voice, tokens = random_voice(10), np.arange(43) * 100
-    early, later = cosy.solver.solve([FlowItem(voice, tokens[:18], True), FlowItem(voice, tokens, True)])
+    early, later = mels_of(cosy, [FlowItem(voice, tokens[:18], True), FlowItem(voice, tokens, True)])
     assert_equal_to_80_db(early, later[: len(early)])

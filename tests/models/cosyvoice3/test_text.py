@@ -10,6 +10,7 @@ from jaxaudio import JaxAudioError
 from jaxaudio.models.cosyvoice3 import text
 from jaxaudio.models.cosyvoice3.text import SEGMENT_TOKENS, StreamedSegments, default_segments, upstream_segments
 from jaxaudio.models.registry import open_model
+from jaxaudio.runtime.job import Job
 from tests.models.cosyvoice3.support import TINY
 
 TOKENIZER = open_model(TINY).tokenizer
@@ -79,10 +80,11 @@ def test_tokens_decode_to_what_was_encoded(words):
 
 
 def streamed_lines(pieces):
-    script = StreamedSegments(pieces, TOKENIZER, split=True)
-    script._read()
-    assert script.is_whole and all(line.closed for line in script.segments)
-    return [list(line.ids) for line in script.segments]
+    streamed = StreamedSegments(pieces, TOKENIZER, split=True)
+    streamed._read(Job(None))
+    segments = [next(streamed.contents) for _ in range(streamed.count)]
+    assert streamed.is_whole and all(segment.closed for segment in segments)
+    return [list(segment.ids) for segment in segments]
 
 
 @given(st.lists(st.sampled_from([*WORDS, "x" * 500]), max_size=200))

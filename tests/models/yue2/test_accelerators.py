@@ -1,36 +1,66 @@
-"""The forms that only accelerators run, traced here in their 16-bit types."""
+"""The forms that only accelerators run: on the CPU in float32, and traced in their 16-bit types."""
+
+from dataclasses import replace
 
 import jax
 import numpy as np
 import pytest
 
 from jaxaudio.models.registry import open_model
-from jaxaudio.models.yue2 import decoder
-from jaxaudio.models.yue2.recipe.acoustic import Attention
-from jaxaudio.nn.target import Target, tracing_for
-from jaxaudio.runtime.ladder import Ladder
-from tests.models.yue2.support import RUNGS, TINY
+from jaxaudio.runtime.backend import Backend
+from jaxaudio.study.packs import open_pack
+from tests.models.yue2.support import PLANNED, RUNGS, TINY, assert_same_song, short_song
+from tests.support import assert_lowers_for_tpu
+
+
+@pytest.mark.filterwarnings("ignore::jaxaudio.JaxAudioWarning")
+def test_a_gpus_path_equals_the_cpus_alone_and_batched_and_compiles_nothing_once_warm(yue):
+    """Several steps a call, a call in flight, a batch that grows and shrinks, and a cache that moves up a rung."""
+    rungs = RUNGS.replace("capacity=128", "capacity=64,128")
+    model = open_pack(TINY, rungs=rungs, vae_tile_frames=16, device=Backend.of(yue.device, "gpu"))
+    model.warm_up()
+    compiled = model.programs.compiled_count
+    song = short_song(force_seconds=1.2)
+    longer = replace(song, lyrics=song.lyrics + "1" * (40 - len(yue.plan(song).prefix)))  # its codes pass position 64
+    requests = [longer, song, short_song(cfg_scale=2, force_seconds=0.12)]
+    requests += [short_song(**PLANNED, seed=seed) for seed in (3, 4)]
+    references = [yue.run(request) for request in requests]
+    for reference, request in zip(references, requests, strict=True):
+        assert_same_song(reference, model.run(request))
+    for reference, song in zip(references, model.run_batch(requests), strict=True):
+        assert_same_song(reference, song)
+
+    engine, shapes = model.new_engine(), []
+    jobs = [engine.add(model.prepare(requests[0]))]
+    while engine.busy:
+        engine.step()
+        shapes.append((engine.stages.semantic.rows, engine.stages.semantic.capacity))
+        if len(jobs) == 1:
+            jobs.append(engine.add(model.prepare(requests[1])))
+    for reference, job in zip(references, jobs, strict=False):
+        assert_same_song(reference, job.result)
+    assert list(dict.fromkeys(shapes)) == [(1, 128), (2, 128), (1, 64)]
+    assert model.programs.compiled_count == compiled
+
+
+@pytest.mark.parametrize(
+    "controls",
+    [{}, {"attention_tile_rows": 4, "packed_projections": False, "memory_saver": True}],
+    ids=["plain", "lean"],
+)
+def test_a_tpus_programs_lower(controls):
+    assert_lowers_for_tpu(TINY, rungs=RUNGS.replace("batch=1,2", "batch=2"), vae_tile_frames=16, **controls)
 
 
 @pytest.mark.parametrize("weights", ["bf16", "int8"])
 def test_gpu_programs_have_no_sort_or_branch(monkeypatch, weights):
-    monkeypatch.setattr(decoder, "_CPU_STEPS", 16)
-    model = open_model(TINY, rungs=RUNGS, weights=weights, codec_weights="f16")
-    model.attention = Attention(True, None, model.lm_config.num_attention_heads)
-    texts = {}
-
-    def shapes_of(function):
-        with tracing_for(Target("gpu", flash_attention=True)):
-            return jax.eval_shape(lambda: function())
-
-    monkeypatch.setattr(model.programs, "shapes_of", shapes_of)
+    backend, texts = Backend(None, "gpu", flash_attention=True), {}
+    rungs = RUNGS.replace("batch=1,2", "batch=2")
+    model = open_model(TINY, rungs=rungs, vae_tile_frames=16, weights=weights, device=backend)
     monkeypatch.setattr(jax.nn, "dot_product_attention", without_cudnn(jax.nn.dot_product_attention, texts))
-    for task in model.compile_tasks(Ladder([2])):
-        program = task.func.__self__
-        if program.name not in ("slots", "plan"):
-            with tracing_for(Target("gpu", flash_attention=True)):
-                traced = program._jit(task.keywords).trace(program.weight_leaves, *task.args)
-            texts[program.name] = str(traced.jaxpr)
+    for task in model.compile_tasks():
+        if task.program.name not in ("slots", "plan"):
+            texts[task.program.name] = str(task.program.trace(backend.target(), task.arguments, task.static).jaxpr)
     assert texts.pop("flash") == np.dtype("bfloat16")
     assert texts.keys() == {"prefill", "semantic", "latents", "audio"}
     assert " scan[" in texts["semantic"]

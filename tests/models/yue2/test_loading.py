@@ -11,10 +11,9 @@ from safetensors.numpy import save_file
 
 from jaxaudio import JaxAudioError
 from jaxaudio.models.registry import open_model
-from jaxaudio.models.yue2 import sources
+from jaxaudio.models.yue2 import config
 from jaxaudio.models.yue2.lora import Adapters
 from jaxaudio.weights import hub
-from jaxaudio.weights.loading import Weights
 from tests.models.yue2.support import TINY, published_copy, short_song
 from tests.support import run_command
 
@@ -60,7 +59,7 @@ def test_another_vae_is_checked_against_its_manifest(folder, tmp_path):
 
 def test_the_licence_is_stated_before_the_first_download_only(monkeypatch, tmp_path):
     notices = []
-    monkeypatch.setattr(sources.log, "warning", lambda message, *_: notices.append(message))
+    monkeypatch.setattr(config.log, "warning", lambda message, *_: notices.append(message))
     monkeypatch.setattr(hub, "cached", lambda address: tmp_path)
     open_model("yue2").sources.state_licence()
     assert not notices
@@ -71,9 +70,10 @@ def test_the_licence_is_stated_before_the_first_download_only(monkeypatch, tmp_p
 
 def changes(yue, adapters):
     """What the adapters add to a model of zeros."""
-    shapes = yue.weight_files[0][2].shapes
-    weights = Adapters(adapters, shapes).applied_to(Weights(lambda name, shape, *_: np.zeros(shape, np.float32)))
-    return {name: tensor for name, shape in shapes.items() if (tensor := weights.take(name, *shape)).any()}
+    tensors = [tensor for tensor in yue.tensors if tensor.file.startswith("YuE2-3B")]
+    shapes = {tensor.name: tensor.shape for tensor in tensors}
+    read = Adapters(adapters, shapes).applied_to(lambda tensor: np.zeros(tensor.shape, np.float32))
+    return {tensor.name: change for tensor in tensors if (change := read(tensor)).any()}
 
 
 def factors(module, down="lora_A", up="lora_B", values=KEYS):
@@ -109,7 +109,7 @@ def test_adapters_merge_at_load_and_replacements_are_not_scaled(yue, tmp_path):
     bias = np.full(64, 3, np.float32)
     save_file(factors("layers.0.nar_self_attn.k_proj") | {"llm2vae.bias": bias}, path := tmp_path / "a.safetensors")
     base, merged = (
-        model.stages.residency.builders["flow"]()
+        model.programs.weights.get("flow")[0]
         for model in (yue, open_model(TINY, weights="f32", lora={path: 0.5}).load())
     )
     before, after = (network.transformer.blocks[0].qkv[0].weight.values for network in (base, merged))

@@ -9,21 +9,12 @@ from hypothesis import strategies as st
 
 from jaxaudio import JaxAudioError, JaxAudioWarning
 from jaxaudio.models.registry import open_model
-from jaxaudio.models.yue2 import decoder
-from jaxaudio.models.yue2.recipe.acoustic import completed
+from jaxaudio.runtime.stages import completed
 from jaxaudio.study.packs import open_pack, snr_db
-from tests.models.yue2.support import RUNGS, TINY, short_song
-from tests.support import assert_equal_to_80_db, assert_lowers_for_tpu
+from tests.models.yue2.support import PLANNED, RUNGS, TINY, assert_same_song, short_song
+from tests.support import assert_equal_to_80_db
 
-PLANNED = {"cot": "melody", "abc_sampling": {"min_tokens": 5, "max_tokens": 5}}
 pytestmark = pytest.mark.filterwarnings("ignore::jaxaudio.JaxAudioWarning")
-
-
-def assert_same_song(reference, song):
-    np.testing.assert_array_equal(song.prefix, reference.prefix)
-    np.testing.assert_array_equal(song.codes, reference.codes)
-    assert_equal_to_80_db(reference.latents, song.latents)
-    assert_equal_to_80_db(reference.audio.samples, song.audio.samples)
 
 
 def test_stages_apart_equal_one_run_that_reuses_the_cache(yue):
@@ -57,7 +48,7 @@ def test_exact_shapes_and_every_memory_control_leave_the_song_alone(yue):
     known = len(reference.prefix)
     model = open_pack(
         TINY,
-        rungs={"batch": [1], "capacity": [known + 26], "prompt": [known - 1], "frames": [27], "tile": [25]},
+        rungs={"batch": [1], "capacity": [known + 26], "prefill": [known - 1], "frames": [27], "codec_frames": [25]},
         attention="eager",
         attention_tile_rows=4,
         packed_projections=False,
@@ -68,35 +59,19 @@ def test_exact_shapes_and_every_memory_control_leave_the_song_alone(yue):
     job, held = model.engine.add(model.prepare(request)), []
     while not job.done:
         model.engine.step()
-        held.append(tuple(model.stages.residency.on_device))
-    assert list(dict.fromkeys(held)) == [("tokens",), ("flow",), ("decoder",)]
+        held.append(tuple(model.programs.weights.on_device))
+    assert list(dict.fromkeys(held)) == [("tokens",), ("flow",), ("codec",)]
     assert_same_song(reference, job.result)
-    assert_lowers_for_tpu(model)
 
 
 def test_capacities_are_aligned():
     assert open_model(TINY, rungs="capacity=100,300", cache_alignment=256).ladders["capacity"].rungs == (256, 512)
 
 
-@pytest.mark.full
-def test_the_accelerators_loop_equals_single_steps(yue, monkeypatch):
-    """Several steps a call, a call in flight, and a cache that moves up a rung."""
-    monkeypatch.setattr(decoder, "_CPU_STEPS", 4)
-    model = open_pack(TINY, rungs="batch=2 capacity=48,128 prompt=64 frames=32 tile=48", vae_tile_frames=16)
-    for scheduler in model.engine._schedulers.values():
-        scheduler._run_ahead = 1
-    requests = [short_song(force_seconds=1.0), short_song(seed=2, force_seconds=0.12), short_song(cfg_scale=2)]
-    references = yue.run_batch(requests)
-    assert len(references[0].prefix) < 44
-    for reference, song in zip(references, model.run_batch(requests), strict=True):
-        assert_same_song(reference, song)
-    assert_lowers_for_tpu(model)
-
-
 @given(frames=st.integers(1, 48), core=st.integers(5, 16))
 def test_tiled_equals_whole_at_every_seam(yue, frames, core):
     latents = np.random.default_rng(frames).normal(size=(frames, 64)).astype(np.float32)
-    whole, tiled = (completed(yue.stages.codec.decode(latents, size)) for size in (frames, core))
+    whole, tiled = (completed(yue.recipe.codec.decode(latents, size)) for size in (frames, core))
     assert whole.shape == (1920 * frames - 64, 2)
     for seam in range(0, len(whole), 1920 * core):
         near = slice(max(0, seam - 100), seam + 100)
@@ -107,7 +82,7 @@ def test_tiled_equals_whole_at_every_seam(yue, frames, core):
 def test_tiled_encoding_equals_whole(yue, monkeypatch, length):
     samples = np.random.default_rng(0).normal(size=(length, 2)).astype(np.float32) / 4
     tiled, _ = yue.encode_audio(samples)
-    monkeypatch.setattr(yue.stages.codec, "_core", 48)
+    monkeypatch.setattr(yue.recipe.codec, "_core", 48)
     assert len(tiled) == (length + 64) // 1920
     assert_equal_to_80_db(yue.encode_audio(samples)[0], tiled)
 
@@ -123,7 +98,7 @@ def test_narrow_weights_stay_close(yue, weights, floor):
 
 @pytest.mark.full
 def test_warm_up_leaves_nothing_to_compile_and_release_drops_it():
-    model = open_pack(TINY, rungs="batch=1,2 capacity=64,128 prompt=64 frames=32 tile=48", vae_tile_frames=16)
+    model = open_pack(TINY, rungs="batch=1,2 capacity=64,128 prefill=64 frames=32 codec_frames=48", vae_tile_frames=16)
     model.warm_up()
     compiled = model.programs.compiled_count
     requests = [short_song(force_seconds=1.2), short_song(**PLANNED), short_song(**PLANNED), short_song(cfg_scale=2)]

@@ -25,16 +25,17 @@ def test_tiny(yue, case):
 
 @pytest.mark.full
 def test_wide():
-    rungs = "batch=1,2 capacity=96 prompt=64 frames=16 tile=8,37"
+    rungs = "batch=1,2 capacity=96 prefill=64 frames=16 codec_frames=8,37"
     results = list(check_pack(open_pack(PACKS / "yue2" / "wide", rungs=rungs, memory="16GiB")))
     assert {result.name: result.faults for result in results if not result.passed} == {}
 
 
 def test_the_loader_takes_exactly_the_published_tensors():
     model = open_model("synthetic:yue2")
-    for repo, (_, _, surveyed) in zip((LM_REPO, VAE_REPO), model.weight_files, strict=True):
+    for repo, file in zip((LM_REPO, VAE_REPO), model.weight_files(), strict=True):
         tensors = PUBLISHED[repo]["weights"]["model.safetensors"]
-        assert surveyed.shapes == {name: tuple(tensor["shape"]) for name, tensor in tensors.items()}
+        shapes = {tensor.name: tensor.shape for tensor in model.tensors if tensor.file == file}
+        assert shapes == {name: tuple(tensor["shape"]) for name, tensor in tensors.items()}
     assert len(model.prepare(model.workload(0)).song.prefix) == 1500
     assert model.plan_for(1).peak < 12e9
 

@@ -39,10 +39,7 @@ class Attention:
 
 
 class Acoustic:
-    """Flow matching from noise to latents, in chunks that fit the context.
-
-    Songs are solved one at a time: one song's frames fill an accelerator, and a batch would pad to its longest.
-    """
+    """Songs are solved one at a time: one song's frames fill an accelerator, and a batch would pad to its longest."""
 
     def __init__(
         self, programs: Programs, prefiller: Prefiller, ladders: Mapping[str, Ladder], attention: Attention

@@ -27,8 +27,6 @@ class SongSize(NamedTuple):
 
 @dataclass(frozen=True)
 class MemoryEstimate:
-    """Of each stage, from the configs and the ladders."""
-
     lm: LMConfig
     vae: VaeConfig
     ladders: Mapping[str, Ladder]

@@ -42,8 +42,6 @@ def _check_context(length: int, sampling: Sampling, name: str) -> None:
 
 @dataclass(frozen=True)
 class Prompts:
-    """The host's work on a request: its defaults, its prompts, and its place in the context."""
-
     tokenizer: Tokenizer
     defaults: GenerationConfig
     frame_rate: float

@@ -15,8 +15,6 @@ from jaxaudio.runtime.stages import Work
 
 
 class Codec:
-    """The VAE over a whole song, in overlapping tiles whose cores join without a seam."""
-
     def __init__(self, programs: Programs, config: VaeConfig, tiles: Ladder, core: int) -> None:
         """A tile is `core` frames and a halo on each side."""
         self._config, self._tiles, self._core = config, tiles, core
