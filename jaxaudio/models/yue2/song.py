@@ -262,7 +262,7 @@ def _read(folder: Path) -> dict[str, Any]:
                 break
             if result and _digest(path) != result["artifacts"][name]["sha256"]:
                 raise JaxAudioError(f"{path} has changed since it was saved. Delete it to have it made again.")
-            song[key] = _read_audio(path, song) if field == "audio" else np.load(path, allow_pickle=False)
+            song[key] = _read_audio(path, song) if key == "audio" else np.load(path, allow_pickle=False)
         song["semantic_truncated"] = "codes" in song and song.get("semantic_truncated", False)
         return song
 
