@@ -26,7 +26,7 @@ def source(tmp_path):
 
 @pytest.mark.parametrize(("order", "sizes"), [(sorted(NAMES), [2, 2, 2]), (NAMES, [2, 2, 2, 1, 1])])
 def test_a_layer_is_restored_at_a_time_and_none_is_kept(source, tmp_path, monkeypatch, order, sizes):
-    convert(source, "any", [], [FILE], tmp_path / "out")
+    convert(source, "any", [], {FILE: source.tensors(FILE)}, tmp_path / "out")
     calls, restore = [], ocp.PyTreeCheckpointer.restore
 
     def watched(*arguments, **options):
@@ -45,7 +45,7 @@ def test_a_layer_is_restored_at_a_time_and_none_is_kept(source, tmp_path, monkey
 
 
 def test_a_tensor_that_only_the_manifest_has_is_an_error(source, tmp_path):
-    convert(source, "any", [], [FILE], tmp_path / "out")
+    convert(source, "any", [], {FILE: source.tensors(FILE)}, tmp_path / "out")
     manifest = read_json(tmp_path / "out" / MANIFEST)
     manifest["weights"][FILE]["shapes"]["scale"] = []
     write_json(tmp_path / "out" / MANIFEST, manifest)
@@ -60,6 +60,6 @@ def test_what_is_there_is_refused_however_it_is_spelt(source, tmp_path, target):
     (tmp_path / "link").symlink_to("mine")
     before = sorted(tmp_path.rglob("*"))
     with pytest.raises(JaxAudioError, match="already exists"):
-        convert(source, "any", [], [FILE], tmp_path / target)
+        convert(source, "any", [], {FILE: source.tensors(FILE)}, tmp_path / target)
     assert sorted(tmp_path.rglob("*")) == before
     assert (tmp_path / "mine" / "notes.txt").read_text() == "mine"
