@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from jaxaudio import JaxAudioError
+from jaxaudio.audio.sound import not_finite
 from jaxaudio.study.capture import capture
 from jaxaudio.study.numerics.precision import Reference, compare
 from jaxaudio.study.numerics.subject import Subject
@@ -70,7 +71,7 @@ def test_reduced_precision_fails_only_on_a_bar_or_on_values_that_are_not_finite(
 
     assert faults(2) == []
     assert ["under 70" in fault for fault in faults(2, min_snr=70)] == [True]
-    assert "codec: audio is not finite" in faults(math.nan)
+    assert f"codec: {not_finite()}" in faults(math.nan)
 
 
 def test_capture_gives_each_call_of_the_chosen_layers(pocket):
