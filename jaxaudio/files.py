@@ -85,11 +85,12 @@ def locked(path: PathLike, busy: str) -> Iterator[None]:
         raise JaxAudioError(busy) from None
     except OSError:
         pass  # some network file systems have no locks, and a folder that cannot be written fails later
+    held = identity(file)  # the block may move the folder, and another run then make a lock of its own here
     try:
         yield
     finally:
         with suppress(OSError):
-            if stat.S_ISREG((status := file.lstat()).st_mode) and not status.st_size:
+            if stat.S_ISREG((status := file.lstat()).st_mode) and not status.st_size and identity(file) == held:
                 file.unlink()  # while it is held, so that it is no other run's
         lock.release()
         with suppress(OSError):
