@@ -15,7 +15,7 @@ from typing import Any
 from jaxaudio.errors import JaxAudioError
 from jaxaudio.models.base import Model
 from jaxaudio.models.local_files import checkpoint_files, files_at
-from jaxaudio.weights.checkpoint import Folder, Pack
+from jaxaudio.weights.checkpoint import Folder, Pack, RecordedPack
 from jaxaudio.weights.converted import Converted
 
 # Options that only trade time and memory are left out, so that a job can go on with others, or on other devices.
@@ -46,6 +46,8 @@ def _by_content(value: Any) -> Any:
 
 def _checkpoint_identity(model: Model) -> Any:
     checkpoint = model.checkpoint
+    if isinstance(checkpoint, RecordedPack):
+        return _checkpoint_identity(type(model)(checkpoint.source, model.options))
     digests = [digest_of_file(path) for path in checkpoint_files(model)]
     if not isinstance(checkpoint, Folder):
         return digests if isinstance(checkpoint, Converted) else checkpoint.label

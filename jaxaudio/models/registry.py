@@ -13,7 +13,7 @@ from typing import Any
 from jaxaudio.errors import JaxAudioError
 from jaxaudio.files import PathLike
 from jaxaudio.models.base import Model
-from jaxaudio.weights.checkpoint import Checkpoint, Folder, Hub, Pack, Synthetic
+from jaxaudio.weights.checkpoint import Checkpoint, Folder, Hub, Pack, Synthetic, read_pack
 from jaxaudio.weights.converted import MANIFEST, Converted
 
 # Each is a folder of this package that exports its `Model` subclass as MODEL.
@@ -61,7 +61,7 @@ def _local(path: Path, label: str, variant: str | None = None) -> tuple[type[Mod
         converted = Converted(path, label)
         return family(converted.family), converted
     if (path / "pack.json").is_file():
-        pack = Pack(path, label)
+        pack = read_pack(path, label, lambda name: resolve(name)[1])
         return family(pack.spec["family"]), pack
     return _recognised(Folder(path, label, variant))
 
@@ -98,6 +98,7 @@ def open_model(model: PathLike = DEFAULT_MODEL, **options: Any) -> Model:
     """A model without its weights: enough to check requests and see the memory plan. Its `load()` does the rest."""
     kind, checkpoint = resolve(model)
     given = {name: value for name, value in options.items() if value is not None}
+    given = checkpoint.options | given if isinstance(checkpoint, Pack) else given
     known = [field.name for field in fields(kind.options_type)]
     if unknown := given.keys() - known:
         raise JaxAudioError(

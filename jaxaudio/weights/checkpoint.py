@@ -1,6 +1,7 @@
 """A checkpoint is a set of files under their published names, wherever they come from."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,8 @@ from jaxaudio.errors import JaxAudioError
 from jaxaudio.files import read_json
 from jaxaudio.weights import hub, synth
 from jaxaudio.weights.tensors import TensorFile, open_tensors
+
+PACK_VERSION = 2  # 1, which a pack need not state, has a recipe for synthetic weights; 2 names a model in its place
 
 
 class Checkpoint(ABC):
@@ -74,7 +77,7 @@ class Hub(Checkpoint):
         return f"hf://{self.repo}/{name}" + (f"@{self.revision}" if self.revision else "")
 
     def _locate(self, name: str) -> Path | None:
-        return None if self.repo is None else hub.fetch(self._address(name))
+        return None if self.repo is None or name.startswith("../") else hub.fetch(self._address(name))
 
     def is_local(self, name: str) -> bool:
         return super().is_local(name if self.repo is None or hub.is_address(name) else self._address(name))
@@ -107,13 +110,16 @@ class Pack(Folder):
     """A reference pack: small files under `checkpoint/`, and weights rebuilt from the recipe in `pack.json`."""
 
     is_noise = True
+    _keys: tuple[str, ...] = ("family", "seed", "weights", "cases")
 
     def __init__(self, root: Path, label: str) -> None:
         super().__init__(root / "checkpoint", label)
         self.cases_folder = root.absolute() / "cases"
         self.spec = read_json(root / "pack.json")
-        if not isinstance(self.spec, dict) or not {"family", "seed", "weights", "cases"} <= self.spec.keys():
-            raise JaxAudioError(f"{root / 'pack.json'} must hold family, seed, weights and cases.")
+        if not isinstance(self.spec, dict) or not set(self._keys) <= self.spec.keys():
+            raise JaxAudioError(f"{root / 'pack.json'} must hold {', '.join(self._keys[:-1])} and {self._keys[-1]}.")
+        # The VAE that the cases were recorded with, if it is not the checkpoint's own.
+        self.options = {"vae": self.spec["vae"]} if self.spec.get("vae") else {}
 
     def is_local(self, name: str) -> bool:
         return name in self.spec["weights"] or super().is_local(name)
@@ -122,3 +128,41 @@ class Pack(Folder):
         if name in self.spec["weights"]:
             return _PackTensors(self.spec["seed"], self.spec["weights"][name])
         return super().tensors(name)
+
+
+class RecordedPack(Pack):
+    """A pack that was recorded on a user's model. It holds only cases: every file is that model's."""
+
+    _keys = ("family", "model", "cases")
+
+    def __init__(self, root: Path, label: str, resolve: Callable[[str], Checkpoint]) -> None:
+        super().__init__(root, label)
+        name, remedy = self.spec["model"], f'Correct "model" in {root / "pack.json"}.'
+        if not isinstance(name, str) or Path(name, "pack.json").is_file():
+            raise JaxAudioError(f"A pack must name a checkpoint, and not {name!r:.80}. {remedy}")
+        try:
+            self.source = resolve(name)
+        except JaxAudioError as error:
+            raise JaxAudioError(f"{label} was recorded on {name}, which cannot be opened. {error} {remedy}") from error
+        self.variant, self.is_noise = self.source.variant, self.source.is_noise
+
+    def find(self, name: str) -> Path | None:
+        return self.source.find(name)
+
+    def is_local(self, name: str) -> bool:
+        return self.source.is_local(name)
+
+    def listing(self, pattern: str) -> list[str]:
+        return self.source.listing(pattern)
+
+    def tensors(self, name: str) -> TensorFile:
+        return self.source.tensors(name)
+
+
+def read_pack(root: Path, label: str, resolve: Callable[[str], Checkpoint]) -> Pack:
+    """A pack of any version. `resolve` finds a model by its name."""
+    spec = read_json(root / "pack.json")
+    version = spec.get("version", 1) if isinstance(spec, dict) else 1
+    if version not in (1, PACK_VERSION):
+        raise JaxAudioError(f"{root} has pack version {version!r:.20}; this release reads 1 and 2. Upgrade jaxaudio.")
+    return Pack(root, label) if version == 1 else RecordedPack(root, label, resolve)
