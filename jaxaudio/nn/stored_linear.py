@@ -11,6 +11,7 @@ from jaxaudio.weights.loading import Tensor
 
 # From this many rows on, the CPU is bound by arithmetic and not by reading the weights.
 _MANY_ROWS = 256
+_FINE_STEPS = 254  # to one step of int8: a remainder of up to a half then fills its range
 
 
 def cpu_product(x: jax.Array, weight: jax.Array, result: jax.typing.DTypeLike = jnp.float32) -> jax.Array:
@@ -19,6 +20,18 @@ def cpu_product(x: jax.Array, weight: jax.Array, result: jax.typing.DTypeLike = 
         return einsum("ri,oi->ro", x, weight, result)
     # XLA's CPU kernels repack the right operand on every call. The barrier keeps the weight on the left.
     return barrier(einsum("oi,ri->or", weight, x, result)).T
+
+
+def _int8_product(x: jax.Array, weight: jax.Array) -> jax.Array:
+    """Trained activations have outliers, which leave the rest of a row few of int8's levels.
+
+    So each row becomes two terms: itself rounded, and what that left over. As rows of one product they read the
+    weights once, and are never the single row for which JAX 0.10 has no fast integer product.
+    """
+    coarse, scale = quantise(x)
+    fine = jnp.rint((x / scale[:, None] - coarse) * _FINE_STEPS).clip(-127, 127).astype(jnp.int8)
+    first, second = jnp.split(cpu_product(jnp.concatenate([coarse, fine]), weight, jnp.int32), 2)
+    return (first + second * (1 / _FINE_STEPS)) * scale[:, None]
 
 
 def _narrow_cpu_product(x: jax.Array, weight: Matrix) -> jax.Array:
@@ -32,10 +45,7 @@ def _narrow_cpu_product(x: jax.Array, weight: Matrix) -> jax.Array:
     program.has_narrow_matmul = True
     if weight.storage == "bf16":
         return cpu_product(x.astype(jnp.bfloat16), weight.values)
-    rows = len(x)
-    # JAX 0.10 has a fast integer product only from two rows up.
-    whole, scale = quantise(jnp.pad(x, ((0, max(0, 2 - rows)), (0, 0))))
-    return (cpu_product(whole, weight.values, jnp.int32) * scale[:, None])[:rows]
+    return _int8_product(x, weight.values)
 
 
 def _product(x: jax.Array, weight: Matrix) -> jax.Array:
