@@ -91,9 +91,9 @@ def _load_whisper(name: str) -> tuple[Any, Any]:
 
 def whisper(name: str, language: str | None = None) -> Transcriber:
     """A Whisper model, by hub id or folder, on the CPU. With no `language` (such as "de"), it detects one."""
+    processor, network = _load_whisper(str(name))
     from scipy.signal import resample_poly
 
-    processor, network = _load_whisper(str(name))
     rate, window = processor.feature_extractor.sampling_rate, processor.feature_extractor.n_samples
     known = getattr(network.generation_config, "lang_to_id", None)
     check_choice(f"The language for {name}", language, [token.strip("<|>") for token in known or ["en"]])
