@@ -210,6 +210,12 @@ class LMState(NamedTuple):
     running: jax.Array  # [rows], until it picks an id that is not speech
 
 
+def without_banned(config: LMConfig, logits: jax.Array, banned: jax.Array) -> jax.Array:
+    """`banned` [rows] is as in `StepInputs`."""
+    extra = jnp.arange(config.vocabulary) - config.speech_tokens
+    return jnp.where((extra >= 0) & (extra < banned[:, None]), -jnp.inf, logits)
+
+
 def candidates(config: LMConfig, logits: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The `top_k` likeliest ids [rows, top_k], and their probabilities, which are zero outside the nucleus."""
     scores, ids = best(logits, config.top_k)
@@ -243,8 +249,7 @@ def _step(lm: SpeechLM, state: LMState, inputs: StepInputs) -> tuple[LMState, tu
     config = lm.config
     with jax.named_scope("lm.sample"):
         logits = lm.logits(state.hidden)
-        extra = jnp.arange(config.vocabulary) - config.speech_tokens
-        allowed = jnp.where((extra >= 0) & (extra < inputs.banned[:, None]), -jnp.inf, logits)
+        allowed = without_banned(config, logits, inputs.banned)
         picks = jnp.where(inputs.forced >= 0, inputs.forced, sample_token(config, allowed, state.history, inputs.draws))
         logp = jnp.take_along_axis(logits, picks[:, None], axis=1, mode="clip")[:, 0] - jax.nn.logsumexp(logits, -1)
     picking = state.running & inputs.wanted

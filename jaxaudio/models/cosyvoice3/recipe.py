@@ -267,7 +267,7 @@ class CosyRecipe(Recipe):
         if job.record is not None:
             job.record.append((tokens, buffer))
         while not buffer.is_complete:
-            end = self._piece_end(job.voice, flowed, hops) if job.stream else sys.maxsize
+            end = self.piece_end(job.voice, flowed, hops) if job.stream else sys.maxsize
             yield lambda end=end: (has_all() or len(tokens) >= end) and not job.is_behind  # type: ignore[misc]
             if not tokens:
                 return
@@ -283,7 +283,7 @@ class CosyRecipe(Recipe):
             segment.write((yield from self.vocoder.new_samples(stages.vocoder, buffer)))
         job.output_tokens += len(tokens)
 
-    def _piece_end(self, voice: CosyVoice, flowed: int, hops: int) -> int:
+    def piece_end(self, voice: CosyVoice, flowed: int, hops: int) -> int:
         """Pieces of a stream end where the attention's chunks do, which are counted from the start of the voice."""
         end = flowed + self._chunk_tokens * _HOP_CHUNKS[min(hops, len(_HOP_CHUNKS) - 1)]
         return end + -(len(voice.tokens) + end) % self._chunk_tokens + LOOKAHEAD_TOKENS

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxaudio.models.pocket_tts.networks import LanguageModel
+from jaxaudio.models.pocket_tts.networks import LanguageModel, StoredHead
 from jaxaudio.models.pocket_tts.voices import PocketVoice
 from jaxaudio.nn.attention import KeyValues
 from jaxaudio.nn.transformer import Cache
@@ -23,6 +23,10 @@ _ACCELERATOR_STEPS = 16  # per call
 _FIRST_EOS_FRAME = 6  # the logit is unreliable before speech has begun
 
 
+def at_temperature(standard: np.ndarray, temperature: float) -> np.ndarray:
+    return standard * math.sqrt(temperature)
+
+
 def seeded_noise(seed: int, chunk: int, width: int, temperature: float, clamp: float | None) -> Noise:
     """Normal with variance `temperature`, truncated (not clipped) to ±`clamp`.
 
@@ -33,11 +37,11 @@ def seeded_noise(seed: int, chunk: int, width: int, temperature: float, clamp: f
     def draw(frames: int) -> np.ndarray:
         generator = np.random.default_rng([seed, chunk])
         if clamp is None or scale == 0:
-            return generator.standard_normal((frames, width), np.float32) * scale
+            return at_temperature(generator.standard_normal((frames, width), np.float32), temperature)
         from scipy.special import ndtr, ndtri
 
         tail = max(ndtr(-clamp / scale), 1e-16)
-        return ndtri(generator.uniform(tail, 1 - tail, (frames, width))) * scale
+        return at_temperature(ndtri(generator.uniform(tail, 1 - tail, (frames, width))), temperature)
 
     return draw
 
@@ -117,19 +121,24 @@ def _read_text(language: LanguageModel, state: RowState, tokens: jax.Array, coun
     return state._replace(cache=cache, length=state.length + counts)
 
 
+def latent_sampler(head: StoredHead, looped: bool) -> Callable[[jax.Array, jax.Array, jax.Array], jax.Array]:
+    """From each row's hidden vector, noise and number of steps to its latent."""
+    if looped:
+        return head.many_steps
+    time = head.embed_time(0, jnp.ones(1))  # the same for every frame
+    return lambda hidden, noise, steps: head.one_step(hidden, noise, time)
+
+
 def _speak(language: LanguageModel, state: RowState, noise: jax.Array, looped: bool) -> tuple[RowState, Frames]:
     """One frame for each of `noise` [steps, rows, latent]. A row that has ended stands still."""
-    time = language.head.embed_time(0, jnp.ones(1))
+    sample = latent_sampler(language.head, looped)
 
     def step(state: RowState, noise: jax.Array) -> tuple[RowState, Any]:
         rules = state.rules
         hidden, eos_logit, cache = language.step(state.latent, state.cache, state.length)
         live = state.frame < rules.max_frames
         with jax.named_scope("head"):
-            if looped:
-                latent = language.head.many_steps(hidden, noise, jnp.where(live, rules.steps, 1))
-            else:
-                latent = language.head.one_step(hidden, noise, time)
+            latent = sample(hidden, noise, jnp.where(live, rules.steps, 1))
         ends = live & (state.eos_frame < 0) & (state.frame >= _FIRST_EOS_FRAME) & (eos_logit > rules.eos_threshold)
         limit = jnp.where(ends, jnp.minimum(state.frame + rules.frames_after_eos, rules.max_frames), rules.max_frames)
         eos_frame = jnp.where(ends, state.frame, state.eos_frame)
