@@ -7,7 +7,8 @@ import functools
 import importlib
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -72,6 +73,18 @@ def error_rate(texts: Sequence[str], transcripts: Sequence[str]) -> float:
     return float(_extra("jiwer").wer(references, [_units(text) for text in transcripts]))
 
 
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """transformers warns at each call about Whisper's own settings, which our user cannot change."""
+    logging = _extra("transformers").logging
+    earlier = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(earlier)
+
+
 @functools.lru_cache(1)
 def _load_whisper(name: str) -> tuple[Any, Any]:
     torch, transformers = _extra("torch"), _extra("transformers")
@@ -116,8 +129,9 @@ def whisper(name: str, language: str | None = None) -> Transcriber:
             return_tensors="pt",
         )
         limit = min(400, 20 + int(_TOKENS_PER_SECOND * audio.seconds))
-        ids = network.generate(**features, **options, return_timestamps=is_long, max_new_tokens=limit)
-        return processor.batch_decode(ids, skip_special_tokens=True)[0].strip()
+        with _quiet():
+            ids = network.generate(**features, **options, return_timestamps=is_long, max_new_tokens=limit)
+            return processor.batch_decode(ids, skip_special_tokens=True)[0].strip()
 
     return transcribe
 

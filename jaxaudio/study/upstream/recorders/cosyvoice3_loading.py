@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-import torch
 import yaml
 
 MARKER = "<|endofprompt|>"
@@ -56,6 +55,7 @@ def inference_config(text: str) -> str:
 
 
 def open_upstream(folder: Path) -> Any:
+    import torch
     import transformers
 
     if not transformers.__version__.startswith(_TRANSFORMERS):
