@@ -10,6 +10,7 @@ from jaxaudio.models.speech_request import SpeechRequest
 from jaxaudio.models.yue2.request import SongRequest
 from jaxaudio.models.yue2.song import SongResult
 from jaxaudio.study.capture import capture
+from jaxaudio.study.verification import verify
 
 __all__ = [
     "Audio",
@@ -25,4 +26,5 @@ __all__ = [
     "load_networks",
     "run_batch",
     "save_networks",
+    "verify",
 ]

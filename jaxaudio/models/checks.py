@@ -1,11 +1,12 @@
 """What a family gives `verify`: its folder's `checks.py` exports PACK_STAGES, and a `Study` named STUDY.
+Beside it, the folder `tiny_pack` holds a reference pack.
 
 Rounding can send a sampled sequence another way, after which nothing can be compared. So one model draws a sample, and
 every stage of every model is then fed that same sample: it is teacher-forced.
 """
 
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -39,6 +40,20 @@ class ForcedStage:
 
 
 @dataclass(frozen=True, kw_only=True)
+class PublicValue:
+    """Numbers that another project made with the published weights. Both functions take the model and the request."""
+
+    what: str
+    stage: str
+    source: str  # repository, file and commit
+    fits: Callable[[Any, Any], bool]  # whether it holds for this checkpoint; the model is not loaded yet
+    measure: Callable[[Any, Any], Any]  # ours, which may go on past `expected`
+    expected: Sequence[float]
+    tolerance: float = 0.0
+    misses_allowed: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
 class Study:
     """Every function takes the model first."""
 
@@ -46,7 +61,7 @@ class Study:
     sample: Callable[[Any, Any], Sample]  # from a request
     stages: Mapping[str, ForcedStage]  # in order; each one's outputs join the sample for those after it
     streamed: Callable[[Any, Sample], Pairs]  # whole, and in pieces
-    peers: Mapping[str, Callable[[Any, str, int], Pairs]] = field(default_factory=dict)  # (text, seed): theirs, ours
+    public_values: Sequence[PublicValue] = ()
 
 
 def run_on(stage: Stage, parts: Iterable[Steps[Out]]) -> list[Out]:

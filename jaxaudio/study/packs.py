@@ -15,7 +15,7 @@ from jaxaudio.models.registry import checks_of, open_model
 from jaxaudio.runtime.snr import snr_db
 from jaxaudio.weights.checkpoint import Pack
 
-_SAMPLING_STAGES = {"generate", "lm_generate", "tts", "plan", "semantic", "song"}  # the model picks what comes next
+SAMPLING_STAGES = {"generate", "lm_generate", "tts", "plan", "semantic", "song"}  # the model picks what comes next
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,11 @@ def open_pack(folder: PathLike, **options: Any) -> Model:
     if not (Path(folder) / "pack.json").is_file():
         raise JaxAudioError(f"{folder} is not a reference pack: it has no pack.json.")
     return open_model(Path(folder), **{**options, "weights": options.get("weights") or "f32"}).load()
+
+
+def tiny_pack_of(model: Model) -> Path:
+    """The one that ships with the model's family."""
+    return Path(str(checks_of(model).__file__)).with_name("tiny_pack")
 
 
 def _pack_of(model: Model) -> Pack:
@@ -66,7 +71,7 @@ def check_case(model: Model, case: dict[str, Any]) -> CaseResult:
         outputs = stages[case["stage"]](model, params, inputs)
     results = {name: np.asarray(outputs[name]) for name in expected if name in outputs}
     # Once rounding has changed a pick, the later picks and every length may differ too.
-    took_another_way = case["stage"] in _SAMPLING_STAGES and any(
+    took_another_way = case["stage"] in SAMPLING_STAGES and any(
         expected[name].dtype.kind != "f" and not np.array_equal(result, expected[name])
         for name, result in results.items()
     )
@@ -90,9 +95,13 @@ def check_case(model: Model, case: dict[str, Any]) -> CaseResult:
     return CaseResult(case["name"], case["stage"], case["min_snr_db"], ratios, list(faults), hard_faults)
 
 
-def check_pack(model: Model, only: Collection[str] = ()) -> Iterator[CaseResult]:
+def chosen_cases(model: Model, only: Collection[str] = ()) -> list[dict[str, Any]]:
     """Every case of the model's pack, or those whose name or stage is in `only`."""
     cases = [case for case in _pack_of(model).spec["cases"] if not only or {case["name"], case["stage"]} & set(only)]
     if not cases:
         raise JaxAudioError(f"{model.name} has no cases{' named ' + ', '.join(only) if only else ''}.")
-    return (check_case(model, case) for case in cases)
+    return cases
+
+
+def check_pack(model: Model, only: Collection[str] = ()) -> Iterator[CaseResult]:
+    return (check_case(model, case) for case in chosen_cases(model, only))

@@ -1,6 +1,8 @@
 """CosyVoice3 for `verify`, on the programs that speech uses. Packs hold mels as [mel, frames]."""
 
 import copy
+import hashlib
+import os
 import tempfile
 from collections import deque
 from dataclasses import replace
@@ -14,6 +16,7 @@ from jaxaudio.audio.features import kaldi_fbank, whisper_mel
 from jaxaudio.audio.sinc import resample
 from jaxaudio.audio.sound import Audio
 from jaxaudio.errors import JaxAudioError
+from jaxaudio.files import read_bytes
 from jaxaudio.models.checks import (
     Arrays,
     ForcedStage,
@@ -21,6 +24,7 @@ from jaxaudio.models.checks import (
     PackStage,
     Pairs,
     Params,
+    PublicValue,
     Sample,
     Study,
     decoded,
@@ -28,13 +32,28 @@ from jaxaudio.models.checks import (
     run_on,
 )
 from jaxaudio.models.cosyvoice3.codec import HiFT, Pitch, Source, flow_noise, source_draws
-from jaxaudio.models.cosyvoice3.config import FRAME_SAMPLES, LOOKAHEAD_TOKENS, MAX_FRAMES, MEL_BINS, TOKEN_FRAMES
-from jaxaudio.models.cosyvoice3.decoding import Draws, StreamedSequence, TokenSequence, candidates, sample_token
+from jaxaudio.models.cosyvoice3.config import (
+    FRAME_SAMPLES,
+    LOOKAHEAD_TOKENS,
+    MAX_FRAMES,
+    MEL_BINS,
+    TOKEN_FRAMES,
+    LMConfig,
+)
+from jaxaudio.models.cosyvoice3.decoding import (
+    Draws,
+    StepInputs,
+    StreamedSequence,
+    TokenSequence,
+    candidates,
+    sample_token,
+    without_banned,
+)
 from jaxaudio.models.cosyvoice3.model import CosyVoice3
 from jaxaudio.models.cosyvoice3.networks import SpeechLM
 from jaxaudio.models.cosyvoice3.recipe import FlowItem, MelBuffer
-from jaxaudio.models.cosyvoice3.text import MARKER, TextSegment, upstream_segments
-from jaxaudio.models.cosyvoice3.voices import CosyVoice, prompt_mel
+from jaxaudio.models.cosyvoice3.text import MARKER, TextSegment, prompt_text, upstream_segments
+from jaxaudio.models.cosyvoice3.voices import MAX_FILE_BYTES, CosyVoice, prompt_mel
 from jaxaudio.models.speech_request import SpeechRequest
 from jaxaudio.runtime.job import Usage
 from jaxaudio.runtime.ladder import Ladder, padded
@@ -97,11 +116,19 @@ def _lm(model: CosyVoice3, params: Params, inputs: Arrays) -> dict[str, Any]:
     return {"logits": np.concatenate(rows)}
 
 
+def _banned(model: CosyVoice3, is_early: bool) -> np.ndarray:
+    """What a sequence of one text token bans at its first pick, or else at its last."""
+    sequence = TokenSequence(model.config.lm, [], [], TextSegment(deque([0])), Draws([0]), _ROOM)
+    sequence.resume()
+    sequence.slots, steps = [0], StepInputs.idle(sequence.steps_left, 1)
+    sequence.fill_inputs(steps)
+    return steps.banned[0 if is_early else -1]
+
+
 def _sampler(model: CosyVoice3, params: Params, inputs: Arrays) -> dict[str, Any]:
     config, draws = model.config.lm, inputs["draws"].astype(np.float32)
-    logits = np.tile(inputs["logits"], (len(draws), 1))
-    if params["before_min_len"]:
-        logits[:, config.start] = -np.inf
+    ban = model.programs.once("ban", partial(without_banned, config))
+    logits = np.tile(ban(inputs["logits"][None], _banned(model, params["before_min_len"])), (len(draws), 1))
     history = np.tile(inputs["history"][-config.window :].astype(np.int32), (len(draws), 1))
     ids, shares = (
         np.asarray(out)[0] for out in model.programs.once("nucleus", partial(candidates, config))(logits[:1])
@@ -288,18 +315,74 @@ def _vocoder(model: CosyVoice3, samples: list[Sample]) -> list[Outputs]:
 
 def _streamed(model: CosyVoice3, sample: Sample) -> Pairs:
     """A stream's flow is masked by chunks, by design. So its first piece is set against the whole under that mask."""
-    voice, tokens, mel = sample["voice"], sample["tokens"], sample["mel"]
-    chunk, pairs = model.config.flow.chunk_frames // TOKEN_FRAMES, {}
-    end = chunk - len(voice.tokens) % chunk + LOOKAHEAD_TOKENS
-    if end < len(tokens):
-        whole, first = mels_of(model, [FlowItem(voice, part, chunked=True) for part in (tokens, tokens[:end])])
-        pairs["flow"] = whole[: len(first)], first
+    voice, mel = sample["voice"], sample["mel"]
+    end = model.recipe.piece_end(voice, 0, 0)
+    tokens = np.resize(sample["tokens"], max(len(sample["tokens"]), end + LOOKAHEAD_TOKENS))  # repeated, if too few
+    whole, first = mels_of(model, [FlowItem(voice, part, chunked=True) for part in (tokens, tokens[:end])])
     buffer, pieces = MelBuffer(), []
     for count in (len(mel) // 3, 2 * len(mel) // 3, len(mel)):
         buffer.mel, buffer.is_complete = mel[:count], count == len(mel)
         pieces += new_samples_of(model, [buffer])
-    return pairs | {"vocoder": (sample["audio"], np.concatenate(pieces))}
+    return {"flow": (whole[: len(first)], first), "vocoder": (sample["audio"], np.concatenate(pieces))}
 
+
+def _is_published_size(model: CosyVoice3, request: SpeechRequest) -> bool:
+    return model.config.lm == LMConfig()
+
+
+def _has_upstreams_prompt(model: CosyVoice3, request: SpeechRequest) -> bool:
+    """The user has to give its `asset/zero_shot_prompt.wav` as the voice."""
+    if not (isinstance(request.voice, str | os.PathLike) and os.path.isfile(request.voice)):
+        return False
+    digest = hashlib.sha256(read_bytes(request.voice, MAX_FILE_BYTES)).hexdigest()
+    return _is_published_size(model, request) and digest.startswith("c7b31d6d")
+
+
+def _passport_ids(model: CosyVoice3, request: SpeechRequest) -> list[int]:
+    text = "Please remember to bring your passport and boarding pass to the airport."
+    return [*model.tokenizer.encode(prompt_text()), *model.tokenizer.encode(text)]
+
+
+def _passport_ranks(model: CosyVoice3, request: SpeechRequest) -> np.ndarray:
+    """How many ids we find likelier than each code that the source sampled, with no voice."""
+    codes = np.array([2451, 628, 3411, 4176, 6535, 1442, 2161, 6399], np.int32)
+    inputs = {"text_ids": np.array(_passport_ids(model, request)), "prompt_tokens": codes[:0], "forced": codes}
+    logits = _lm(model, {}, inputs)["logits"][:-1]
+    return (~(logits <= np.take_along_axis(logits, codes[:, None], axis=1))).sum(axis=1)
+
+
+_SGLANG = (
+    "sgl-project/sglang-omni, sglang_omni_mlx/native/ci/model_golden/fun-cosyvoice3-0.5b-2512.json at c2eadf47130f"
+)
+_PUBLIC_VALUES = (
+    PublicValue(
+        what="text ids",
+        stage="text",
+        source=_SGLANG,
+        fits=_is_published_size,
+        measure=_passport_ids,
+        expected=(2610, 525, 264, 10950, 17847, 13, 151646, 5501, 6099),
+    ),
+    PublicValue(
+        what="ranks of sampled codes",
+        stage="language",
+        source=_SGLANG,
+        fits=lambda model, request: _is_published_size(model, request) and model.checkpoint.variant != "rl",
+        measure=_passport_ranks,
+        expected=(0,) * 8,
+        tolerance=24,  # they were drawn from the top 25 of a float16 port
+        misses_allowed=1,
+    ),
+    PublicValue(
+        what="a recording's tokens",
+        stage="prompt",
+        source="FluidInference/mobius, models/tts/cosyvoice3/coreml/REPORT.md at 1bb5e3eb65a2",
+        fits=_has_upstreams_prompt,
+        measure=lambda model, request: model.voice(request.voice).tokens,
+        expected=(4966, 488, 244, 28, 28, 28, 1, 108, 5535, 5049),
+        misses_allowed=3,  # the quantiser turns the least rounding into another token
+    ),
+)
 
 STUDY = Study(
     example=_example,
@@ -310,4 +393,5 @@ STUDY = Study(
         "vocoder": ForcedStage(_vocoder, follows=True, is_codec=True, equal_db=_WAVEFORM_EQUAL_DB),
     },
     streamed=_streamed,
+    public_values=_PUBLIC_VALUES,
 )

@@ -1,21 +1,15 @@
 """Pocket TTS for `verify`: the packs' cases and the teacher-forced stages, on the programs that `generate` uses."""
 
-import importlib.util
 import math
-import tempfile
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import numpy as np
-import safetensors.numpy
-import yaml
 
-from jaxaudio.audio.clips import read_clip
 from jaxaudio.audio.sound import Audio
 from jaxaudio.errors import JaxAudioError
-from jaxaudio.files import read_text
 from jaxaudio.models.checks import (
     Arrays,
     ForcedStage,
@@ -23,24 +17,23 @@ from jaxaudio.models.checks import (
     PackStage,
     Pairs,
     Params,
+    PublicValue,
     Sample,
     Study,
-    Unavailable,
     decoded,
     prefilled,
     run_on,
 )
-from jaxaudio.models.pocket_tts.decoding import Noise, Rules, Utterance
+from jaxaudio.models.pocket_tts.decoding import Noise, Rules, Utterance, at_temperature, latent_sampler
 from jaxaudio.models.pocket_tts.model import PocketTTS
 from jaxaudio.models.pocket_tts.networks import StoredHead
 from jaxaudio.models.pocket_tts.recipe import Piece
-from jaxaudio.models.pocket_tts.voices import MAX_SECONDS, prompt_audio
+from jaxaudio.models.pocket_tts.voices import PocketVoice, prompt_audio, read_prompt
 from jaxaudio.models.speech_request import SpeechRequest
 from jaxaudio.runtime.batching import BatchStage
 from jaxaudio.runtime.job import Usage
 from jaxaudio.runtime.ladder import stacked
 from jaxaudio.runtime.stages import Steps, result
-from jaxaudio.weights.checkpoint import Synthetic
 
 
 def _tokenize(model: PocketTTS, params: Params, inputs: Arrays) -> dict[str, Any]:
@@ -87,16 +80,14 @@ def _lm(model: PocketTTS, params: Params, inputs: Arrays) -> dict[str, Any]:
     return {"hidden": hidden, "eos_logit": logits}
 
 
-def _sampled(head: StoredHead, hidden: Any, noise: Any, counts: Any, looped: bool) -> Any:
-    return (
-        head.many_steps(hidden, noise, counts) if looped else head.one_step(hidden, noise, head.embed_time(0, counts))
-    )
+def _sampled(head: StoredHead, *arguments: Any, looped: bool) -> Any:
+    return latent_sampler(head, looped)(*arguments)
 
 
 def _head(model: PocketTTS, params: Params, inputs: Arrays) -> dict[str, Any]:
     steps, program = params.get("steps", 1), model.programs.once("head", _sampled, "lm", lambda lm: lm.head)
-    looped, counts = steps > 1 and model.recipe.decoder.is_looped(steps), np.full(len(inputs["x0"]), steps, np.int32)
-    return {"latents": program(inputs["hidden"], inputs["x0"], counts, looped=looped)}
+    counts = np.full(len(inputs["x0"]), steps, np.int32)
+    return {"latents": program(inputs["hidden"], inputs["x0"], counts, looped=model.recipe.decoder.is_looped(steps))}
 
 
 def _mimi_encode(model: PocketTTS, params: Params, inputs: Arrays) -> dict[str, Any]:
@@ -119,10 +110,8 @@ def _mimi_decode(model: PocketTTS, params: Params, inputs: Arrays) -> dict[str, 
 
 def _voice(model: PocketTTS, params: Params, inputs: Arrays) -> dict[str, Any]:
     clip = Audio(inputs["pcm"].astype(np.float32) / 32768, params.get("sample_rate", model.sample_rate))
-    audio = prompt_audio(read_clip(clip, MAX_SECONDS), model.sample_rate)
-    _, rows = model.cloner.encode(audio)
-    voice = model.cloner.voice_from_rows(rows)
-    return {"audio": audio, "prompt": rows, "cache": voice.cache, "offset": voice.length}
+    audio, voice = prompt_audio(read_prompt(clip), model.sample_rate), model.read_voice(clip)
+    return {"audio": audio, "prompt": model.cloner.encode(audio)[1], "cache": voice.cache, "offset": voice.length}
 
 
 def _voice_file(model: PocketTTS, params: Params, inputs: Arrays) -> dict[str, Any]:
@@ -131,7 +120,7 @@ def _voice_file(model: PocketTTS, params: Params, inputs: Arrays) -> dict[str, A
 
 
 def _given_noise(draws: np.ndarray) -> Callable[[int, float], Noise]:
-    return lambda chunk, temperature: lambda frames: draws[chunk, :frames] * np.float32(math.sqrt(temperature))
+    return lambda chunk, temperature: lambda frames: at_temperature(draws[chunk, :frames], temperature)
 
 
 def _generate(model: PocketTTS, params: Params, inputs: Arrays) -> dict[str, Any]:
@@ -163,78 +152,6 @@ PACK_STAGES: dict[str, PackStage] = {
     "voice_file": _voice_file,
     "generate": _generate,
 }
-
-
-def _config(model: PocketTTS, package: Any, folder: Path) -> Path:
-    """For a published model it is the package's own config, so that a mistake in our catalogue shows too."""
-    checkpoint, (weight_file,) = model.checkpoint, model.contents()[1]
-    own = [checkpoint.file(name) for name in model.layout.config_files if name.lower().endswith((".yaml", ".yml"))]
-    source = own[0] if own else Path(package.__file__).parent / "config" / f"{checkpoint.variant or 'english'}.yaml"
-    if not source.is_file():
-        raise Unavailable(f"this release of the pocket-tts package has no config {source.stem}")
-    weights = checkpoint.find(weight_file)
-    if weights is None:  # a pack or a conversion
-        tensors, weights = checkpoint.tensors(weight_file), folder / "model.safetensors"
-        values = {name: np.ascontiguousarray(tensors.read(name), np.float32) for name in tensors.shapes}
-        safetensors.numpy.save_file(values, weights)
-    config = yaml.safe_load(read_text(source)) | {"weights_path": str(weights)}
-    config.pop("weights_path_without_voice_cloning", None)
-    tokenizer = checkpoint.file(model.config.flow_lm.lookup_table.tokenizer_path)
-    config["flow_lm"]["lookup_table"]["tokenizer_path"] = str(tokenizer)
-    (folder / "config.yaml").write_text(yaml.safe_dump(config), encoding="utf-8")
-    return folder / "config.yaml"
-
-
-def _official_voice(model: PocketTTS, folder: Path) -> Path:
-    name = model.layout.voices[model.voice_names()[0]]
-    path = folder / "voice.safetensors"  # the package goes by the ending, which a file in the hub's cache may lack
-    if ".safetensors" in name:
-        path.write_bytes(model.checkpoint.file(name).read_bytes())
-    else:
-        model.voice().save(path)
-    return path
-
-
-def _calls_of(module: Any) -> list[tuple[Any, Any]]:
-    """A list that gains the arguments and the result of each call."""
-    calls: list[tuple[Any, Any]] = []
-    module.register_forward_hook(lambda _, arguments, result: calls.append((arguments, result)))
-    return calls
-
-
-def official_sample(model: PocketTTS, text: str, seed: int) -> tuple[Sample, Pairs]:
-    """The package's sample of a text of one chunk, and its tokens and cloned voice beside ours."""
-    if isinstance(model.checkpoint, Synthetic):
-        raise Unavailable("a synthetic model has no files for the pocket-tts package to read")
-    if importlib.util.find_spec("pocket_tts") is None:
-        raise Unavailable("it needs `pip install pocket-tts`")
-    package, torch = importlib.import_module("pocket_tts"), importlib.import_module("torch")
-    with tempfile.TemporaryDirectory() as name, torch.random.fork_rng([]):
-        folder = Path(name)
-        official = package.TTSModel.load_model(config=_config(model, package, folder), sampler_decode_steps=1)
-        state, network = official.get_state_for_audio_prompt(_official_voice(model, folder)), official.flow_lm
-        texts, heads, ends, frames = map(_calls_of, (network.conditioner, network.flow_net, network.out_eos, network))
-        torch.manual_seed(seed)
-        audio = official.generate_audio(state, text)
-        spoken = slice(1, 1 + len(audio) // model.config.mimi.frame_samples)  # the first call reads the text
-        tokens = texts[0][0][0].numpy()[0]
-        latents = np.concatenate([result[0].numpy() for _, result in frames[spoken]])
-        sample = {
-            "voice": model.voice(),
-            "tokens": tokens,
-            "steps": 1,
-            "noise": np.concatenate([arguments[-1].numpy() for arguments, _ in heads[spoken]]),
-            "forced": latents,
-            "latents": latents,
-            "eos_logit": np.array([result.item() for _, result in ends[spoken]]),
-            "audio": audio.numpy(),
-        }
-        pairs = {"tokens": (tokens, np.array(model.chunker.chunks(text, None, "upstream")[0].tokens))}
-        if model.can_clone():  # the open weights have none
-            ours = model.read_voice(Audio(sample["audio"], model.sample_rate))
-            package.export_model_state(official.get_state_for_audio_prompt(audio[None]), folder / "clone.safetensors")
-            pairs["cloned voice"] = model.read_voice(folder / "clone.safetensors").cache, ours.cache
-    return sample, pairs
 
 
 def _example(model: PocketTTS, text: str, seed: int, seconds: float) -> SpeechRequest:
@@ -295,20 +212,41 @@ def _streamed(model: PocketTTS, sample: Sample) -> Pairs:
     return {"codec": (whole.samples, np.concatenate(list(model.engine.stream(model.prepare(request, stream=True)))))}
 
 
-def _official(model: PocketTTS, text: str, seed: int) -> Pairs:
-    sample, pairs = official_sample(model, text, seed)
-    ours = _language(model, [sample])[0] | _codec(model, [sample])[0]
-    return pairs | {
-        "latents": (sample["latents"], ours["latents"]),
-        "eos_logit": (sample["eos_logit"], ours["eos_logit"]),
-        "audio": (sample["audio"], ours["audio"]),
-    }
+def _ramp(model: PocketTTS, scale: float) -> np.ndarray:
+    """The source's latent [1, latent]."""
+    return ((np.arange(model.config.mimi.quantizer.dimension, dtype=np.float32) % 23 - 11) * scale)[None]
 
+
+def _logit_of_ramp(model: PocketTTS, request: SpeechRequest) -> np.ndarray:
+    """With no voice, and the ramp in place of the opening latent."""
+    decoder, latent = model.recipe.decoder, _ramp(model, 0.05)
+    utterance = Utterance(PocketVoice(model.voice().cache[:, :, :0]), [10, 20, 30], Rules(1, 0, math.inf, 1), np.zeros)
+    state = prefilled(decoder, [utterance], 1, utterance.length + 1)._replace(latent=latent)
+    _, frames = decoder.speak(state, np.zeros_like(latent)[None], looped=decoder.is_looped(1))
+    return np.asarray(frames.eos_logits)[0]
+
+
+_of_january = partial(
+    PublicValue,
+    source="CWBudde/go-pocket-tts, internal/native/testdata/python_parity/english_2026-01.json at 39b663104bd0",
+    fits=lambda model, request: model.checkpoint.variant == "english_2026-01",
+)
+_PUBLIC_VALUES = (
+    _of_january(
+        what="text ids",
+        stage="text",
+        measure=lambda model, request: model.chunker.tokenizer.encode("Hello world."),
+        expected=(2994, 578, 263),
+    ),
+    _of_january(
+        what="end-of-speech logit", stage="language", measure=_logit_of_ramp, expected=(-6.92413712,), tolerance=1e-3
+    ),
+)
 
 STUDY = Study(
     example=_example,
     sample=_sample,
     stages={"language": ForcedStage(_language), "codec": ForcedStage(_codec, follows=True, is_codec=True)},
     streamed=_streamed,
-    peers={"official": _official},
+    public_values=_PUBLIC_VALUES,
 )

@@ -4,7 +4,19 @@ from dataclasses import replace
 
 import numpy as np
 
-from jaxaudio.models.checks import Arrays, ForcedStage, Outputs, PackStage, Pairs, Params, Sample, Study, prefilled
+from jaxaudio.models.checks import (
+    Arrays,
+    ForcedStage,
+    Outputs,
+    PackStage,
+    Pairs,
+    Params,
+    PublicValue,
+    Sample,
+    Study,
+    prefilled,
+)
+from jaxaudio.models.yue2.config import LMConfig
 from jaxaudio.models.yue2.decoding import Rules, distribution
 from jaxaudio.models.yue2.model import YuE2
 from jaxaudio.models.yue2.request import MAX_PENALTY_WINDOW, Sampling, SongRequest
@@ -138,12 +150,7 @@ def _semantic(model: YuE2, samples: list[Sample]) -> list[Outputs]:
 
 
 def _acoustic(model: YuE2, samples: list[Sample]) -> list[Outputs]:
-    def solved(sample: Sample) -> np.ndarray:
-        request = sample["song"].request
-        noise = TorchNoise(request.seed).normal(len(sample["codes"]), model.lm_config.latent_dim)
-        return completed(model.recipe.acoustic.solve(sample["prefix"], sample["codes"], noise, request.steps))
-
-    return [{"latents": solved(sample)} for sample in samples]
+    return [{"latents": model.synthesize_latents(sample["song"])} for sample in samples]
 
 
 def _vae(model: YuE2, samples: list[Sample]) -> list[Outputs]:
@@ -157,6 +164,35 @@ def _tiled(model: YuE2, sample: Sample) -> Pairs:
     return {"vae": (sample["audio"], completed(model.recipe.codec.decode(latents, core)))}
 
 
+def _is_published_size(model: YuE2, request: SongRequest) -> bool:
+    sizes = ("vocab_size", "hidden_size", "num_hidden_layers")
+    return all(getattr(model.lm_config, name) == getattr(LMConfig(), name) for name in sizes)
+
+
+def _greedy_plan(model: YuE2, request: SongRequest) -> np.ndarray | None:
+    greedy = {"temperature": 0, "min_tokens": 8, "max_tokens": 8}
+    return model.plan(style=request.style, lyrics=request.lyrics, abc_sampling=greedy).abc_ids
+
+
+_PUBLIC_VALUES = (
+    PublicValue(
+        what="text ids",
+        stage="text",
+        source="VincentGourbin/yue2-mlx-swift, parity/tokenizer_corpus.json at bf6ef4239d80",
+        fits=_is_published_size,
+        measure=lambda model, request: model.tokenizer.encode("Generate a chord-annotated"),
+        expected=(31115, 264, 43221, 12, 3401, 657),
+    ),
+    PublicValue(
+        what="a greedy plan's start",  # the source's request is private, but a score's header hardly depends on it
+        stage="plan",
+        source="engival/yue2.cpp, convert/STATUS_AR.md at c60406dbf3a2",
+        fits=lambda model, request: _is_published_size(model, request) and not model.options.lora,
+        measure=_greedy_plan,
+        expected=(55, 25, 16, 198, 51, 510, 44, 25),
+    ),
+)
+
 STUDY = Study(
     example=_example,
     sample=_sample,
@@ -166,4 +202,5 @@ STUDY = Study(
         "vae": ForcedStage(_vae, follows=True, is_codec=True),
     },
     streamed=_tiled,
+    public_values=_PUBLIC_VALUES,
 )

@@ -8,10 +8,9 @@ import numpy as np
 
 from jaxaudio.models.checks import EQUAL_DB
 from jaxaudio.study.capture import Captured
-from jaxaudio.study.numerics.metrics import agreement_db, pooled_db
+from jaxaudio.study.numerics.metrics import FLOOR_DB, agreement_db, pooled_db
 
 # A layer diverges if it falls under what its storage type's rounding explains, or falls this far within one layer.
-FLOOR_DB = {"f32": EQUAL_DB, "f16": 40.0, "bf16": 20.0, "int8": 12.0}
 SUDDEN_DROP_DB = 25.0  # cancellation in a sound, trained layer was seen to cost 19 dB
 _VALUES_KEPT = 1 << 17
 

@@ -14,7 +14,7 @@ from jaxaudio.models.checks import Outputs, Sample, Study
 from jaxaudio.runtime.devices import device_name
 from jaxaudio.study.capture import Captured, capture
 from jaxaudio.study.numerics.layers import first_divergence, layer_figures, thinned
-from jaxaudio.study.numerics.metrics import output_figures
+from jaxaudio.study.numerics.metrics import FLOOR_DB, output_figures
 from jaxaudio.study.numerics.subject import Subject
 
 END_TO_END = "end to end"
@@ -100,20 +100,20 @@ def _end_to_end(model: Model, study: Study, reference: Reference, forced: dict[s
 def compare(
     model: Model, study: Study, reference: Reference, min_snr: float | None = None, has_backend: bool = False
 ) -> Comparison:
-    """Without `min_snr`, float32 has to equal the reference, and reduced precision only has to stay finite."""
+    """Without `min_snr`, each stage is held to the floor of its own storage type."""
     is_reduced = has_backend or (model.weights, model.codec_weights) != ("f32", "f32")
     comparison = Comparison(model.weights, model.codec_weights, device_name(model.device), is_reduced)
     forced: dict[str, Outputs] = {}
     for name, stage in study.stages.items():
-        least_db = min_snr if min_snr is not None else -math.inf if is_reduced else stage.equal_db
+        storage = model.codec_weights if stage.is_codec else model.weights
+        as_computed = "f16" if has_backend and storage == "f32" else storage  # an NPU has no float32
+        least_db = min(FLOOR_DB[as_computed], stage.equal_db) if min_snr is None else min_snr
         with _listening(model, reference.with_layers) as layers:
             try:
                 (forced[name],) = stage.run(model, [reference.sample])
                 comparison.add(name, reference.outputs[name], forced[name], least_db)
             except JaxAudioError as error:  # a stage may itself refuse values that are not finite
                 comparison.faults.append(f"{name}: {error}")
-        storage = model.codec_weights if stage.is_codec else model.weights
-        as_computed = "f16" if has_backend and storage == "f32" else storage  # an NPU has no float32
         comparison.add_layers(name, reference.layers[name], layers, as_computed)
     if forced.keys() == study.stages.keys():
         try:

@@ -14,6 +14,7 @@ from jaxaudio.models.base import Model
 from jaxaudio.study.numerics.formatting import decibels, details, divergence
 from jaxaudio.study.numerics.plots import layer_figure, spectrogram_figure
 from jaxaudio.study.numerics.precision import Comparison, Reference
+from jaxaudio.study.numerics.verdict import Verdict
 
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 62rem; margin: 2rem auto; padding: 0 1rem; color: #1c2024 }
@@ -99,7 +100,8 @@ def _sections(findings: Findings) -> Iterator[str]:
         yield _table(["Case", "Storage", "Agreement", "Faults"], findings.cases)
 
 
-def page(studies: list[Findings]) -> str:
+def page(studies: list[Findings], verdict: Verdict) -> str:
     head = '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
     body = "\n".join(part for findings in studies for part in _sections(findings))
+    body += "\n" + _tag("p", verdict, "good" if verdict.passed else "bad")
     return f'<!doctype html>\n<html lang="en">{head}<title>jaxaudio numerics</title><style>{_STYLE}</style>\n{body}\n'
