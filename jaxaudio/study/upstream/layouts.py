@@ -1,5 +1,6 @@
 """Laying a checkpoint out as upstream expects it. Each family's function returns its recorder's settings."""
 
+import base64
 from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -7,10 +8,11 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from jaxaudio.files import write_json
+from jaxaudio.files import read_json, read_text, write_bytes
 from jaxaudio.weights.checkpoint import Checkpoint
 
 Settings = dict[str, Any]
+_RANKS, _NOT_UTF8 = 151_643, b"\xff"
 
 
 def _link(source: Path, target: Path) -> None:
@@ -57,16 +59,25 @@ def _cosyvoice3(model: Any, folder: Path) -> Settings:
     return {}
 
 
+def _qwen_ranks(source: Path, target: Path) -> None:
+    """Upstream wants every rank, and a pack has the first few. The rest become tokens that no text can hold."""
+    lines = [line for line in read_text(source).splitlines() if line.strip()]
+    lines += [f"{base64.b64encode(_NOT_UTF8 + b'%d' % rank).decode()} {rank}" for rank in range(len(lines), _RANKS)]
+    write_bytes(target, "\n".join(lines).encode())
+
+
 def _yue2(model: Any, folder: Path) -> Settings:
     lm, vae = model.sources.lm, model.sources.vae
     for source, place in ((lm, folder / "model"), (vae, folder / "vae")):
         _link(source.checkpoint.file(source.name("config.json")), place / "config.json")
         _weights(source.checkpoint, source.name("model.safetensors"), place / "model.safetensors")
-    for name in ("qwen.tiktoken", "yue2_generation_config.json"):
-        if found := lm.checkpoint.find(lm.name(name)):
-            _link(found, folder / "model" / name)
-    write_json(folder / "pipeline.json", {"model": "model", "vae": "vae"})
-    return {}
+    _qwen_ranks(lm.checkpoint.file(lm.name("qwen.tiktoken")), folder / "model" / "qwen.tiktoken")
+    # Upstream reads the stored defaults, or has its own, so that a mistake in ours shows too.
+    pipeline, generation = (
+        read_json(lm.checkpoint.file(name)) if lm.checkpoint.is_local(name) else {}
+        for name in ("pipeline.json", lm.name("yue2_generation_config.json"))
+    )
+    return {"generation": pipeline.get("generation_config", generation)}
 
 
 LAYOUTS: dict[str, Callable[[Any, Path], Settings]] = {
