@@ -44,7 +44,7 @@ def _check(node: Any, seen: set[int]) -> None:
 
 def inference_config(text: str) -> str:
     """Upstream's loader calls whatever a tag names. So training entries go, and the rest may name only the model."""
-    root = yaml.compose(text, yaml.SafeLoader)
+    root: Any = yaml.compose(text, yaml.SafeLoader)
     root.value = [
         (key, value)
         for key, value in root.value
