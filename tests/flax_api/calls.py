@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable
 from typing import NamedTuple
+from unittest import mock
 
 import jax
 import numpy as np
@@ -155,6 +156,20 @@ def cosy_codec(model):
     )
 
 
+def cosy_smooth_codec(model):
+    """HiFT with its leaky ReLUs rounded off, for comparing gradients that were computed in different ways.
+
+    At a kink the slope jumps. Rounding takes one value in thousands across, which leaves the gradient only 40 dB.
+    """
+    call = cosy_codec(model)
+
+    def run(*arguments):
+        with mock.patch("jax.nn.leaky_relu", lambda x, slope: slope * x + (1 - slope) * jax.nn.softplus(x)):
+            return call.run(*arguments)
+
+    return call._replace(run=run)
+
+
 def yue_lm(model):
     prompts, forced = [integers(6, 999), integers(3, 999)], [SEMANTIC.first + integers(n, 999) for n in (4, 2)]
     ids = list(map(np.append, prompts, forced))
@@ -212,6 +227,7 @@ CALLS = {
     "cosyvoice3": [cosy_lm, cosy_flow, cosy_codec],
     "yue2": [yue_lm, yue_flow, yue_codec, yue_encoder],
 }
+SHARDED_CALLS = CALLS | {"cosyvoice3": [cosy_lm, cosy_flow, cosy_smooth_codec]}
 
 
 def quickly_compiled(function):
@@ -225,9 +241,14 @@ def differentiated(call, nets):
 
     def both(params, *arguments):
         output, pull_back = jax.vjp(lambda params: call.run(nnx.merge(graph, params, buffers), *arguments), params)
-        return output, pull_back(_weights(call, output.shape))[0]
+        # Without the barrier, XLA spends seconds folding this constant through a scatter over the vocabulary.
+        return output, pull_back(jax.lax.optimization_barrier(_weights(call, output.shape)))[0]
 
     return quickly_compiled(both), params
+
+
+def joined(tree):
+    return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(jax.device_get(tree))])
 
 
 def _weights(call, shape):

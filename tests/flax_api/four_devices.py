@@ -1,4 +1,4 @@
-"""Run with four devices: a family's calls and gradients, with the batch and the Params sharded, and on one device."""
+"""Run with four devices: saves a family's outputs and gradients, with each row twice, and rows and Params sharded."""
 
 import sys
 
@@ -8,8 +8,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import jaxaudio
 from jaxaudio.models.registry import open_model
-from tests.flax_api.calls import CALLS, differentiated
-from tests.support import PACKS, assert_equal_to_80_db
+from tests.flax_api.calls import SHARDED_CALLS, differentiated, joined
+from tests.support import PACKS
 
 
 def sharded(array):
@@ -18,24 +18,18 @@ def sharded(array):
     return jax.device_put(array, NamedSharding(Mesh(jax.devices(), "devices"), spec))
 
 
-def joined(tree):
-    return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(jax.device_get(tree))])
-
-
-def main(family):
+def main(family, folder):
     assert jax.device_count() == 4
     pack = PACKS / family / "tiny"
     model, nets = open_model(pack), jaxaudio.load_networks(pack)
-    for make in CALLS[family]:
+    for make in SHARDED_CALLS[family]:
         call = make(model)
         function, params = differentiated(call, nets)
         arguments = params, *(np.concatenate([argument, argument]) for argument in call.arguments)
-        on_one, on_four = function(*arguments), function(*jax.tree.map(sharded, arguments))
-        assert len(on_four[0].sharding.device_set) == 4
-        for one, four in zip(on_one, on_four, strict=True):
-            assert_equal_to_80_db(joined(one), joined(four))
-        print(make.__name__, "is equal")
+        output, gradients = function(*jax.tree.map(sharded, arguments))
+        assert len(output.sharding.device_set) == 4
+        np.savez(f"{folder}/{make.__name__}.npz", output=output, gradient=joined(gradients))
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])

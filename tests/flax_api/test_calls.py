@@ -1,5 +1,6 @@
 """The teacher-forced calls equal the production programs, and can be differentiated and sharded."""
 
+import functools
 import os
 import subprocess
 import sys
@@ -10,7 +11,7 @@ import pytest
 from flax import nnx
 
 from jaxaudio.models.pocket_tts.codec import _elu
-from tests.flax_api.calls import CALLS, differentiated, loss, quickly_compiled
+from tests.flax_api.calls import CALLS, SHARDED_CALLS, differentiated, joined, loss, quickly_compiled
 from tests.support import ROOT, assert_equal_to_80_db
 
 # These take longest to differentiate, so the default tests only run them forward.
@@ -28,15 +29,21 @@ def test_a_padded_batch_equals_what_is_decoded(name, loaded):
         assert_equal_to_80_db(decoded, row[real])
 
 
-@pytest.fixture(
-    scope="module", params=[pytest.param(name, marks=[pytest.mark.soak] * (name in SLOW)) for name in EVERY_CALL]
-)
-def ran(request, loaded):
-    family, make = EVERY_CALL[request.param]
-    model, nets = loaded(family)
-    call = make(model)
-    function, params = differentiated(call, nets)
-    return call, function, *jax.device_get((params, *function(params, *call.arguments)))
+@pytest.fixture(scope="module")
+def on_one_device(loaded):
+    @functools.cache
+    def run(family, make):
+        model, nets = loaded(family)
+        call = make(model)
+        function, params = differentiated(call, nets)
+        return call, function, *jax.device_get((params, *function(params, *call.arguments)))
+
+    return run
+
+
+@pytest.fixture(params=[pytest.param(name, marks=[pytest.mark.soak] * (name in SLOW)) for name in EVERY_CALL])
+def ran(request, on_one_device):
+    return on_one_device(*EVERY_CALL[request.param])
 
 
 def test_every_param_in_use_has_a_gradient(ran):
@@ -72,7 +79,12 @@ def test_mimis_activation_has_a_slope_at_values_as_large_as_the_starters():
 
 @pytest.mark.soak
 @pytest.mark.parametrize("family", CALLS)
-def test_four_devices_equal_one(family):
+def test_four_devices_equal_one(family, on_one_device, tmp_path):
     environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"}
-    command = [sys.executable, "-m", "tests.flax_api.four_devices", family]
+    command = [sys.executable, "-m", "tests.flax_api.four_devices", family, tmp_path]
     subprocess.run(command, cwd=ROOT, env=environment, check=True, timeout=900)
+    for make in SHARDED_CALLS[family]:
+        *_, output, gradients = on_one_device(family, make)
+        with np.load(tmp_path / f"{make.__name__}.npz") as on_four:
+            assert_equal_to_80_db(np.concatenate([output, output]), on_four["output"])
+            assert_equal_to_80_db(2 * joined(gradients), on_four["gradient"])
