@@ -47,7 +47,7 @@ def _by_content(value: Any) -> Any:
 def _checkpoint_identity(model: Model) -> Any:
     checkpoint = model.checkpoint
     if isinstance(checkpoint, RecordedPack):
-        return _checkpoint_identity(type(model)(checkpoint.source, model.options))
+        return _checkpoint_identity(type(model)(checkpoint.origin, model.options))
     digests = [digest_of_file(path) for path in checkpoint_files(model)]
     if not isinstance(checkpoint, Folder):
         return digests if isinstance(checkpoint, Converted) else checkpoint.label

@@ -23,6 +23,11 @@ class Checkpoint(ABC):
         self.label = label
         self.variant = variant
 
+    @property
+    def origin(self) -> "Checkpoint":
+        """Whose files these are: its own, unless it is a pack that names a model."""
+        return self
+
     @abstractmethod
     def _locate(self, name: str) -> Path | None: ...
 
@@ -77,7 +82,7 @@ class Hub(Checkpoint):
         return f"hf://{self.repo}/{name}" + (f"@{self.revision}" if self.revision else "")
 
     def _locate(self, name: str) -> Path | None:
-        return None if self.repo is None or name.startswith("../") else hub.fetch(self._address(name))
+        return None if self.repo is None else hub.fetch(self._address(name))
 
     def is_local(self, name: str) -> bool:
         return super().is_local(name if self.repo is None or hub.is_address(name) else self._address(name))
@@ -141,22 +146,26 @@ class RecordedPack(Pack):
         if not isinstance(name, str) or Path(name, "pack.json").is_file():
             raise JaxAudioError(f"A pack must name a checkpoint, and not {name!r:.80}. {remedy}")
         try:
-            self.source = resolve(name)
+            self._source = resolve(name)
         except JaxAudioError as error:
             raise JaxAudioError(f"{label} was recorded on {name}, which cannot be opened. {error} {remedy}") from error
-        self.variant, self.is_noise = self.source.variant, self.source.is_noise
+        self.variant, self.is_noise = self._source.variant, self._source.is_noise
+
+    @property
+    def origin(self) -> Checkpoint:
+        return self._source
 
     def find(self, name: str) -> Path | None:
-        return self.source.find(name)
+        return self._source.find(name)
 
     def is_local(self, name: str) -> bool:
-        return self.source.is_local(name)
+        return self._source.is_local(name)
 
     def listing(self, pattern: str) -> list[str]:
-        return self.source.listing(pattern)
+        return self._source.listing(pattern)
 
     def tensors(self, name: str) -> TensorFile:
-        return self.source.tensors(name)
+        return self._source.tensors(name)
 
 
 def read_pack(root: Path, label: str, resolve: Callable[[str], Checkpoint]) -> Pack:

@@ -17,6 +17,7 @@ from jaxaudio.models.registry import open_model
 from jaxaudio.study.packs import tiny_pack_of
 from jaxaudio.study.upstream import record_pack
 from jaxaudio.study.upstream.layouts import LAYOUTS
+from jaxaudio.weights import hub
 
 CASE = {"name": "a", "stage": "tokenize", "params": {}, "min_snr_db": 80}
 SUCCEEDS = f"echo '{json.dumps({'upstream': 'stand-in', 'cases': [CASE]})}' > result.json"
@@ -72,6 +73,12 @@ def test_a_pack_of_a_synthetic_pack_stands_alone_and_keeps_its_vae(python, tmp_p
     assert opened.checkpoint.root == tmp_path / "pack" / "checkpoint"
     assert opened.checkpoint.spec["weights"] == source.spec["weights"]
     assert opened.sources.vae.checkpoint.root == vae
+
+
+def test_a_pack_of_the_published_song_model_asks_the_hub_no_more_than_the_model_does(tmp_path, monkeypatch):
+    monkeypatch.setattr(hub, "fetch", pytest.fail)
+    (tmp_path / "pack.json").write_text(json.dumps({"version": 2, "family": "yue2", "model": "yue2", "cases": []}))
+    assert open_model(tmp_path).lm_config == open_model("yue2").lm_config
 
 
 @pytest.mark.parametrize(

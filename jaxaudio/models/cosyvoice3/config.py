@@ -265,7 +265,7 @@ def lm_file(checkpoint: Checkpoint) -> str:
 
 def has_speakers(checkpoint: Checkpoint) -> bool:
     """Fine-tuned checkpoints bring speakers. The published one is known not to, so the hub is not asked."""
-    is_published = isinstance(checkpoint, Hub) and checkpoint.repo == REPOSITORY
+    is_published = isinstance(checkpoint.origin, Hub) and checkpoint.origin.repo == REPOSITORY
     return not is_published and bool(checkpoint.find(SPEAKERS_FILE))
 
 

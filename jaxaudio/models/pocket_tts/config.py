@@ -300,7 +300,7 @@ def choose_weight_file(checkpoint: Checkpoint, config: PocketConfig) -> str:
     gated, ungated = config.weights_path, config.weights_path_without_voice_cloning
     if ungated is None:
         return gated
-    if checkpoint.label.partition(":")[0] == _HUB_IDS[1]:
+    if checkpoint.origin.label.partition(":")[0] == _HUB_IDS[1]:
         return ungated
     for name in (gated, ungated):
         if checkpoint.is_local(name):

@@ -69,7 +69,7 @@ class YuE2(Model):
 
     def __init__(self, checkpoint: Checkpoint, options: SongOptions) -> None:
         super().__init__(checkpoint, options)
-        self.sources = Sources(checkpoint, options.vae)
+        self.sources = Sources(checkpoint.origin, options.vae)
         self.lm_config, self.vae_config, self.generation_config = self.sources.configs()
         if self.lm_config.latent_dim != self.vae_config.latent_dim:
             raise JaxAudioError(f"The two models of {self.name} differ in latent_dim. Are they a pair?")
