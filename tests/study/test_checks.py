@@ -8,7 +8,7 @@ import pytest
 
 from jaxaudio.models.pocket_tts import recipe
 from jaxaudio.runtime.ladder import packed
-from jaxaudio.study.numerics.checks import check_model
+from jaxaudio.study.numerics.checks import check_against_itself
 from jaxaudio.study.numerics.subject import Subject
 from tests.support import PACKS, run_command
 
@@ -18,23 +18,24 @@ TINY = str(PACKS / "pocket_tts" / "tiny")
 class KeptSubject(Subject):
     """Loads each form of the model once, so that the tests share its programs."""
 
-    def load_reference(self, rungs=None):
-        return self._loaded(rungs is not None)
+    def load_reference(self, rungs):
+        return self._loaded(rungs == self.exact_rungs())
 
     @functools.cached_property
     def _loaded(self):
         load = super().load_reference
-        return functools.cache(lambda exact: load(rungs=self.exact_rungs()) if exact else load())
+        return functools.cache(lambda exact: load(rungs=self.exact_rungs() if exact else self.batching_rungs()))
 
 
 @pytest.fixture(scope="module")
 def subject():
-    options = {"rungs": "batch=1,3 capacity=128 prefill=40 codec_frames=2,4 codec_rows=1,3", "batch_size": 1}
+    """With the CPU's own rung for the codec's rows."""
+    options = {"rungs": "batch=1,3 capacity=128 prefill=40 codec_frames=2,4 codec_rows=1", "batch_size": 1}
     return KeptSubject(TINY, options, seconds=0.56)
 
 
 def failures(subject, name):
-    checks = list(check_model(subject, [name]))
+    checks = list(check_against_itself(subject, [name]))
     assert checks
     assert all(check.check == name and not check.skipped for check in checks)
     return [check.what for check in checks if not check.passed]
@@ -64,11 +65,13 @@ def test_padding_that_leaks_fails_the_padded_check(subject, monkeypatch):
 
 
 @pytest.mark.peers
-def test_the_official_package_agrees(capsys):
-    assert run_command("verify", "--model", TINY, "--only", "official", "--seconds", 0.32, "--json") == 0
-    checks = json.loads(capsys.readouterr().out)["checks"]
-    assert {check["what"] for check in checks} == {"tokens", "cloned voice", "latents", "eos_logit", "audio"}
-    assert min(float(check["snr_db"]) for check in checks) >= 80
+def test_the_official_package_agrees_and_its_pack_is_kept(tmp_path, capsys):
+    flags = ["--only", "official", "--save-pack", tmp_path / "pack", "--rungs", "prefill=24 capacity=704", "--json"]
+    assert run_command("verify", "--model", TINY, *flags) == 0
+    document = json.loads(capsys.readouterr().out)
+    assert {check["stage"] for check in document["checks"]} >= {"text", "voice", "lm", "head", "generate"}
+    assert document["verdict"]["line"].startswith("Verdict: PASSED. Agreed with upstream: official (")
+    assert run_command("verify", tmp_path / "pack", "--only", "text") == 0
 
 
 @pytest.mark.parametrize(
@@ -77,7 +80,11 @@ def test_the_official_package_agrees(capsys):
         ([], "Give either"),
         ([TINY, "--model", "starter"], "Give either"),
         ([TINY, "--min-snr", 20], "its own thresholds"),
-        (["--model", "starter", "--only", "speed"], "batched, streamed, official, padded, precision"),
+        (["--model", "starter", "--only", "speed"], "pack, official, public, listen, batched"),
+        (["--model", "starter", "--only", "listen"], "needs a recogniser"),
+        (["--model", "starter", "--save-pack", PACKS], "already exists"),
+        (["--model", "starter", "--upstream", PACKS], "Is it a checkout?"),
+        ([TINY, "--listen", "openai/whisper-base"], "go with --model"),
         (["--model", "starter", "--weights", "bf16,int4"], "not 'int4'"),
         (["--model", "starter", "--weights", "bf16,f16", "--codec-weights", "f32,f16,bf16"], "pair up"),
         (["--model", "starter", "--seconds", 0], "force_seconds"),

@@ -65,12 +65,14 @@ def test_a_small_fault_is_located(pocket, name, stage, layer):
     pocket.assert_located("model.safetensors", name, stage, layer)
 
 
-def test_reduced_precision_fails_only_on_a_bar_or_on_values_that_are_not_finite(pocket):
+def test_reduced_precision_fails_under_its_floor_or_a_bar_or_on_values_that_are_not_finite(pocket):
     def faults(factor, **bars):
         return pocket.with_fault("model.safetensors", CODEC_WEIGHT, factor, has_backend=True, **bars).faults
 
-    assert faults(2) == []
-    assert ["under 70" in fault for fault in faults(2, min_snr=70)] == [True]
+    assert faults(1.02) == []
+    assert ["under 70" in fault for fault in faults(1.02, min_snr=70)] == [True]
+    assert ["under 40" in fault for fault in faults(2)] == [True]
+    assert faults(2, min_snr=0) == []
     assert f"codec: {not_finite()}" in faults(math.nan)
 
 
@@ -97,13 +99,14 @@ def test_the_report_locates_a_fault_in_a_checkpoint_through_int8(tmp_path, capsy
     spec["weights"]["model.safetensors"][LANGUAGE_WEIGHT]["std"] *= -1
     (faulty / "pack.json").write_text(json.dumps(spec))
     flags = ["--weights", "int8", "--seconds", 0.32, "--only", "head_1", "--report", tmp_path / "page.html", "--json"]
-    assert run_command("verify", faulty, "--reference", TINY, *flags) == 0
+    assert run_command("verify", faulty, "--reference", TINY, *flags) == 1
     (study,) = json.loads(capsys.readouterr().out)["precision"]
     assert study["first_divergence"]["layer"] == "lm.1"
     assert 25 < study["layers"][0]["snr_db"] < 80
     page = (tmp_path / "page.html").read_text(encoding="utf-8")
     assert "The first layer that diverges is lm.1" in page
     assert "head_1" in page
+    assert "Verdict: FAILED. Failed: precision, in language." in page
     assert html.escape("<b>faulty") in page
     assert "<b>" not in page
     assert sorted(re.findall(r'(?:src|href)="([^;"]*)', page)) == ["data:audio/wav"] * 2 + ["data:image/png"] * 2

@@ -226,6 +226,11 @@ def _logit_of_ramp(model: PocketTTS, request: SpeechRequest) -> np.ndarray:
     return np.asarray(frames.eos_logits)[0]
 
 
+def _audio_of_ramp(model: PocketTTS, request: SpeechRequest) -> np.ndarray:
+    """Every eighth sample after the fade-in, which the source leaves out."""
+    return _codec(model, [{"latents": _ramp(model, 0.03)}])[0]["audio"][120::8]
+
+
 _of_january = partial(
     PublicValue,
     source="CWBudde/go-pocket-tts, internal/native/testdata/python_parity/english_2026-01.json at 39b663104bd0",
@@ -240,6 +245,13 @@ _PUBLIC_VALUES = (
     ),
     _of_january(
         what="end-of-speech logit", stage="language", measure=_logit_of_ramp, expected=(-6.92413712,), tolerance=1e-3
+    ),
+    _of_january(
+        what="samples",
+        stage="codec",
+        measure=_audio_of_ramp,
+        expected=(-0.0151513517, -0.0148401447, -0.0104310773, -0.0054864902),
+        tolerance=1e-4,
     ),
 )
 

@@ -80,7 +80,7 @@ def check_upstream(subject: Subject, outside: Outside) -> Iterator[Check]:
         yield from _cases("official", model, chosen_cases(model))
 
 
-def _against(value: PublicValue, model: Model, request: Any) -> Check:
+def against_public_value(value: PublicValue, model: Model, request: Any) -> Check:
     expected, check = np.array(value.expected), Check("public", value.what, stage=value.stage)
     try:
         with warnings.catch_warnings():
@@ -107,7 +107,7 @@ def check_public_values(subject: Subject) -> Iterator[Check]:
         yield Check("public", "values", skipped="none is known for this checkpoint")
         return
     model = subject.load_reference()
-    yield from (_against(value, model, subject.request()) for value in values)
+    yield from (against_public_value(value, model, subject.request()) for value in values)
 
 
 def check_by_listening(subject: Subject, transcriber: Transcriber | str) -> Iterator[Check]:
