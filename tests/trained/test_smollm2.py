@@ -1,0 +1,142 @@
+"""The shared transformer against `transformers`, on trained weights. They have the outliers that random ones lack.
+
+SmolLM2 has the layer of CosyVoice3 and YuE2, less the QKV bias and the head norms.
+"""
+
+from typing import NamedTuple
+
+import jax
+import numpy as np
+import pytest
+from flax import nnx
+from huggingface_hub import snapshot_download
+from tokenizers import Tokenizer
+
+from jaxaudio.nn.attention import causal, within
+from jaxaudio.nn.block import Heads
+from jaxaudio.nn.freeze import Storage
+from jaxaudio.nn.norms import RMSNorm
+from jaxaudio.nn.qwen import QwenShape, qwen_block
+from jaxaudio.nn.storage import quantise
+from jaxaudio.nn.transformer import Transformer
+from jaxaudio.runtime.ladder import stacked
+from jaxaudio.runtime.snr import snr_db
+from jaxaudio.weights.loading import Weights
+
+pytestmark = pytest.mark.peers
+
+MODEL, REVISION = "HuggingFaceTB/SmolLM2-135M-Instruct", "12fd25f77366fa6b3b4b768ec3050bf629380bac"
+SHAPE, LAYERS = QwenShape(576, 1536, Heads(9, 3, 64, 1e5), 1e-5), 30
+TEXTS = [
+    "The ferry leaves the north pier at a quarter past seven, and the crossing takes about fifty minutes in calm "
+    "weather. Passengers with bicycles should board first and leave them on the lower deck. In winter the last boat "
+    "returns before dark, so anyone who plans to walk around the island ought to start early, carry some water, and "
+    "keep an eye on the time. There is one shop near the harbour, and it closes at noon on Sundays.",
+    "To make bread you need only flour, water, salt and yeast. Mix them in a large bowl, cover it with a cloth, and "
+    "let the dough rise until it has doubled in size. Then shape the loaf and bake it in a hot oven for forty minutes.",
+    "Sound is a wave of pressure that travels through the air. A microphone turns it into a voltage, which a computer "
+    "measures many thousands of times each second. The highest frequency that can be recorded is half of that rate. "
+    "Since people hear up to about 20,000 hertz, most music is sampled 44,100 or 48,000 times a second.",
+    '"Have you seen my keys?" she asked. He looked up from his book and pointed at the kitchen table, where they had '
+    "been lying all morning under a pile of letters. She laughed, put on her coat, and promised to be home for dinner.",
+]
+STEPS = 40  # the last tokens of each text are decoded one by one, after a prefill of the rest
+PREFILL, CAPACITY = 64, 128
+
+
+class Body(nnx.Module):
+    def __init__(self, weights):
+        blocks = [qwen_block(weights["layers"][index], SHAPE) for index in range(LAYERS)]
+        self.transformer = Transformer("lm", SHAPE.heads, blocks)
+        self.norm = RMSNorm(weights["norm"], SHAPE.width, SHAPE.eps)
+
+    def cached(self, x, cache, starts):
+        x, cache = self.transformer(x, cache, starts)
+        return self.norm(x), cache
+
+    def whole(self, x, lengths):
+        visible = causal(within(lengths, x.shape[1]))
+        return self.norm(self.transformer.teacher_forced(x, 0 * lengths, visible)[0])
+
+
+class Reference(NamedTuple):
+    tensors: dict
+    inputs: list  # each text's embeddings
+    logits: np.ndarray  # of all the texts, end to end
+
+    def read(self, tensor):
+        return self.tensors[tensor.name]
+
+    def logits_of(self, rows):
+        """The head is the table of embeddings, and stays in float32."""
+        return np.concatenate(rows) @ self.tensors["embed_tokens.weight"].T
+
+
+@pytest.fixture(scope="module")
+def reference():
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    folder = snapshot_download(MODEL, revision=REVISION, allow_patterns=["config.json", "tokenizer.json", "model.*"])
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    ids = [each.ids for each in Tokenizer.from_file(f"{folder}/tokenizer.json").encode_batch(TEXTS)]
+    assert len(set(map(len, ids))) == len(ids)
+    with torch.no_grad():
+        logits = np.concatenate([model(torch.tensor([row])).logits[0].numpy() for row in ids])
+    tensors = {name: tensor.numpy() for name, tensor in model.model.state_dict().items()}
+    return Reference(tensors, [tensors["embed_tokens.weight"][row] for row in ids], logits)
+
+
+def decoded(reference, storage):
+    """As the engine does it on a CPU: a padded prefill for each row, then steps of all the rows together."""
+    body = storage.freeze(Body(Weights.abstract()))
+    run = jax.jit(Body.cached, donate_argnums=2)
+    starts = np.array([len(x) - STEPS for x in reference.inputs], np.int32)
+    rows, caches = [], []
+    for x, count in zip(reference.inputs, starts, strict=True):
+        blank = body.transformer.blank_cache(1, CAPACITY)
+        hidden, cache = run(body, stacked([x[:count]], 1, PREFILL), blank, np.zeros(1, np.int32))
+        rows.append([np.asarray(hidden)[0, :count]])
+        caches.append(cache)
+    cache = jax.tree.map(lambda *leaves: jax.device_put(np.concatenate(leaves)), *caches)
+    for step in range(STEPS):
+        hidden, cache = run(body, np.stack([x[step - STEPS, None] for x in reference.inputs]), cache, starts + step)
+        for row, new in zip(rows, np.asarray(hidden), strict=True):
+            row.append(new)
+    return reference.logits_of(list(map(np.concatenate, rows)))
+
+
+def whole(reference, read):
+    """The plain network, on one padded batch."""
+    lengths = np.array(list(map(len, reference.inputs)), np.int32)
+    x = stacked(reference.inputs, len(lengths), lengths.max())
+    hidden = np.asarray(jax.jit(Body.whole)(Body(Weights(read)), x, lengths))
+    return reference.logits_of([row[:count] for row, count in zip(hidden, lengths, strict=True)])
+
+
+def assert_agree(expected, logits, floor_db, least_top_1):
+    snr, top_1 = snr_db(expected, logits), np.mean(logits.argmax(-1) == expected.argmax(-1))
+    print(f"{snr:.1f} dB, and {top_1:.1%} top-1 over {len(logits)} tokens")
+    assert snr >= floor_db
+    assert top_1 >= least_top_1
+
+
+def test_the_plain_network(reference):
+    assert_agree(reference.logits, whole(reference, reference.read), 100, 0.99)
+
+
+def test_cached_and_batched_decoding(reference):
+    assert_agree(reference.logits, decoded(reference, Storage("f32", reference.read)), 100, 0.99)
+
+
+def test_batched_int8_loses_no_more_than_the_rounding_of_its_weights(reference):
+    def rounded(tensor):
+        if len(tensor.shape) == 1:
+            return reference.read(tensor)
+        values, scale = quantise(reference.read(tensor))
+        return values * scale[:, None]
+
+    logits = decoded(reference, Storage("int8", reference.read))
+    # Rounding the weights alone changes the likeliest token about once in 22, where two are nearly tied.
+    assert_agree(reference.logits, logits, 28, 0.94)
+    assert_agree(whole(reference, rounded), logits, 50, 0.97)
