@@ -66,6 +66,10 @@ def _qwen_ranks(source: Path, target: Path) -> None:
     write_bytes(target, "\n".join(lines).encode())
 
 
+def _stored_json(checkpoint: Checkpoint, name: str) -> Settings:
+    return read_json(checkpoint.file(name)) if checkpoint.is_local(name) else {}
+
+
 def _yue2(model: Any, folder: Path) -> Settings:
     lm, vae = model.sources.lm, model.sources.vae
     for source, place in ((lm, folder / "model"), (vae, folder / "vae")):
@@ -73,11 +77,8 @@ def _yue2(model: Any, folder: Path) -> Settings:
         _weights(source.checkpoint, source.name("model.safetensors"), place / "model.safetensors")
     _qwen_ranks(lm.checkpoint.file(lm.name("qwen.tiktoken")), folder / "model" / "qwen.tiktoken")
     # Upstream reads the stored defaults, or has its own, so that a mistake in ours shows too.
-    pipeline, generation = (
-        read_json(lm.checkpoint.file(name)) if lm.checkpoint.is_local(name) else {}
-        for name in ("pipeline.json", lm.name("yue2_generation_config.json"))
-    )
-    return {"generation": pipeline.get("generation_config", generation)}
+    generation = _stored_json(lm.checkpoint, lm.name("yue2_generation_config.json"))
+    return {"generation": _stored_json(lm.checkpoint, "pipeline.json").get("generation_config", generation)}
 
 
 LAYOUTS: dict[str, Callable[[Any, Path], Settings]] = {
