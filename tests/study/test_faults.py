@@ -78,9 +78,9 @@ def verify(monkeypatch, capsys):
     for package in ("pocket_tts", "cosyvoice", "yue2"):
         monkeypatch.setitem(sys.modules, package, None)
 
-    def run(family, *flags):
+    def run(family, *flags, model=None):
         small = ["--rungs", RUNGS[family], "--seconds", 0.4]
-        code = run_command("verify", "--model", PACKS / family / "tiny", *small, *flags, "--json")
+        code = run_command("verify", "--model", model or PACKS / family / "tiny", *small, *flags, "--json")
         output = capsys.readouterr()
         assert code != 2, output.err
         document = json.loads(output.out)
@@ -114,7 +114,8 @@ def test_a_fault_fails_its_stage(verify, monkeypatch, name):
 def test_a_fault_of_storage_falls_through_its_floor(verify, monkeypatch, name):
     family, stage, storage, *fault = STORAGE_FAULTS[name]
     plant(monkeypatch, Matrix.__init__, *fault)
-    code, document = verify(family, "--only", "precision", "--weights", storage, "--codec-weights", storage)
+    model = "starter" if storage == "int8" else None  # random rows have nearly equal scales, so a mix-up hardly shows
+    code, document = verify(family, "--only=precision", "--weights", storage, "--codec-weights", storage, model=model)
     (failure,) = document["verdict"]["failed"]
     assert code == 1
     assert failure.startswith("precision, in ") and stage in failure
