@@ -1,8 +1,9 @@
 """jaxaudio bench"""
 
+import itertools
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, get_args
 
 import typer
 from rich.console import Console
@@ -13,6 +14,7 @@ from jaxaudio.files import check_writable, reachable, write_json
 from jaxaudio.models.local_files import local_files_of
 from jaxaudio.study.bench import plots, results, tables
 from jaxaudio.study.bench.sweep import Benchmark, Sweep
+from jaxaudio.study.bench.workload import Workload
 from jaxaudio.study.common import figures
 
 _SEPARATORS = {"weights": ",", "codec_weights": ",", "rungs": "|"}  # the loading flags that can be swept
@@ -25,7 +27,9 @@ def _show(console: Console, lines: Iterable[str]) -> None:
 
 def _measure(sweep: Sweep, console: Console, output: Path | None) -> results.Document:
     benchmark = Benchmark(sweep)
-    console.print(results.source_label(benchmark.document))
+    _show(console, tables.header_lines(benchmark.document))
+    if output and sweep.start:
+        write_json(output, benchmark.document)
     for result in benchmark:
         _show(console, tables.point_lines(result))
         if output:
@@ -36,7 +40,7 @@ def _measure(sweep: Sweep, console: Console, output: Path | None) -> results.Doc
 
 def _recall(path: Path, console: Console) -> results.Document:
     document = results.read_results(path)
-    console.print(results.source_label(document))
+    _show(console, tables.header_lines(document))
     for result in document["results"]:
         _show(console, tables.point_lines(result))
     _show(console, tables.limit_lines(document))
@@ -47,8 +51,13 @@ def _recall(path: Path, console: Console) -> results.Document:
 def bench(
     options: LoadOptions,
     model: ModelName = "synthetic:pocket-tts",
-    batch: Annotated[str, typer.Option(help="How many requests run at once, as in 1,8,64.")] = "1",
+    batch: Annotated[str, typer.Option(help="How many requests run at once, as in 1,8,64; none for no sweep.")] = "1",
     seconds: Annotated[str | None, typer.Option(help="Seconds of audio in each request, as in 5,20.")] = None,
+    even: Annotated[bool, typer.Option(help="Measure the workload whose requests are all alike.")] = True,
+    ragged: Annotated[bool, typer.Option(help="Also measure speech of 2 to 20 s in 50 voices.")] = False,
+    start: Annotated[bool, typer.Option(help="Time a fresh process's first request, cold and warm.")] = False,
+    cache: Annotated[Path | None, typer.Option(help="Keep compiled programs here; empty, for --start.")] = None,
+    lock: Annotated[Path | None, typer.Option(help="Runs that name this file measure one at a time.")] = None,
     runs: Annotated[int, typer.Option(help="Warm runs behind each median.")] = 3,
     stages: Annotated[bool, typer.Option(help="Time each stage, in runs of their own.")] = True,
     first_audio: Annotated[bool, typer.Option(help="Time the wait for a stream's first samples.")] = True,
@@ -68,7 +77,8 @@ def bench(
     if (compare or saved) and (output or trace or (compare and saved)):
         raise JaxAudioError("--from and --compare read saved results. Use one of them, without --output or --trace.")
     trace = trace and reachable(trace)
-    for place in filter(None, (output, trace and trace / "trace", *(plots.paths(plot) if plot else ()))):
+    places = (output, trace and trace / "trace", cache and cache / "entry", *(plots.paths(plot) if plot else ()))
+    for place in filter(None, places):
         check_writable(place, [*(compare or ()), *(saved or ())] or local_files_of(model, options))
     if plot:
         figures()
@@ -82,7 +92,7 @@ def bench(
     else:
         sweep = Sweep(
             model=model,
-            batches=numbers("--batch", batch),
+            batches=[] if batch in ("", "none") else numbers("--batch", batch),
             seconds=[None] if seconds is None else numbers("--seconds", seconds, float),
             options={
                 name: [part.strip() for part in value.split(_SEPARATORS[name])] if name in _SEPARATORS else [value]
@@ -92,6 +102,10 @@ def bench(
             stages=stages,
             first_audio=first_audio,
             trace=trace,
+            workloads=list(itertools.compress(get_args(Workload), (even, ragged))),
+            start=start,
+            cache=cache,
+            lock=lock,
         )
         documents = [_measure(sweep, console, output)]
         answer = documents[0]
@@ -99,5 +113,6 @@ def bench(
         print_json(answer)
     if plot:
         _show(console, (f"Wrote {path}" for path in plots.draw(documents, plot)))
-    if not (compare or saved) and any("error" in result for result in documents[0]["results"]):
+    parts = [documents[0].get("start", {}), *documents[0]["results"]]
+    if not (compare or saved) and any("error" in part for part in parts):
         raise typer.Exit(1)

@@ -50,7 +50,7 @@ from jaxaudio.models.cosyvoice3.text import (
     prompt_text,
     text_segments,
 )
-from jaxaudio.models.speech import SpeechModel
+from jaxaudio.models.speech import WORKLOAD_SECONDS, SpeechModel
 from jaxaudio.models.speech_job import Segments
 from jaxaudio.models.speech_request import SpeechRequest
 from jaxaudio.nn.freeze import Storage
@@ -64,8 +64,8 @@ from jaxaudio.weights.loading import Read, Weights, variables_of
 from jaxaudio.weights.torch_zip import TorchFile
 from jaxaudio.weights.weight_file import Edits, WeightFile
 
-# The benchmark's request: a voice of this many tokens, and this much text and speech.
-_WORKLOAD_VOICE_TOKENS, _WORKLOAD_TEXT_TOKENS, _WORKLOAD_SECONDS = 150, 30, 10.0
+# The benchmark's request: a voice of this many tokens, and this much text.
+_WORKLOAD_VOICE_TOKENS, _WORKLOAD_TEXT_TOKENS = 150, 30
 _PASSAGE = "A ferry leaves the harbour at seven and the gulls follow it past the old light and "
 
 
@@ -329,14 +329,20 @@ class CosyVoice3(SpeechModel):
         if self.npu is not None:
             self.npu.close()
 
-    @cached_property
-    def _workload_voice(self) -> voices.CosyVoice:
-        random, count = np.random.default_rng(0), _WORKLOAD_VOICE_TOKENS
+    def workload_text(self, share: float) -> str:
+        tokens = round(share * _WORKLOAD_TEXT_TOKENS)
+        return self.tokenizer.decode(self.tokenizer.encode(tokens * _PASSAGE)[: tokens - 1]) + "."
+
+    def workload_voice(self, seed: int, share: float) -> voices.CosyVoice:
+        random, count = np.random.default_rng(seed), round(share * _WORKLOAD_VOICE_TOKENS)
         tokens = random.integers(self.config.lm.speech_tokens, size=count, dtype=np.int32)
         mel = random.standard_normal((TOKEN_FRAMES * count, MEL_BINS), np.float32)
         return voices.CosyVoice(tokens, mel, random.standard_normal(SPEAKER_WIDTH, np.float32), "Hello there.")
 
+    @cached_property
+    def _workload_voice(self) -> voices.CosyVoice:
+        return self.workload_voice(0, 1)
+
     def workload(self, seed: int, seconds: float | None = None) -> SpeechRequest:
-        text = self.tokenizer.decode(self.tokenizer.encode(3 * _PASSAGE)[: _WORKLOAD_TEXT_TOKENS - 1]) + "."
-        length = seconds or _WORKLOAD_SECONDS
+        text, length = self.workload_text(1), seconds or WORKLOAD_SECONDS
         return SpeechRequest(text, voice=self._workload_voice, seed=seed, force_seconds=length, normalize=False)

@@ -1,5 +1,6 @@
 """Pocket TTS, put together."""
 
+import bisect
 import itertools
 import math
 from collections.abc import Callable, Iterator
@@ -22,7 +23,7 @@ from jaxaudio.models.pocket_tts.decoding import Noise, Rules, Utterance, seeded_
 from jaxaudio.models.pocket_tts.networks import LanguageModel
 from jaxaudio.models.pocket_tts.recipe import PocketRecipe
 from jaxaudio.models.pocket_tts.text import Chunk, Chunker, read_tokenizer, stand_in_tokenizer
-from jaxaudio.models.speech import SpeechModel
+from jaxaudio.models.speech import WORKLOAD_SECONDS, SpeechModel
 from jaxaudio.models.speech_job import Segments, SpeechJob
 from jaxaudio.models.speech_request import SpeechRequest
 from jaxaudio.nn.freeze import Storage
@@ -34,8 +35,8 @@ from jaxaudio.weights.loading import Read, Weights
 from jaxaudio.weights.weight_file import Edits, WeightFile, with_edits
 
 _FILE = "model.safetensors"
-# The benchmark's request: a voice of this many frames, and this much text and speech.
-_WORKLOAD_VOICE_FRAMES, _WORKLOAD_TOKENS, _WORKLOAD_SECONDS = 125, 35, 10.0
+# The benchmark's request: a voice of this many frames, and this much text.
+_WORKLOAD_VOICE_FRAMES, _WORKLOAD_TOKENS = 125, 35
 
 
 class PocketNetworks(nnx.Module):
@@ -165,10 +166,7 @@ class PocketTTS(SpeechModel):
 
     def named_voice(self, name: str | None) -> voices.PocketVoice:
         if isinstance(self.checkpoint, Synthetic):
-            backbone = self.config.flow_lm.transformer
-            length = _WORKLOAD_VOICE_FRAMES + self.config.flow_lm.insert_bos_before_voice
-            shape = (backbone.num_layers, 2, length, backbone.heads.key_values, backbone.heads.width)
-            return voices.PocketVoice(np.random.default_rng(0).standard_normal(shape, np.float32))
+            return self.workload_voice(0, 1)
         return self.read_voice(self.checkpoint.file(self.layout.voices[name or self.voice_names()[0]]))
 
     def read_voice(self, source: Recording, text: str | None = None) -> voices.PocketVoice:
@@ -226,14 +224,30 @@ class PocketTTS(SpeechModel):
         if isinstance(self.checkpoint, Synthetic) or self.can_clone():
             yield from self.cloner.compile_tasks()
 
+    def workload_text(self, share: float) -> str:
+        tokens = round(share * _WORKLOAD_TOKENS)
+        words = ["So", "we", "go", "on", "to", "it", "as", "we", "do"] * tokens
+
+        def text(count: int) -> str:
+            return " ".join(words[:count]) + "."
+
+        def size(count: int) -> int:
+            return sum(len(chunk.tokens) for chunk in self.chunker.chunks(text(count)))
+
+        return text(bisect.bisect_left(range(tokens), tokens, lo=1, key=size))
+
+    def workload_voice(self, seed: int, share: float) -> voices.PocketVoice:
+        backbone = self.config.flow_lm.transformer
+        length = round(share * _WORKLOAD_VOICE_FRAMES) + self.config.flow_lm.insert_bos_before_voice
+        shape = (backbone.num_layers, 2, length, backbone.heads.key_values, backbone.heads.width)
+        return voices.PocketVoice(np.random.default_rng(seed).standard_normal(shape, np.float32))
+
     @cached_property
-    def _workload_text(self) -> str:
-        words = ["So", "we", "go", "on", "to", "it", "as", "we", "do"] * _WORKLOAD_TOKENS
-        texts = (" ".join(words[:count]) + "." for count in range(1, len(words)))
-        return next(text for text in texts if len(self.chunker.chunks(text)[0].tokens) >= _WORKLOAD_TOKENS)
+    def _even_text(self) -> str:
+        return self.workload_text(1)
 
     def workload(self, seed: int, seconds: float | None = None) -> SpeechRequest:
-        return SpeechRequest(self._workload_text, seed=seed, force_seconds=seconds or _WORKLOAD_SECONDS)
+        return SpeechRequest(self._even_text, seed=seed, force_seconds=seconds or WORKLOAD_SECONDS)
 
 
 def _given(value: float | None, default: float) -> float:

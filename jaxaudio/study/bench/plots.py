@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxaudio.errors import JaxAudioError
 from jaxaudio.files import write_bytes
-from jaxaudio.study.bench.results import Document, Result, setting_label, source_label
+from jaxaudio.study.bench.results import Document, Result, is_ragged, setting_label, source_label
 from jaxaudio.study.common import figures
 
 _MARKERS = "osD^vP*X"
@@ -78,11 +78,11 @@ def _roofline(axes: Any, document: Document) -> None:
 
 
 def _padding(axes: Any, document: Document) -> None:
-    shares: dict[tuple[str, int], dict[int, list[float]]] = {}
+    shares: dict[tuple[str, int], dict[tuple[int, bool], list[float]]] = {}  # by rung, then batch and workload
     for result in document["results"]:
         for rung in result.get("padding", []):
             by_batch = shares.setdefault((rung["stage"], rung["rung"]), {})
-            by_batch.setdefault(result["batch"], []).append(100 * rung["padding"])
+            by_batch.setdefault((result["batch"], is_ragged(result)), []).append(100 * rung["padding"])
     rungs = sorted(shares)
     for colour, batch in enumerate(sorted({batch for by_batch in shares.values() for batch in by_batch})):
         places, heights = [], []
@@ -91,7 +91,8 @@ def _padding(axes: Any, document: Document) -> None:
                 places.append(index + 0.8 * ((sorted(by_batch).index(batch) + 0.5) / len(by_batch) - 0.5))
                 heights.append(np.mean(by_batch[batch]))
         width = 0.75 / max(map(len, shares.values()))
-        axes.bar_label(axes.bar(places, heights, width, color=f"C{colour}", label=f"batch {batch}"), fmt="%.0f", size=7)
+        label = f"batch {batch[0]}" + ", ragged" * batch[1]
+        axes.bar_label(axes.bar(places, heights, width, color=f"C{colour}", label=label), fmt="%.0f", size=7)
     axes.set_xticks(range(len(rungs)), [f"{stage}\n{rung}" for stage, rung in rungs], fontsize=7)
     axes.set(xlabel="stage, and units of work in one call", ylabel="padding, % of the work", ylim=(0, 100))
 

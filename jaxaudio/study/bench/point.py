@@ -3,33 +3,67 @@
 import statistics
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from jaxaudio.errors import JaxAudioError
 from jaxaudio.models.base import Model
 from jaxaudio.runtime.job import Job
+from jaxaudio.runtime.memory import peak_memory
 from jaxaudio.study.bench.stages import Stopwatch, spread
+from jaxaudio.study.bench.workload import public_call
 from jaxaudio.study.common import audio_of, observed
 
 T = TypeVar("T")
 
 
-class Point:
-    def __init__(self, model: Model, batch: int, seconds: float | None) -> None:
-        self.model = model
-        self.requests = [model.workload(seed, seconds) for seed in range(batch)]
-        # Points up to the model's own batch size get the engine that its users get, and so share their programs.
-        self.rows = model.options.batch_size or max(model.batch_size, batch)
-        self.engine = model.new_engine(self.rows)
+@contextmanager
+def _replaced(owner: object, method: str, function: Callable[..., Any]) -> Iterator[None]:
+    vars(owner)[method] = function
+    try:
+        yield
+    finally:
+        del vars(owner)[method]
 
-    def run(self) -> tuple[float, float, int]:
-        """Seconds of wall time, seconds of audio, and tokens made."""
-        started = time.perf_counter()
-        jobs = [self.model.prepare(request) for request in self.requests]
-        results = self.engine.run(jobs)
-        elapsed = time.perf_counter() - started
-        return elapsed, sum(audio_of(result).seconds for result in results), sum(job.output_tokens for job in jobs)
+
+class Point:
+    def __init__(self, model: Model, requests: list[Any]) -> None:
+        self.model, self.requests = model, requests
+        self.rows = model.options.batch_size or max(model.batch_size, len(requests))
+        self.engine = model.engine if self.rows == model.batch_size else model.new_engine(self.rows)
+        self._tokens = 0
+
+    def run(self) -> tuple[float, float]:
+        """Seconds of wall time, and seconds of audio."""
+        own, self.model.engine = self.model.engine, self.engine
+        try:
+            started = time.perf_counter()
+            results = public_call(self.model, self.requests)
+            elapsed = time.perf_counter() - started
+        finally:
+            self.model.engine = own
+        return elapsed, sum(audio_of(result).seconds for result in results)
+
+    def warm_up(self) -> dict[str, Any]:
+        """The first run compiles. It also counts the memory and the tokens, so that no timed run has to."""
+        stopwatch, jobs, add = Stopwatch(self.model.device), list[Job](), self.engine.add
+
+        def keep(job: Job) -> Job:
+            jobs.append(job)
+            return add(job)
+
+        with observed(self.model, stopwatch), _replaced(self.engine, "add", keep):
+            seconds, _ = self.run()
+        self._tokens = sum(job.output_tokens for job in jobs)
+        return {"warm_up_s": seconds, "peak_bytes": stopwatch.peak_bytes or peak_memory(self.model.device)}
+
+    def can_stream(self) -> bool:
+        try:
+            self.model.prepare(self.requests[0], stream=True)
+        except JaxAudioError:
+            return False
+        return True
 
     def waits(self) -> list[float]:
         """Start every request as a stream, and stop when each has given samples. The seconds that each waited."""
@@ -63,22 +97,18 @@ class Point:
         return kept
 
     def throughput(self, runs: int) -> dict[str, Any]:
-        times, audio, tokens = zip(*self._warm(self.run, runs), strict=True)
+        times, audio = zip(*self._warm(self.run, runs), strict=True)
         median = statistics.median(times)
         return {
             "audio_s": audio[0],
             "audio_s_per_s": audio[0] / median,
-            "tokens_per_s": tokens[0] / median,
+            "tokens_per_s": self._tokens / median,
             "median_ms": 1000 * median,
             "spread": spread(list(times)),
             "runs_ms": [1000 * seconds for seconds in times],
         }
 
     def first_audio(self, runs: int) -> dict[str, Any]:
-        try:
-            self.model.prepare(self.requests[0], stream=True)
-        except JaxAudioError:  # a model that cannot stream has no such figure
-            return {}
         waits = self._warm(self.waits, runs)
         return {
             "first_audio_ms": 1000 * statistics.median(map(statistics.median, waits)),
@@ -101,11 +131,8 @@ class Point:
             real[stage, total] += useful
             calls[stage, total] += 1
 
-        vars(usage)["count"] = count
-        try:
+        with _replaced(usage, "count", count):
             result = during()
-        finally:
-            del vars(usage)["count"]
         return result, [
             {"stage": stage, "rung": rung, "padding": 1 - real[stage, rung] / (rung * number)}
             for (stage, rung), number in sorted(calls.items())

@@ -6,7 +6,7 @@ from typing import Any
 from jaxaudio.errors import JaxAudioError
 from jaxaudio.files import PathLike, read_json
 
-VERSION = 1
+VERSION = 2  # version 1 timed the engine, and had neither the host, the start nor a choice of workload
 Document = dict[str, Any]
 Result = dict[str, Any]
 
@@ -15,15 +15,20 @@ _FUSED_INTO = {"flow_encoder": "flow", "hift_pitch": "hift", "hift_source": "hif
 _NUMBER = (int, float)
 _OPTIONAL = (*_NUMBER, type(None))
 _STAGE_FIGURES = "calls compile_s median_ms spread memory_bytes bytes operations bandwidth_share arithmetic_share"
+_START = dict.fromkeys(("total_s", "import_s", "load_s", "first_request_s"), _NUMBER)
 # What the tables and plots read. A key that ends in "?" may be absent, and "*" stands for every key.
 _FORM = {
     "model": str,
     "device": str,
     "synthetic": bool,
+    "host?": {"cpu": str, "cores": int},
+    "gpu_kernels?": bool,
+    "start?": {"cold?": _START, "warm?": _START},
     "limits": {"bytes_per_s?": _NUMBER, "operations_per_s?": {"*": _NUMBER}},
     "results": [
         {
             "batch": int,
+            "workload?": str,
             "weights": str,
             "codec_weights": str,
             "rungs": (str, type(None)),
@@ -64,10 +69,15 @@ def read_results(path: PathLike) -> Document:
     return document
 
 
+def is_ragged(result: Result) -> bool:
+    return result.get("workload") == "ragged"
+
+
 def setting_label(result: Result) -> str:
     """All that sets a point apart, except its batch size."""
     storage = result["weights"] + (f"/{result['codec_weights']}" * (result["codec_weights"] != result["weights"]))
-    return ", ".join(filter(None, [storage, result["seconds"] and f"{result['seconds']:g} s", result["rungs"]]))
+    length = "ragged" if is_ragged(result) else result["seconds"] and f"{result['seconds']:g} s"
+    return ", ".join(filter(None, [storage, length, result["rungs"]]))
 
 
 def source_label(document: Document) -> str:
@@ -88,10 +98,13 @@ def _stage_times(result: Result, other: Result) -> dict[str, float]:
 
 
 def _pairs(before: list[Result], after: list[Result]) -> list[tuple[Result, Result]]:
-    """Points pair up by batch and length. Where several share those, storage and rungs must be the same too."""
+    """Points pair up by batch, workload and length. Where several share those, storage and rungs must match too."""
+
+    def work(result: Result) -> tuple[Any, ...]:
+        return result["batch"], is_ragged(result), result["seconds"]
 
     def peers(result: Result, among: list[Result]) -> list[Result]:
-        return [other for other in among if all(other[key] == result[key] for key in ("batch", "seconds"))]
+        return [other for other in among if work(other) == work(result)]
 
     return [
         (old, new)
@@ -119,6 +132,13 @@ def compare(before: Document, after: Document) -> Document:
                 "stages": {name: _speed_up(times.get(name), ms) for name, ms in _stage_times(new, old).items()},
             }
         )
-    if not points:
+    first, second = before.get("start", {}), after.get("start", {})
+    starts = {
+        name: [first[name]["total_s"], second[name]["total_s"]]
+        for name in ("cold", "warm")
+        if name in first and name in second and first.get("seconds") == second.get("seconds")
+    }
+    if not (points or starts):
         raise JaxAudioError("The two files have no measured point in common. Run both with the same sweep.")
-    return {"version": VERSION, "before": source_label(before), "after": source_label(after), "results": points}
+    labels = {"before": source_label(before), "after": source_label(after)}
+    return {"version": VERSION, **labels, "start_s": starts, "results": points}

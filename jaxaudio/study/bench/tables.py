@@ -3,9 +3,25 @@
 from collections.abc import Iterator
 
 from jaxaudio.runtime.memory import in_units
-from jaxaudio.study.bench.results import Document, Result, setting_label
+from jaxaudio.study.bench.results import Document, Result, setting_label, source_label
 
 KERNELS_SHOWN = 20
+
+
+def header_lines(document: Document) -> Iterator[str]:
+    yield source_label(document)
+    if host := document.get("host"):
+        kernels = "on" if document.get("gpu_kernels") else "off"
+        yield f"Host: {host['cpu']}, {host['cores']} cores. GPU kernels: {kernels}."
+    start = document.get("start", {})
+    for name in ("cold", "warm"):
+        if times := start.get(name):
+            yield (
+                f"{name} start: {times['total_s']:.1f} s (import {times['import_s']:.1f}, "
+                f"load {times['load_s']:.1f}, first request {times['first_request_s']:.1f})"
+            )
+    if "error" in start:
+        yield f"start FAILED: {start['error']}"
 
 
 def _headline(result: Result) -> str:
@@ -55,6 +71,8 @@ def limit_lines(document: Document) -> Iterator[str]:
 def comparison_lines(comparison: Document) -> Iterator[str]:
     yield f"Before: {comparison['before']}"
     yield f"After:  {comparison['after']}"
+    for name, (before, after) in comparison["start_s"].items():
+        yield f"{name} start: {before:.1f} s to {after:.1f} s"
     for point in comparison["results"]:
         before, after = point["audio_s_per_s"]
         verdict = f"{point['speed_up']:.2f} times the speed" + " (within the spread)" * point["within_spread"]
