@@ -1,9 +1,18 @@
+import contextlib
 import copy
+import fcntl
 import json
+import subprocess
 
+import jax
 import pytest
 
+from jaxaudio.models import speech
+from jaxaudio.models.pocket_tts import model as pocket
+from jaxaudio.models.registry import open_model
+from jaxaudio.study.bench import plots
 from jaxaudio.study.bench.point import Point
+from jaxaudio.study.common import figures
 from tests.support import PACKS, ROOT, run_command
 
 RUNGS = "batch=1,3 capacity=128 prefill=40 codec_frames=4"
@@ -40,6 +49,7 @@ def test_a_failed_point_loses_no_other(results):
         result = results[batch]
         assert result["audio_s"] == pytest.approx(0.48 * batch)
         assert result["audio_s_per_s"] == pytest.approx(1000 * result["audio_s"] / result["median_ms"])
+        assert result["tokens_per_s"] == pytest.approx(12.5 * result["audio_s_per_s"])
         assert len(result["runs_ms"]) == 2
         assert result["first_audio_ms"] > 0
 
@@ -72,6 +82,115 @@ def test_saved_results_are_shown_and_plotted(folder, capsys):
     assert "FAILED: MemoryError" in capsys.readouterr().out
     for name in ("throughput", "roofline", "padding"):
         assert (folder / "plots" / f"{name}.png").read_bytes().startswith(b"\x89PNG")
+
+
+def _held(path):
+    """How another process would find the lock."""
+    for mode, state in ((fcntl.LOCK_EX, "free"), (fcntl.LOCK_SH, "shared")):
+        with path.open() as file, contextlib.suppress(BlockingIOError):
+            fcntl.flock(file, mode | fcntl.LOCK_NB)
+            return state
+    return "alone"
+
+
+@pytest.fixture(scope="module")
+def both(tmp_path_factory):
+    """Both workloads under a lock: the result file, and the lock's state and voices at each public call."""
+    folder, calls, generate = tmp_path_factory.mktemp("both"), [], speech.SpeechModel.generate_batch
+
+    def noting(model, requests):
+        calls.append((_held(folder / "lock"), "ragged" if requests[0].voice else "even"))
+        return generate(model, requests)
+
+    flags = ("--batch", 2, "--ragged", "--runs", 1, "--no-stages", "--no-first-audio", "--lock", folder / "lock")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(speech.SpeechModel, "generate_batch", noting)
+        patch.setattr(speech, "_RAGGED_SECONDS", (1.0, 2.0))  # these two keep it on the even workload's rungs
+        patch.setattr(pocket, "_WORKLOAD_VOICE_FRAMES", 20)
+        assert run_command("bench", *TINY, *flags, "--output", folder / "result.json") == 0
+    return folder / "result.json", calls
+
+
+def test_every_point_warms_up_beside_others_and_is_then_timed_alone_through_the_public_call(both):
+    path, calls = both
+    assert calls == [("shared", "even"), ("shared", "ragged"), ("alone", "even"), ("alone", "ragged")]
+    assert _held(path.with_name("lock")) == "free"
+    assert all(result["peak_bytes"] > 0 for result in json.loads(path.read_text())["results"])
+
+
+def test_the_host_is_recorded_and_shown(both, capsys):
+    host = json.loads(both[0].read_text())["host"]
+    assert host["cpu"] and host["cores"] >= 1
+    assert run_command("bench", "--from", both[0]) == 0
+    assert f"Host: {host['cpu']}, {host['cores']} cores. GPU kernels: off." in capsys.readouterr().out
+
+
+def test_workloads_are_compared_and_plotted_apart(both, tmp_path, capsys):
+    document = json.loads(both[0].read_text())
+    even, ragged = document["results"]
+    assert (even["workload"], ragged["workload"]) == ("even", "ragged")
+    even["seconds"] = None
+    for plot in (plots._throughput, plots._padding):
+        plot(axes := figures().Figure().subplots(), document)
+        assert ["ragged" in label for label in axes.get_legend_handles_labels()[1]] == [False, True]
+    for name, result in (("even", even), ("ragged", ragged)):
+        (tmp_path / name).write_text(json.dumps(document | {"results": [result]}))
+    assert run_command("bench", "--compare", tmp_path / "even", tmp_path / "ragged") == 2
+    assert "no measured point in common" in capsys.readouterr().err
+
+
+def test_a_result_of_version_1_is_compared_with_an_even_one_of_today(both, tmp_path, capsys):
+    document, old = json.loads(both[0].read_text()), json.loads(SAVED.read_text())["results"][0]
+    for result in document["results"]:
+        result |= {"batch": old["batch"], "seconds": old["seconds"]}
+    (tmp_path / "new.json").write_text(json.dumps(document))
+    assert run_command("bench", "--compare", SAVED, tmp_path / "new.json", "--json") == 0
+    (point,) = json.loads(capsys.readouterr().out)["results"]
+    assert point["audio_s_per_s"] == [old["audio_s_per_s"], document["results"][0]["audio_s_per_s"]]
+
+
+@pytest.mark.parametrize(("family", "tokens", "part"), [("pocket_tts", 35, "cache"), ("cosyvoice3", 30, "mel")])
+def test_the_ragged_workload_varies_lengths_and_voices(family, tokens, part):
+    model = open_model(PACKS / family / "tiny")
+    requests = model.ragged_workload(60)
+    seconds = [request.force_seconds for request in requests]
+    assert 2 <= min(seconds) < 3 and 19 < max(seconds) <= 20
+    sizes = [model.prepare(request).input_tokens for request in requests]
+    assert sizes == pytest.approx([tokens * each / 10 for each in seconds], abs=4)
+    voices = [getattr(request.voice, part) for request in requests]
+    assert len({voice.tobytes() for voice in voices}) == 50
+    assert len({voice.shape for voice in voices}) > 25
+    again = model.ragged_workload(2)[1]
+    assert (again.text, getattr(again.voice, part).tobytes()) == (requests[1].text, voices[1].tobytes())
+
+
+def test_the_start_is_timed_cold_and_warm_and_its_cache_is_kept(tmp_path, monkeypatch, capsys):
+    entries, run = [], subprocess.run
+
+    def counting(*arguments, **options):
+        process = run(*arguments, **options)
+        entries.append({path.name for path in (tmp_path / "cache").glob("*-cache")})
+        return process
+
+    monkeypatch.setattr(subprocess, "run", counting)
+    monkeypatch.setattr(jax.config, "update", lambda *_: None)  # later tests keep their own cache
+    flags = ("--start", "--batch", "none", "--cache", tmp_path / "cache", "--output", tmp_path / "start.json")
+    assert run_command("bench", *TINY, *flags) == 0
+    assert entries[0] and entries == [entries[0]] * 2  # the warm start compiled nothing new
+    document = json.loads((tmp_path / "start.json").read_text())
+    assert document["results"] == []
+    for name in ("cold", "warm"):
+        total, *parts = (document["start"][name][f"{key}_s"] for key in ("total", "import", "load", "first_request"))
+        assert min(parts) > 0 and total == pytest.approx(sum(parts))
+    capsys.readouterr()
+    assert run_command("bench", "--compare", tmp_path / "start.json", tmp_path / "start.json") == 0
+    assert "warm start: " in capsys.readouterr().out
+
+
+def test_a_start_that_fails_is_recorded(monkeypatch, capsys):
+    monkeypatch.setattr(subprocess, "run", lambda *_, **__: subprocess.CompletedProcess([], 1, "", "a\nNo memory\n"))
+    assert run_command("bench", *TINY, "--start", "--batch", "none") == 1
+    assert "start FAILED: The process ended with status 1: No memory" in capsys.readouterr().out
 
 
 def test_compare_gives_speed_ups(tmp_path, capsys):
@@ -131,6 +250,11 @@ def test_a_bad_result_file_is_named(tmp_path, capsys, content, cause):
         (["--weights", "f32,int4"], "not 'int4'"),
         (["--seconds", "1,9999"], "force_seconds"),
         (["--plot", SAVED], "Cannot write"),
+        (["--lock", SAVED.parent], "Cannot write"),
+        (["--batch", "none"], "nothing to measure"),
+        (["--start", "--cache", SAVED.parent], "needs an empty cache"),
+        (["--start", "--weights", "f32,int8"], "--start times one model"),
+        (["--model", PACKS / "yue2" / "tiny", "--ragged"], "only speech has a ragged workload"),
     ],
 )
 def test_a_mistake_is_refused_before_anything_runs(capsys, flags, cause):
