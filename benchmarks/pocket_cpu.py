@@ -27,19 +27,17 @@ def _jaxaudio(config: Path, weights: str) -> tuple[Speak, str]:
     return lambda text: (len(piece.samples) for piece in tts.stream(text)), f"jax {version('jax')}"
 
 
-def _official(config: Path, weights: str) -> tuple[Speak, str]:
+def official(config: Path, weights: str, device: str = "cpu") -> tuple[Speak, str]:
     from pocket_tts import TTSModel
 
-    tts = TTSModel.load_model(config=str(config), quantize=weights == "int8")
+    tts = TTSModel.load_model(config=str(config), quantize=weights == "int8").to(device)
     voice = tts.get_state_for_audio_prompt(config.with_name("voice.safetensors"))
     versions = f"pocket-tts {version('pocket-tts')}, torch {version('torch')}"
-    return lambda text: (len(piece) for piece in tts.generate_audio_stream(voice, text)), versions
+    return lambda text: (len(piece.cpu()) for piece in tts.generate_audio_stream(voice, text)), versions
 
 
-def _serve(contender: str, config: Path) -> None:
+def serve(speak: Speak, versions: str) -> None:
     """Time each line of standard input."""
-    program, weights = contender.split()
-    speak, versions = (_jaxaudio if program == "jaxaudio" else _official)(config, weights)
     for text in sys.stdin:
         started = time.perf_counter()
         pieces = [(count, time.perf_counter() - started) for count in speak(text.strip())]
@@ -53,12 +51,12 @@ def _serve(contender: str, config: Path) -> None:
         print(json.dumps({"versions": versions, **run}), flush=True)
 
 
-def _ask(process: subprocess.Popen, text: str) -> dict:
+def ask(process: subprocess.Popen, text: str) -> dict:
     print(text, file=process.stdin, flush=True)
     return json.loads(process.stdout.readline())
 
 
-def _summary(runs: list[dict]) -> dict:
+def summary(runs: list[dict]) -> dict:
     speeds = [run["audio_s_per_s"] for run in runs]
     return {
         **runs[-1],
@@ -84,10 +82,10 @@ def _compare(rounds: int, peer_python: str) -> dict:
             )
             for name in CONTENDERS
         }
-        turns = [{name: _ask(process, TEXT) for name, process in processes.items()} for _ in range(rounds + 1)]
+        turns = [{name: ask(process, TEXT) for name, process in processes.items()} for _ in range(rounds + 1)]
         for process in processes.values():
             process.communicate()
-    results = {name: _summary([turn[name] for turn in turns[1:]]) for name in CONTENDERS}  # the first turn warms up
+    results = {name: summary([turn[name] for turn in turns[1:]]) for name in CONTENDERS}  # the first turn warms up
     if len({result["audio_seconds"] for result in results.values()}) > 1:
         raise SystemExit(f"The contenders made different lengths of audio: {results}")
     pairs = [("jaxaudio f32", "official f32"), ("jaxaudio int8", "official int8"), ("jaxaudio int8", "official f32")]
@@ -107,7 +105,8 @@ def main() -> None:
     parser.add_argument("--serve", nargs=2, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.serve:
-        _serve(arguments.serve[0], Path(arguments.serve[1]))
+        program, weights = arguments.serve[0].split()
+        serve(*(_jaxaudio if program == "jaxaudio" else official)(Path(arguments.serve[1]), weights))
     else:
         print(json.dumps(_compare(arguments.rounds, arguments.peer_python), indent=1))
 
