@@ -1,10 +1,12 @@
 """The recorder against the `pocket-tts` package."""
 
+import importlib.util
 import json
 from dataclasses import replace
 
 import pytest
 
+from jaxaudio.errors import JaxAudioError
 from jaxaudio.models.registry import checks_of, open_model
 from jaxaudio.study.packs import check_pack, open_pack, tiny_pack_of
 from jaxaudio.study.upstream import record_pack
@@ -17,13 +19,22 @@ pytestmark = pytest.mark.peers
 @pytest.fixture(scope="module")
 def packs(tmp_path_factory):
     folder, starter = tmp_path_factory.mktemp("packs"), open_model("starter")
+    checkout = tmp_path_factory.mktemp("checkout")
+    (checkout / "pocket_tts").symlink_to(importlib.util.find_spec("pocket_tts").submodule_search_locations[0])
     record_pack(starter, folder / "starter")
-    record_pack(open_model(tiny_pack_of(starter)), folder / "tiny")
+    record_pack(open_model(tiny_pack_of(starter)), folder / "tiny", checkout)
     return folder
 
 
 def cases_in(pack):
     return json.loads((pack / "pack.json").read_text(encoding="utf-8"))["cases"]
+
+
+def test_a_folder_that_only_has_the_packages_name_is_refused(tmp_path):
+    (tmp_path / "pocket_tts").mkdir()
+    with pytest.raises(JaxAudioError, match=r"imported from .* Is --upstream a checkout"):
+        record_pack(open_model("starter"), tmp_path / "pack", tmp_path)
+    assert not (tmp_path / "pack").exists()
 
 
 def test_the_cases_cover_every_stage(packs):

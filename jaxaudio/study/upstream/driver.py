@@ -59,12 +59,14 @@ def record_pack(model: Model, folder: PathLike, upstream: Path | None = None, py
     if refusal is Unavailable and importlib.util.find_spec(known.package) is None:
         raise Unavailable(f"it needs {known.remedy}")
     command = [_interpreter(python), str(_RECORDERS / f"record_{model.family}.py")]
-    environment = _environment(known, upstream, is_this_python=python is None)
+    paths = [] if upstream is None else _import_paths(known, upstream)
+    environment = _environment(paths, is_this_python=python is None)
+    sources = {known.package: str(paths[0] / known.package)} if paths else {}
     with tempfile.TemporaryDirectory() as name, written_whole(folder) as pack:
         scratch = Path(name)
         (pack / "cases").mkdir(parents=True)
         settings = LAYOUTS[model.family](model, scratch / "checkpoint")
-        write_json(scratch / "job.json", {"settings": settings, "cases": str(pack / "cases")})
+        write_json(scratch / "job.json", {"settings": settings, "cases": str(pack / "cases"), "sources": sources})
         if failure := _run(command, scratch, environment):
             raise refusal(f"Upstream's code for {model.family} failed under {command[0]}. {failure}")
         result = read_json(scratch / "result.json")
@@ -87,16 +89,18 @@ def _interpreter(python: str | None) -> str:
     return os.path.abspath(found)  # a virtual environment's Python is a link, which must not be followed
 
 
-def _environment(known: _Upstream, upstream: Path | None, is_this_python: bool) -> dict[str, str]:
-    paths = []
-    if upstream is not None:
-        root = resolved(upstream)
-        home = next((place for place in (root, root / "src") if (place / known.package).is_dir()), None)
-        if home is None:
-            raise JaxAudioError(f"{upstream} has no folder {known.package} or src/{known.package}. Is it a checkout?")
-        paths = [home, *(root / name for name in known.bundled)]
+def _import_paths(known: _Upstream, upstream: Path) -> list[Path]:
+    """The first holds the package."""
+    root = resolved(upstream)
+    home = next((place for place in (root, root / "src") if (place / known.package).is_dir()), None)
+    if home is None:
+        raise JaxAudioError(f"{upstream} has no folder {known.package} or src/{known.package}. Is it a checkout?")
+    return [home, *(root / name for name in known.bundled)]
+
+
+def _environment(paths: list[Path], is_this_python: bool) -> dict[str, str]:
     if is_this_python:
-        paths += [resolved(name) for name in os.environ.get("PYTHONPATH", "").split(os.pathsep) if name]
+        paths = paths + [resolved(name) for name in os.environ.get("PYTHONPATH", "").split(os.pathsep) if name]
     return os.environ | {
         "PYTHONPATH": os.pathsep.join(map(str, [_RECORDERS, *paths])),
         "PYTHONDONTWRITEBYTECODE": "1",  # the checkout is left as it was

@@ -1,6 +1,7 @@
 """What the recorders share: reading the job that the driver left in the working folder, and writing its cases."""
 
 import json
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +33,8 @@ class PackWriter:
         self.checkpoint, self.scratch = Path("checkpoint").absolute(), Path.cwd()
         self._folder = Path(job["cases"])
         self._cases: list[dict[str, Any]] = []
+        self._sources: dict[str, str] = job["sources"]  # the folder that a package must come from
+        self._check_sources()
         for stored in self.checkpoint.glob("*.pt.safetensors"):  # the driver has no PyTorch to write these with
             from safetensors.torch import load_file
 
@@ -39,6 +42,14 @@ class PackWriter:
             stored.unlink()
         torch.set_grad_enabled(False)
         torch.manual_seed(0)
+
+    def _check_sources(self) -> None:
+        """Python passes over a folder that only has the package's name, and takes an installed package instead."""
+        for name, module in list(sys.modules.items()):
+            folder = self._sources.get(name.partition(".")[0])
+            file = folder and getattr(module, "__file__", None)
+            if folder and file and not Path(file).is_relative_to(folder):
+                raise SystemExit(f"{name} was imported from {file}, not from {folder}. Is --upstream a checkout?")
 
     def add(
         self,
@@ -61,5 +72,6 @@ class PackWriter:
 
     def finish(self, upstream: str) -> None:
         """`upstream` names the code that ran. The driver adds a checkout's commit."""
+        self._check_sources()  # again, for the modules that were imported on the way
         result = {"upstream": f"{upstream} (torch {torch.__version__})", "cases": self._cases}
         (self.scratch / "result.json").write_text(json.dumps(result), encoding="utf-8")
