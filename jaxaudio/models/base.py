@@ -16,6 +16,7 @@ from jaxaudio.errors import check_choice, check_number, warn
 from jaxaudio.files import PathLike
 from jaxaudio.nn.freeze import Storage, frozen_shapes
 from jaxaudio.nn.storage import STORAGE_TYPES
+from jaxaudio.nn.target import tracing_for
 from jaxaudio.runtime.backend import Backend
 from jaxaudio.runtime.devices import find_device
 from jaxaudio.runtime.engine import Engine, Recipe
@@ -177,7 +178,8 @@ class Model(ABC):
 
     @cached_property
     def _frozen_shapes(self) -> dict[str, tuple[Any, set[Published]]]:
-        return {part: frozen_shapes(partial(self.freeze, part)) for part in (*self.parts, *self.lazy_parts)}
+        with tracing_for(self.backend.target()):
+            return {part: frozen_shapes(partial(self.freeze, part)) for part in (*self.parts, *self.lazy_parts)}
 
     @cached_property
     def part_shapes(self) -> dict[str, Any]:
@@ -227,7 +229,8 @@ class Model(ABC):
                 self.programs.weights.get(part)
 
     def _build(self, part: str, read: Read, edits: Edits) -> Any:
-        return self.freeze(part, self.adapted(with_edits(read, edits)))
+        with tracing_for(self.backend.target()):
+            return self.freeze(part, self.adapted(with_edits(read, edits)))
 
     def save(self, folder: PathLike, networks: Any = None) -> None:
         """Write the checkpoint as a conversion, with the weights of `networks` in place."""

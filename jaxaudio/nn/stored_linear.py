@@ -1,17 +1,22 @@
 """Every matrix product over weights, in the form that is fastest for its device, storage type and row count."""
 
+import math
+from functools import reduce
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax.lax import optimization_barrier as barrier
 
 from jaxaudio.nn.storage import Matrix, compute_type, einsum, quantise, stored
 from jaxaudio.nn.target import target
-from jaxaudio.weights.loading import Tensor
+from jaxaudio.weights.loading import Tensor, namespace
 
 # From this many rows on, the CPU is bound by arithmetic and not by reading the weights.
 _MANY_ROWS = 256
 _FINE_STEPS = 254  # to one step of int8: a remainder of up to a half then fills its range
+_ROTATION_WIDTH = 64
 
 
 def cpu_product(x: jax.Array, weight: jax.Array, result: jax.typing.DTypeLike = jnp.float32) -> jax.Array:
@@ -20,6 +25,21 @@ def cpu_product(x: jax.Array, weight: jax.Array, result: jax.typing.DTypeLike = 
         return einsum("ri,oi->ro", x, weight, result)
     # XLA's CPU kernels repack the right operand on every call. The barrier keeps the weight on the left.
     return barrier(einsum("oi,ri->or", weight, x, result)).T
+
+
+def _rotated(values: Tensor) -> Tensor:
+    """[rows, n], with each block of columns times a Hadamard matrix. Products between such rows stay the same."""
+    width = math.gcd(values.shape[1], _ROTATION_WIDTH)
+    signs = reduce(np.kron, [[[1, 1], [1, -1]]] * (width.bit_length() - 1), np.ones((1, 1)))
+    hadamard = (signs / math.sqrt(width)).astype(np.float32)
+    return (values.reshape(len(values), -1, width) @ hadamard).reshape(values.shape)
+
+
+def _column_scale(weight: Tensor) -> Tensor:
+    """[out, in] to [in]: each column's root mean square, once every row has the same."""
+    xp, tiny = namespace(weight), np.float32(1e-20)
+    row_squares = xp.einsum("oi,oi->o", weight, weight) / weight.shape[1] + tiny
+    return xp.sqrt(xp.einsum("o,oi,oi->i", 1 / row_squares, weight, weight) / len(weight) + tiny)
 
 
 def _int8_product(x: jax.Array, weight: jax.Array) -> jax.Array:
@@ -61,8 +81,14 @@ def _product(x: jax.Array, weight: Matrix) -> jax.Array:
 
 class StoredLinear(nnx.Module):
     def __init__(self, weight: Tensor, bias: Tensor | None, storage: str) -> None:
-        """`weight` is [out, in]."""
-        self.weight = Matrix(weight, storage)
+        """`weight` is [out, in].
+
+        A row's largest weight sets the step of int8. So for the CPU the columns are levelled and then mixed, and so
+        are the inputs, to match. The accelerators' kernels read plain rows.
+        """
+        column_scale = _column_scale(weight) if storage == "int8" and target().platform == "cpu" else None
+        self.column_scale = None if column_scale is None else stored(column_scale)
+        self.weight = Matrix(weight if column_scale is None else _rotated(weight / column_scale), storage)
         self.bias = None if bias is None else stored(bias)
 
     @property
@@ -71,7 +97,8 @@ class StoredLinear(nnx.Module):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         """[..., in] to [..., out], in the storage's compute type."""
-        y = _product(x.reshape(-1, x.shape[-1]), self.weight)
+        rows = x.reshape(-1, x.shape[-1])
+        y = _product(rows if self.column_scale is None else _rotated(rows * self.column_scale), self.weight)
         if self.weight.scale is not None:
             y = y * self.weight.scale
         if self.bias is not None:

@@ -27,6 +27,7 @@ def _both_ways(function, *arguments):
         yield traced.lower().compile()(*arguments)
 
 
+@tracing_for(Target("gpu"))
 def _transformer(kind, storage):
     weights = Weights.abstract()
     if kind == "pocket":

@@ -29,11 +29,14 @@ def test_a_loop_reads_its_weights_on_every_turn():
 @pytest.mark.parametrize("platform", ["cpu", "gpu"])
 @pytest.mark.parametrize("rows", [1, 8])
 @pytest.mark.parametrize(("storage", "width"), [("f32", 4), ("bf16", 2), ("int8", 1)])
-def test_every_form_of_product_counts_the_same_and_reads_weights_as_stored(platform, rows, storage, width):
+def test_every_form_of_product_is_counted_and_reads_weights_as_stored(platform, rows, storage, width):
     with tracing_for(Target(platform)):
         cost = cost_of(lambda layer, x: layer(x), StoredLinear(zeros(512, 1024), None, storage), zeros(rows, 1024))
-    assert sum(cost.operations.values()) == 2 * rows * 512 * 1024
-    assert cost.bytes == pytest.approx(width * 512 * 1024, abs=4 * (rows * 1536 + 512))
+    is_rotated = (platform, storage) == ("cpu", "int8")  # in blocks of 64; and several rows take two terms each
+    terms = 2 if is_rotated and rows > 1 else 1
+    assert sum(cost.operations.values()) == 2 * rows * 1024 * (terms * 512 + is_rotated * 64)
+    vectors = rows * 1536 + 512 + is_rotated * (1024 + 64 * 64)
+    assert cost.bytes == pytest.approx(width * 512 * 1024, abs=4 * vectors)
 
 
 def test_a_look_up_reads_only_its_rows():

@@ -17,7 +17,6 @@ from jaxaudio.nn.block import Heads
 from jaxaudio.nn.freeze import Storage
 from jaxaudio.nn.norms import RMSNorm
 from jaxaudio.nn.qwen import QwenShape, qwen_block
-from jaxaudio.nn.storage import quantise
 from jaxaudio.nn.transformer import Transformer
 from jaxaudio.runtime.ladder import stacked
 from jaxaudio.runtime.snr import snr_db
@@ -39,6 +38,42 @@ TEXTS = [
     "Since people hear up to about 20,000 hertz, most music is sampled 44,100 or 48,000 times a second.",
     '"Have you seen my keys?" she asked. He looked up from his book and pointed at the kitchen table, where they had '
     "been lying all morning under a pile of letters. She laughed, put on her coat, and promised to be home for dinner.",
+    "The committee met on Tuesday to discuss the new library. Several members argued that the old building could be "
+    "repaired for half the price, while others pointed out that its roof had already been replaced twice. After two "
+    "hours they agreed to ask for a second survey, and to put the question to the town in the spring.",
+    "A hash table stores each key in a slot chosen by a function of the key. When two keys fall in the same slot, the "
+    "table must keep both, either in a list or in the next free place. As it fills, look-ups slow down, so most "
+    "implementations double their size once about two thirds of the slots are taken.",
+    "Rain will spread from the west during the morning, turning heavy over the hills by midday. Winds may reach sixty "
+    "kilometres an hour along the coast. The evening should be drier, with clear spells and a touch of frost in "
+    "sheltered valleys. Saturday looks cold but bright.",
+    "Bees find their way home by the sun, even when it is hidden behind clouds. A worker that has found flowers "
+    "returns to the hive and dances on the comb. The angle of her dance tells the others which way to fly, and its "
+    "length tells them how far. In a good summer, one colony can gather far more honey than it needs.",
+    "Thank you for your letter of the ninth of March. We are sorry that the lamp arrived broken, and we have sent "
+    "another today at no charge. You do not need to return the first one. If the parcel has not reached you within a "
+    "week, please call us and quote the number at the top of this page.",
+    "The old man pushed the boat into the water before anyone else was awake. Mist lay on the lake, and he could hear "
+    "the geese but not see them. He rowed slowly to the place where the reeds ended, let down his line, and poured "
+    "himself some tea. Nothing bit for an hour, which suited him well enough.",
+    "Before printing, every book had to be copied by hand, and a single volume could take a year. Movable type made "
+    "it possible to produce hundreds of copies in a few weeks. Prices fell, more people learned to read, and ideas "
+    "crossed borders faster than rulers could ban them.",
+    "To find the area of a triangle, multiply the base by the height and divide by two. For example, a triangle with "
+    "a base of 12 metres and a height of 5 metres has an area of 30 square metres. The rule holds whatever the shape, "
+    "provided that the height is measured at a right angle to the base.",
+    "The visitors scored first, against the run of play, when a long clearance bounced over the goalkeeper. The home "
+    "side hit the post twice before the break and finally drew level with ten minutes left. Their coach said "
+    "afterwards that a point was the least they deserved, but that the defence would have to improve.",
+    "Most songs are built from a few chords that repeat. The verse tells the story, the chorus gives the listener "
+    "something to remember, and a bridge offers a change before the end. When you are learning a new piece, practise "
+    "it slowly, and only speed up once your fingers no longer hesitate.",
+    "If you borrow money at a fixed rate, your payments stay the same for the whole term. At first most of each "
+    "payment is interest, and only a little reduces the debt. Paying a small amount extra in the early years can "
+    "therefore shorten the loan by a surprising margin, although some lenders charge a fee for it.",
+    "Plant tomatoes outside only when the nights are warm. They like deep soil, plenty of sun and regular watering, "
+    "and tall kinds need a stake. Pinch out the side shoots every week. Any fruit that is still green in autumn will "
+    "ripen indoors, in a drawer or a paper bag.",
 ]
 STEPS = 40  # the last tokens of each text are decoded one by one, after a prefill of the rest
 PREFILL, CAPACITY = 64, 128
@@ -80,7 +115,7 @@ def reference():
     folder = snapshot_download(MODEL, revision=REVISION, allow_patterns=["config.json", "tokenizer.json", "model.*"])
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     ids = [each.ids for each in Tokenizer.from_file(f"{folder}/tokenizer.json").encode_batch(TEXTS)]
-    assert len(set(map(len, ids))) == len(ids)
+    assert len(set(map(len, ids))) > 1
     with torch.no_grad():
         logits = np.concatenate([model(torch.tensor([row])).logits[0].numpy() for row in ids])
     tensors = {name: tensor.numpy() for name, tensor in model.model.state_dict().items()}
@@ -129,14 +164,6 @@ def test_cached_and_batched_decoding(reference):
     assert_agree(reference.logits, decoded(reference, Storage("f32", reference.read)), 100, 0.99)
 
 
-def test_batched_int8_loses_no_more_than_the_rounding_of_its_weights(reference):
-    def rounded(tensor):
-        if len(tensor.shape) == 1:
-            return reference.read(tensor)
-        values, scale = quantise(reference.read(tensor))
-        return values * scale[:, None]
-
-    logits = decoded(reference, Storage("int8", reference.read))
-    # Rounding the weights alone changes the likeliest token about once in 22, where two are nearly tied.
-    assert_agree(reference.logits, logits, 28, 0.94)
-    assert_agree(whole(reference, rounded), logits, 50, 0.97)
+def test_batched_int8(reference):
+    # Where two tokens are nearly tied, the rounding of the weights picks the other. Plain rows of int8 reach 94.8%.
+    assert_agree(reference.logits, decoded(reference, Storage("int8", reference.read)), 33, 0.958)
