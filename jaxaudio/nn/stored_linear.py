@@ -1,7 +1,6 @@
 """Every matrix product over weights, in the form that is fastest for its device, storage type and row count."""
 
 import math
-from functools import reduce
 
 import jax
 import jax.numpy as jnp
@@ -30,7 +29,9 @@ def cpu_product(x: jax.Array, weight: jax.Array, result: jax.typing.DTypeLike = 
 def _rotated(values: Tensor) -> Tensor:
     """[rows, n], with each block of columns times a Hadamard matrix. Products between such rows stay the same."""
     width = math.gcd(values.shape[1], _ROTATION_WIDTH)
-    signs = reduce(np.kron, [[[1, 1], [1, -1]]] * (width.bit_length() - 1), np.ones((1, 1)))
+    signs: np.ndarray = np.ones((1, 1))
+    while len(signs) < width:
+        signs = np.block([[signs, signs], [signs, -signs]])
     hadamard = (signs / math.sqrt(width)).astype(np.float32)
     return (values.reshape(len(values), -1, width) @ hadamard).reshape(values.shape)
 
