@@ -53,9 +53,8 @@ class ToyDecoder(Decoder[Tune]):
             fed[tune.slots[0]] = tune.text[-tune.steps_left]
         return self.step(state, fed)
 
-    def compile_tasks(self, batches: Ladder) -> Iterator[CompileTask]:
-        for rows in batches:
-            yield self.step.task(self.mover.shapes(rows, self.capacities.top), np.zeros(rows, np.int32))
+    def tasks(self, rows: int, capacity: int) -> Iterator[CompileTask]:
+        yield self.step.task(self.mover.shapes(rows, capacity), np.zeros(rows, np.int32))
 
 
 class Notes(Op[list[np.ndarray], np.ndarray]):

@@ -23,7 +23,7 @@ from jaxaudio.runtime.engine import Engine, Recipe
 from jaxaudio.runtime.job import Job, Usage
 from jaxaudio.runtime.ladder import Ladder, Rungs, choose_ladders
 from jaxaudio.runtime.memory import MemoryPlan, free_memory, parse_size
-from jaxaudio.runtime.program import CompileTask, Programs, compile_all, distinct
+from jaxaudio.runtime.program import CompileTask, Programs, compile_ahead, compile_all, distinct
 from jaxaudio.runtime.weight_store import WeightStore
 from jaxaudio.weights.checkpoint import Checkpoint
 from jaxaudio.weights.converted import convert
@@ -203,8 +203,10 @@ class Model(ABC):
         remedy = "Use a smaller batch size or narrower weights, or raise the budget."
         self.memory_plan().require(self.budget, f"{self.name} at batch {self.batch_size}", remedy)
         edits = {} if networks is None else edits_in(networks, self.tensors, self.name)
-        self.recipe  # noqa: B018  (made now, since several threads may go on to ask for it)
-        self._load(self.part_shapes, edits, self.reader())
+        read, recipe = self.reader(), self.recipe
+        if self.backend.compiles_ahead:
+            compile_ahead(recipe.likely_tasks(recipe.stages(self._batches(None), Usage()), []))
+        self._load(self.part_shapes, edits, read)
         return self
 
     def update(self, networks: Any) -> None:
@@ -248,7 +250,7 @@ class Model(ABC):
 
     def new_engine(self, batch_size: int | None = None) -> Engine:
         """An engine with its own slots, sharing this model's weights and programs."""
-        self._engines.add(engine := Engine(self.recipe, self._batches(batch_size)))
+        self._engines.add(engine := Engine(self.recipe, self._batches(batch_size), self.backend.compiles_ahead))
         return engine
 
     @cached_property

@@ -63,6 +63,18 @@ def attend_cached(
     return attend(queries, cache, jnp.arange(capacity) <= positions[..., None]), cache
 
 
+def _attend_fused(queries: jax.Array, memory: KeyValues, visible: jax.Array) -> jax.Array:
+    """`attend` by cuDNN, which wants the number of keys in eights."""
+    batch, time = queries.shape[:2]
+    edges = ((0, 0), (0, 0), (0, -visible.shape[2] % 8))
+    keys, values = (
+        jnp.pad(half.reshape(batch, -1, *half.shape[1:]), (*edges, (0, 0))).swapaxes(1, 2) for half in memory
+    )
+    mask = jnp.pad(visible, edges)[:, None]
+    mixed = jax.nn.dot_product_attention(queries.astype(keys.dtype), keys, values, mask=mask, implementation="cudnn")
+    return mixed.reshape(batch, time, -1)
+
+
 def attend_window(
     queries: jax.Array, keys: jax.Array, values: jax.Array, past: KeyValues, positions: jax.Array
 ) -> tuple[jax.Array, KeyValues]:
@@ -74,7 +86,9 @@ def attend_window(
     )
     age = jnp.arange(time)[:, None] + reach - jnp.arange(reach + time)
     visible = (age >= 0) & (age <= jnp.minimum(positions, reach)[..., None])
-    return attend(queries, memory, visible), KeyValues(memory.keys[:, time:], memory.values[:, time:])
+    is_fused = time % 8 == 0 and has_flash(memory.keys.dtype, queries.shape[3])
+    mixed = _attend_fused(queries, memory, visible) if is_fused else attend(queries, memory, visible)
+    return mixed, KeyValues(memory.keys[:, time:], memory.values[:, time:])
 
 
 def attend_after(

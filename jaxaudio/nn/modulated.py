@@ -1,20 +1,24 @@
-"""A residual MLP whose layer norm and gate are set from outside."""
+"""Residual MLPs whose layer norms and gates are set from outside."""
+
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jaxaudio.nn.norms import standardise
-from jaxaudio.nn.stored_linear import StoredLinear
 from jaxaudio.nn.target import target
 
 
-def modulated_mlp(
-    x: jax.Array, first: StoredLinear, second: StoredLinear, modulation: jax.Array, at: int, eps: float
-) -> jax.Array:
-    """`x` is float32 [rows, width]. From column `at`, `modulation` holds the norm's gain and offset, then the gate."""
-    if target().kernels and len(x) == 1 and first.weight.storage != "f32":
-        from jaxaudio.nn.kernels.step import modulated_step
+def modulated_mlps(x: jax.Array, mlps: Sequence[Any], modulation: jax.Array, eps: float) -> jax.Array:
+    """`x` is float32 [rows, width]. For each MLP, `modulation` holds the norm's gain and offset, then the gate."""
+    if target().kernels and len(x) == 1:
+        from jaxaudio.nn.kernels.step import can_modulate, modulated_steps
 
-        return modulated_step(x, first, second, modulation, at, eps)
-    gain, offset, gate = jnp.split(modulation[:, at : at + 3 * x.shape[1]], 3, axis=1)
-    return x + gate * second(jax.nn.silu(first(standardise(x, eps) * gain + offset).astype(jnp.float32)))
+        if can_modulate(mlps):
+            return modulated_steps(x, mlps, modulation, eps)
+    size = 3 * x.shape[1]
+    for index, mlp in enumerate(mlps):
+        gain, offset, gate = jnp.split(modulation[:, index * size : (index + 1) * size], 3, axis=1)
+        x = x + gate * mlp.second(jax.nn.silu(mlp.first(standardise(x, eps) * gain + offset).astype(jnp.float32)))
+    return x

@@ -11,7 +11,7 @@ from jaxaudio.nn.stored_linear import cpu_product
 from jaxaudio.nn.target import target
 from jaxaudio.weights.loading import Tensor, namespace
 
-_MOST_UNROLLED = 1 << 25  # values
+_MOST_UNROLLED = 3 << 24  # values
 
 
 def _product(x: jax.Array, weight: jax.Array) -> jax.Array:
@@ -76,8 +76,9 @@ class StoredConv(ConvBase):
             return False
         # cuDNN's fast kernels need channels in eights. In float32, its search tries workspaces of tens of gigabytes.
         is_odd = (self.stride > 1 and x.shape[2] % 8 > 0) or self.outputs == 1
-        is_small_float32 = x.dtype == jnp.float32 and x.size * self.taps <= _MOST_UNROLLED
-        return target().platform == "cpu" or self.taps == 1 or is_odd or is_small_float32
+        # Its search also takes seconds for each shape, and a vocoder has dozens: too long for a single row to wait.
+        is_small = (x.dtype == jnp.float32 or (self.is_long and len(x) == 1)) and x.size * self.taps <= _MOST_UNROLLED
+        return target().platform == "cpu" or self.taps == 1 or is_odd or is_small
 
     def _as_convolution(self, x: jax.Array, weight: jax.Array, padding: tuple[int, int]) -> jax.Array:
         """Given uneven padding, XLA's GPU backend fills a dilated kernel out with zeros. So pad evenly, and crop."""

@@ -1,6 +1,7 @@
 """Every matrix product over weights, in the form that is fastest for its device, storage type and row count."""
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -105,3 +106,17 @@ class StoredLinear(nnx.Module):
         if self.bias is not None:
             y = y + self.bias.astype(y.dtype)  # in the product's own type, cuBLAS adds it for free
         return y.astype(compute_type(self.weight.storage)).reshape(*x.shape[:-1], -1)
+
+
+def with_narrow_biases(module: Any) -> Any:
+    """With its layers' biases in the type of their products. In a loop, each cast is a launch on every turn."""
+
+    def is_layer(node: Any) -> bool:
+        return isinstance(node, StoredLinear)
+
+    def cast(node: Any) -> Any:
+        if not is_layer(node) or node.weight.scale is not None:
+            return node
+        return jax.tree.map(lambda leaf: leaf.astype(compute_type(node.storage)) if leaf.ndim == 1 else leaf, node)
+
+    return jax.tree.map(cast, module, is_leaf=is_layer)

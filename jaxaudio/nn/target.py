@@ -19,6 +19,7 @@ class Target:
     probe_sink: ProbeSink | None = None
     kernels: Literal["compiled", "interpreted"] | None = None  # whether the Pallas kernels serve decode steps
     flash_attention: bool = False  # whether the card has cuDNN's fused attention
+    multiprocessors: int = 132
     # Set while tracing. On the CPU the two forms of product over narrow weights need opposite compiler options.
     has_narrow_matvec: bool = False
     has_narrow_matmul: bool = False

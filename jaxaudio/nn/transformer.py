@@ -1,6 +1,6 @@
 """The pre-norm transformer that all three families decode with."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -17,14 +17,6 @@ from jaxaudio.nn.target import probe, target
 Cache = tuple[KeyValues, ...]  # one entry per layer
 # (queries, keys, values, the layer's memory, positions) to (mixed values, the memory to keep)
 Attention = Callable[[jax.Array, jax.Array, jax.Array, Any, jax.Array], tuple[jax.Array, Any]]
-
-
-def _kernel_step(heads: Heads, cache: KeyValues) -> Callable | None:
-    if not target().kernels:
-        return None
-    from jaxaudio.nn.kernels.step import can_step, layer_step
-
-    return layer_step if can_step(heads, cache) else None
 
 
 class Transformer(nnx.Module):
@@ -49,26 +41,32 @@ class Transformer(nnx.Module):
         frequencies = rope_frequencies(self.heads.rope_base, self.heads.width)
         rotation = Rotation.at(positions, frequencies, self.heads.rope_adjacent)
         x = x.astype(jnp.float32)  # the residual stream gathers every layer's rounding, so it stays wide
-        kept = []
-        step = _kernel_step(self.heads, memory[0]) if attention is attend_cached and x.shape[1] == 1 else None
+        if target().kernels and attention is attend_cached and x.shape[1] == 1:
+            from jaxaudio.nn.kernels.step import can_step, layer_steps
+
+            if can_step(self.heads, memory[0]):
+                with jax.named_scope(f"{self.name}.step"):
+                    return self._gathered(layer_steps(self.blocks, x, self.heads, rotation, memory, starts))
 
         def layer(block: Block, x: jax.Array, memory: Any) -> tuple[jax.Array, Any]:
-            if step:
-                with jax.named_scope(f"{self.name}.step"):
-                    return step(block, x, self.heads, rotation, memory, starts)
             with jax.named_scope(f"{self.name}.attention"):
                 mixed, memory = attention(*block.project(x, self.heads, rotation), memory, positions)
                 x = x + block.out(mixed)
             with jax.named_scope(f"{self.name}.mlp"):
                 return x + block.feed_forward(x), memory
 
-        # Tracing is most of a short run's start-up. The layers are alike, so one trace can be copied for the rest.
-        run_layer = jax.jit(layer, inline=True) if target().platform == "cpu" else layer
-        for index, (block, layer_memory) in enumerate(zip(self.blocks, memory, strict=True)):
-            x, layer_memory = run_layer(block, x, layer_memory)
-            probe(f"{self.name}.{index}", x)
-            kept.append(layer_memory)
-        return x, tuple(kept)
+        def layers(x: jax.Array) -> Iterator[tuple[jax.Array, Any]]:
+            # Tracing is most of a short run's start-up. The layers are alike, so one trace can be copied for the rest.
+            run_layer = jax.jit(layer, inline=True)
+            for block, layer_memory in zip(self.blocks, memory, strict=True):
+                x, layer_memory = run_layer(block, x, layer_memory)
+                yield x, layer_memory
+
+        return self._gathered(layers(x))
+
+    def _gathered(self, layers: Iterable[tuple[jax.Array, Any]]) -> tuple[jax.Array, tuple[Any, ...]]:
+        results = [(probe(f"{self.name}.{index}", x), memory) for index, (x, memory) in enumerate(layers)]
+        return results[-1][0], tuple(memory for _, memory in results)
 
     def teacher_forced(
         self, x: jax.Array, positions: jax.Array, visible: jax.Array, before: Cache | None = None

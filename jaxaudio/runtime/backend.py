@@ -21,6 +21,7 @@ class Backend:
     platform: str  # whose forms the programs take: "cpu", "gpu" or "tpu"
     kernels: Literal["compiled", "interpreted"] | None = None  # whether the Pallas kernels serve decode steps
     flash_attention: bool = False
+    multiprocessors: int = 132  # of a GPU with the kernels
 
     @classmethod
     def of(cls, device: jax.Device | None, like: str | None = None) -> "Backend":
@@ -28,8 +29,9 @@ class Backend:
         check_choice("like", like, ("cpu", "gpu", "tpu"))
         if device is None or like not in (None, device.platform):
             return cls(device, like or "cpu")
-        kernels: Any = "compiled" if kernels_available(device) else None
-        return cls(device, device.platform, kernels, is_ampere_or_later(device))
+        if kernels_available(device):
+            return cls(device, device.platform, "compiled", True, device.core_count)
+        return cls(device, device.platform, None, is_ampere_or_later(device))
 
     def choose(self, by_platform: Mapping[str, T]) -> T:
         """This platform's entry of a family's table. A platform without one gets the GPU's."""
@@ -45,6 +47,11 @@ class Backend:
         """Decode calls queued before the host reads the last one, so that the device never waits for the host."""
         return int(self.is_accelerator)
 
+    @property
+    def compiles_ahead(self) -> bool:
+        """Whether the host's cores are free to compile programs that are only likely to be needed."""
+        return self.device is not None and self.device.platform != "cpu"
+
     def steps_per_call(self, on_accelerator: int) -> int:
         """Several decode steps hide the host's share of a call. On the CPU that share is too small to matter."""
         return on_accelerator if self.is_accelerator else 1
@@ -57,4 +64,6 @@ class Backend:
 
     def target(self, probe_sink: ProbeSink | None = None, kernels: bool = False) -> Target:
         """What layers read while one program is traced."""
-        return Target(self.platform, probe_sink, self.kernels if kernels else None, self.flash_attention)
+        return Target(
+            self.platform, probe_sink, self.kernels if kernels else None, self.flash_attention, self.multiprocessors
+        )

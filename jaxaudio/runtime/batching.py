@@ -1,5 +1,6 @@
 """The stage that gathers items from many requests into calls of one program, by rung."""
 
+import itertools
 from abc import ABC, abstractmethod
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
@@ -103,6 +104,7 @@ class BatchStage(Stage, Generic[Item, Out]):
         self._threads = (
             (ThreadPoolExecutor(1, op.name), ThreadPoolExecutor(_COPY_THREADS, "copy")) if threaded else None
         )
+        self._calls_per_step = calls_per_step
         self._queue: list[_Entry] = []
         self._calls: deque[tuple[list[_Entry], Future[list[Any]]]] = deque()  # those on the stage's thread
         self._free_slots = list(range(batch_size))
@@ -147,7 +149,7 @@ class BatchStage(Stage, Generic[Item, Out]):
 
     def _step_threaded(self, caller: ThreadPoolExecutor, copiers: ThreadPoolExecutor, more_coming: bool) -> bool:
         started, is_awaited = 0, False
-        while calls := self._next_calls(more_coming):
+        while (self._most_items is None or not started) and (calls := self._next_calls(more_coming)):
             for group, rows, slots in calls:
                 outputs = caller.submit(self._call, group, rows, slots)
                 unpacked = copiers.submit(
@@ -157,7 +159,8 @@ class BatchStage(Stage, Generic[Item, Out]):
                 started, is_awaited = started + 1, is_awaited or any(entry.urgency == Urgency.FIRST for entry in group)
         # Calls in flight are bounded. One that is awaited, and the last of all, have nothing to overlap with.
         before = len(self._calls)
-        allowed = 0 if is_awaited else max(3, started, self._batch_size // 2) if more_coming else before - 1
+        most = max(3, started, self._batch_size // 2) if self._calls_per_step is None else self._calls_per_step
+        allowed = 0 if is_awaited else min(most, before if more_coming else before - 1)
         while self._calls and (len(self._calls) > allowed or self._calls[0][1].done()):
             group, unpacked = self._calls.popleft()
             _settle(group, unpacked.result())
@@ -236,15 +239,21 @@ class BatchStage(Stage, Generic[Item, Out]):
                 results.append(error)
         return results
 
-    def compile_tasks(self) -> Iterator[CompileTask]:
+    def _tasks(self, rungs: Iterable[int], keys: Iterable[Any]) -> Iterator[CompileTask]:
         op, states = self.op, None
         if op.blank_states is not None:
             yield (blank := op.blank_states.task(size=self._batch_size))
             states = blank.result_shapes()
-        for rows in self._rows:
+        for rows, key in itertools.product(rungs, keys):
             leading = () if states is None else (states, np.zeros(rows, np.int32))
-            for key in op.keys:
-                yield op.program.task(*leading, *op.pack([], rows, key), **op.static(key))
+            yield op.program.task(*leading, *op.pack([], rows, key), **op.static(key))
+
+    def tasks_for(self, count: int, keys: Iterable[Any]) -> Iterator[CompileTask]:
+        """For `count` items with each of these keys."""
+        return self._tasks([self._rung_for(count)], keys)
+
+    def compile_tasks(self) -> Iterator[CompileTask]:
+        return self._tasks(self._rows, self.op.keys)
 
 
 def _settle(group: list[_Entry], results: list[Any]) -> None:

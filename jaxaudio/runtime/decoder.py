@@ -81,8 +81,18 @@ class Decoder(ABC, Generic[Seq]):
         """Start `steps_per_call` steps, consuming `state`. Each output's first axis is the rows."""
 
     @abstractmethod
+    def tasks(self, rows: int, capacity: int) -> Iterator[CompileTask]:
+        """Of `decode`, at one pair of rungs."""
+
+    def prefill_tasks(self, rows: int, capacity: int) -> Iterator[CompileTask]:
+        yield from ()
+
     def compile_tasks(self, batches: Ladder) -> Iterator[CompileTask]:
-        """Of prefill and decoding. The stage adds the moves between them."""
+        """At every rung. The stage adds the moves between them."""
+        for capacity in self.capacities:
+            yield from (task for rows in batches for task in self.tasks(rows, capacity))
+            for rows in self.prefill_rows.up_to_fit(batches.top):
+                yield from self.prefill_tasks(rows, capacity)
 
     def with_prompts(self, state: State, prompts: list[Any], slots: list[int], rows: int, capacity: int) -> State:
         """`state`, or a blank one for None, with each prompt read into its slot."""

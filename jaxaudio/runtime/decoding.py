@@ -1,7 +1,7 @@
 """The decode stage: continuous batching for every family, and for one request, a batch and the server alike."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, Generic
 
@@ -195,6 +195,14 @@ class DecodeStage(Stage, Generic[Seq]):
         if not self._running:
             self._state = None
             self._calls.clear()
+
+    def tasks_for(self, count: int, lengths: Iterable[int]) -> Iterator[CompileTask]:
+        """Of prefill and decoding, for `count` rows that pass through caches of these `lengths`, shortest first."""
+        decoder, rows = self.decoder, self._batches.fit(min(count, self._batches.top))
+        capacities = [decoder.capacities.fit(length) for length in lengths]
+        for _, _, group in decoder.prefill_rows.pieces(min(count, rows)):
+            yield from decoder.prefill_tasks(group, capacities[0])
+        yield from (task for capacity in capacities for task in decoder.tasks(rows, capacity))
 
     def compile_tasks(self) -> Iterator[CompileTask]:
         yield from self.decoder.compile_tasks(self._batches)

@@ -3,7 +3,9 @@
 import functools
 import importlib
 import os
+import re
 from pathlib import Path
+from platform import machine
 
 import jax
 
@@ -51,7 +53,7 @@ def find_device(name: "str | jax.Device | None" = None) -> jax.Device:
 
 
 def is_ampere_or_later(device: jax.Device) -> bool:
-    """Whether it is an NVIDIA card that cuDNN's fused attention and the Pallas kernels run on."""
+    """Whether it is an NVIDIA card that cuDNN's fused attention runs on."""
     is_nvidia = device.platform == "gpu" and "cuda" in device.client.platform_version
     return is_nvidia and float(device.compute_capability) >= 8
 
@@ -60,23 +62,27 @@ def kernels_available(device: jax.Device) -> bool:
     """Whether the Pallas kernels can serve decode steps. Warns of a GPU without them, unless JAXAUDIO_KERNELS=0."""
     if device.platform != "gpu" or os.environ.get("JAXAUDIO_KERNELS") == "0":
         return False
-    if not is_ampere_or_later(device):
-        reason = f"they need an NVIDIA card from Ampere on, and this is {device.device_kind}"
+    if not (is_ampere_or_later(device) and 9 <= float(device.compute_capability) < 11):
+        reason = f"they need an NVIDIA Hopper or data-centre Blackwell card, and this is {device.device_kind}"
     else:
         try:
-            importlib.import_module("jax.experimental.pallas.triton")
+            importlib.import_module("jaxaudio.nn.kernels.launch").check_support()
             return True
-        except ImportError as error:
-            reason = f"they need Pallas's Triton backend, which JAX {jax.__version__} cannot import ({error})"
+        except Exception as error:  # Pallas still changes often, and fails in many ways
+            cause = str(error).partition("\n")[0][:120]
+            reason = f"they need the Mosaic GPU of JAX 0.11 or later, and JAX {jax.__version__} gave: {cause}"
     warn(f"The GPU kernels are off, so decoding is slower: {reason}. JAXAUDIO_KERNELS=0 silences this.")
     return False
 
 
+def host_cpu() -> tuple[str, int]:
+    """The processor's name, and how many of its cores this process may use."""
+    cpuinfo = Path("/proc/cpuinfo")
+    named = re.search(r"^model name\s*: (.+)", cpuinfo.read_text(), re.MULTILINE) if cpuinfo.exists() else None
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return named[1] if named else machine(), cores
+
+
 def device_name(device: jax.Device) -> str:
     """The card's or the processor's own name, for reports."""
-    cpuinfo = Path("/proc/cpuinfo")
-    if device.platform == "cpu" and cpuinfo.exists():
-        for line in cpuinfo.read_text().splitlines():
-            if line.startswith("model name"):
-                return f"{line.partition(':')[2].strip()}, {os.cpu_count()} cores"
-    return device.device_kind
+    return "{}, {} cores".format(*host_cpu()) if device.platform == "cpu" else device.device_kind

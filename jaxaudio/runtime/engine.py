@@ -1,5 +1,6 @@
 """The engine runs a family's recipe for many requests at once. `generate`, batch jobs and the server all drive one."""
 
+import itertools
 import threading
 import time
 from abc import ABC, abstractmethod
@@ -14,6 +15,7 @@ import numpy as np
 from jaxaudio.errors import BatchError, JaxAudioError
 from jaxaudio.runtime.job import Job, Usage
 from jaxaudio.runtime.ladder import Ladder
+from jaxaudio.runtime.program import CompileTask, compile_ahead
 from jaxaudio.runtime.stages import Stage, Steps, is_own_fault
 
 _INPUT_POLL_SECONDS = 0.002
@@ -36,6 +38,10 @@ class Recipe(ABC):
     def admits(self, job: Any, running: Collection[Any], batch_size: int) -> bool:
         return True
 
+    def likely_tasks(self, stages: Any, jobs: Sequence[Any]) -> Iterable[CompileTask]:
+        """What `jobs` will probably run, or with none, what any one request would. A wrong guess costs only time."""
+        return ()
+
     def drop_caches(self) -> None:  # noqa: B027
         """Forget whatever was derived from the weights."""
 
@@ -50,7 +56,9 @@ class _Run:
 class Engine:
     """Any thread may drive it: each `step` advances every job, whoever added it."""
 
-    def __init__(self, recipe: Recipe, batches: Ladder) -> None:
+    def __init__(self, recipe: Recipe, batches: Ladder, compiles_ahead: bool = False) -> None:
+        """With `compiles_ahead`, its first jobs' programs compile side by side, and not one after another."""
+        self._compiles_ahead = compiles_ahead
         self.jobs: dict[Job, None] = {}  # those not yet done, oldest first
         self.usage = Usage()
         self._recipe, self._batches = recipe, batches
@@ -112,6 +120,9 @@ class Engine:
         with self._lock:
             try:
                 self._drop_abandoned()
+                if self._compiles_ahead and self.jobs:
+                    self._compiles_ahead = False
+                    compile_ahead(self._recipe.likely_tasks(self.stages, list(self.jobs)[: self._batches.top]))
                 worked = self._begin_segments() | self._step_stages() or self._resume()
                 news = self._collect()
             except BaseException as error:
@@ -221,26 +232,35 @@ class Engine:
 
     def run_each(self, requests: Iterable[Any], prepare: Callable[[Any], Job]) -> list[Any]:
         """The result of each request. If some fail, the rest finish, and a `BatchError` carries both."""
-        jobs: list[Job] = []
-        for request in requests:
+
+        def prepared(request: Any) -> Job:
             try:
-                jobs.append(prepare(request))
+                return prepare(request)
             except Exception as error:
-                jobs.append(Job(request))
-                jobs[-1].error = error
-        self._complete([job for job in jobs if not job.error])
+                failed = Job(request)
+                failed.error, failed.done = error, True
+                return failed
+
+        jobs = self._complete(map(prepared, requests))
         results = [job.result for job in jobs]
         if errors := {index: job.error for index, job in enumerate(jobs) if job.error}:
             raise BatchError(results, errors) from next(iter(errors.values()))
         return results
 
-    def _complete(self, jobs: Sequence[Job]) -> None:
+    def _complete(self, coming: Iterable[Job]) -> list[Job]:
+        """After the first batch, a few jobs are taken at each step, and so prepared while the device works."""
+        coming, batch, jobs, running = iter(coming), self._batches.top, list[Job](), deque[Job]()
         try:
-            for job in jobs:
-                self.add(job)
-            for job in jobs:
-                while not job.done:
-                    self.step()
+            while True:
+                count = batch if not running else -(-batch // 4) * (len(self._unbegun) < batch)
+                taken = list(itertools.islice(coming, count))
+                jobs += taken
+                running.extend(self.add(job) for job in taken if not job.done)
+                if not (running or taken):
+                    return jobs
+                self.step()
+                while running and running[0].done:
+                    running.popleft()
         finally:
             for job in jobs:
                 self.cancel(job)

@@ -21,15 +21,17 @@ from jaxaudio.runtime.shared_lock import SharedLock
 from jaxaudio.runtime.weight_store import WeightStore
 
 log = logging.getLogger(__name__)
+_COMPILER_THREADS = min(12, os.cpu_count() or 1)
 
 # With these, XLA's own fused loop reads narrow weights as stored. They slow matrix-matrix products badly.
 _CPU_MATVEC_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": "", "xla_disable_hlo_passes": "tree_reduction_rewriter"}
 # The ODE stages' products are large. Given them unmerged, cuBLAS adds the bias and the activation at no cost.
 _GPU_ODE_OPTIONS = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_dot_merger_threshold_mb": 0}
+_GPU_UNTUNED_OPTIONS = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_experimental_enable_fusion_autotuner": False}
 
 
-# cuDNN records its attention kernel when a program first runs, and fails if another thread uses the GPU meanwhile.
-# Such programs are also loaded one at a time.
+# The process can crash when programs with cuDNN's attention first run on several threads at once, with or without
+# command buffers. So each is loaded alone, and first runs alone.
 _device_lock = SharedLock()
 _flash_loading = threading.Lock()
 
@@ -61,12 +63,12 @@ class Program:
     """
 
     def __init__(
-        self, owner: "Programs", name: str, function: Callable, part: str | None, donate: Sequence[int]
+        self, owner: "Programs", name: str, function: Callable, part: str | None, donate: Sequence[int], is_tuned: bool
     ) -> None:
         self.name, self.part = name, part
         self.variants: dict[Hashable, Variant] = {}
         self.owner = owner
-        self._function = function
+        self._function, self._is_tuned = function, is_tuned
         self._donate = tuple(index + 1 for index in donate)
         self._locks: dict[Hashable, threading.Lock] = {}
         self.bind(None)
@@ -113,7 +115,7 @@ class Program:
         # A kernel's text is part of the cache's key. With the caller's stack in it, each entry point would miss.
         with jax.default_device(backend.device), traceback_in_locations_limit(0) if target.kernels else nullcontext():
             lowered = self.trace(target, shapes, static, in_shardings=sharding, out_shardings=sharding).lower()
-        options = _compiler_options(target)
+        options = _compiler_options(target, self._is_tuned)
         with _flash_loading if target.has_flash_attention else nullcontext(), _device_lock.shared():
             try:
                 compiled = lowered.compile(options)
@@ -161,9 +163,9 @@ def _signature(arguments: tuple[Any, ...], static: dict[str, Hashable]) -> Hasha
     return structure, tuple([(leaf.shape, leaf.dtype) for leaf in leaves]), tuple(sorted(static.items()))
 
 
-def _compiler_options(target: Target) -> dict[str, Any]:
-    if target.has_flash_attention:
-        return _GPU_ODE_OPTIONS
+def _compiler_options(target: Target, is_tuned: bool) -> dict[str, Any]:
+    if target.platform == "gpu":
+        return (_GPU_ODE_OPTIONS if target.has_flash_attention else {}) | ({} if is_tuned else _GPU_UNTUNED_OPTIONS)
     return _CPU_MATVEC_OPTIONS if target.has_narrow_matvec and not target.has_narrow_matmul else {}
 
 
@@ -187,12 +189,14 @@ class Programs:
         part: str | None = None,
         select: Callable[[Any], Any] = lambda part: part,
         donate: Sequence[int] = (),
+        is_tuned: bool = False,
     ) -> Program:
         """With a `part` of the weights, `function` first takes what `select` picks from it.
 
-        `donate` counts the arguments after that.
+        `donate` counts the arguments after that. A program that runs for most of a request `is_tuned`: on a GPU, XLA
+        then compiles and times dozens of kernels for each of its products and sums, and keeps the fastest.
         """
-        self._programs.append(program := Program(self, name, function, part, donate))
+        self._programs.append(program := Program(self, name, function, part, donate, is_tuned))
         if part:
             self.weights.watch(part, lambda weights: program.bind(select(weights)))
         return program
@@ -218,7 +222,15 @@ class Programs:
             program.variants.clear()
 
 
+def compile_ahead(tasks: Iterable[CompileTask]) -> None:
+    """Start compiling, and do not wait. A call that needs one of them waits for it, or meets its error."""
+    pool = ThreadPoolExecutor(_COMPILER_THREADS, "compile")
+    for task in distinct(tasks):
+        pool.submit(task)
+    pool.shutdown(wait=False)
+
+
 def compile_all(tasks: Iterable[CompileTask]) -> None:
-    with ThreadPoolExecutor(min(12, os.cpu_count() or 1)) as pool:
+    with ThreadPoolExecutor(_COMPILER_THREADS) as pool:
         for future in [pool.submit(task) for task in tasks]:
             future.result()

@@ -27,7 +27,13 @@ def take_rows(state: Any, rows: int, chosen: jax.Array) -> Any:
 
 def put_rows(state: Any, rows: int, chosen: jax.Array, new: Any) -> Any:
     """`state` with the rows of `new` at `chosen`. A row whose index is past the end is dropped."""
-    return jax.tree.map(lambda old, part: old.at[_entries(old, rows, chosen)].set(part, mode="drop"), state, new)
+    # A GPU writes 16-bit values one at a time, atomically, unless it knows that no two indices are equal.
+    distinct = jnp.where(chosen < rows, chosen, rows + jnp.arange(len(chosen)))
+
+    def put(old: jax.Array, part: jax.Array) -> jax.Array:
+        return old.at[_entries(old, rows, distinct)].set(part, mode="drop", unique_indices=True)
+
+    return jax.tree.map(put, state, new)
 
 
 def _resized(state: Any, like: Any) -> Any:

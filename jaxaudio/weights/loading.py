@@ -122,12 +122,13 @@ def _uniform(xp: Any, salt: Tensor, mean: Tensor, std: Tensor, shape: Shape) -> 
 
 
 _uniform_on_device = jax.jit(_uniform, static_argnums=(0, 4))
-_WORTH_COMPILING = 1 << 21
+_WORTH_COMPILING = 1 << 19
 
 
 def synthetic_tensor(label: str, tensor: Published) -> Tensor:
-    """Seeded random values. Large tensors are made on the default device."""
+    """Seeded random values. Large matrices are made on the default device."""
     salt = np.uint32(zlib.crc32(f"{label}:{tensor.name}".encode()))
     arguments = salt, np.float32(tensor.mean), np.float32(tensor.std), tensor.shape
-    is_large = math.prod(tensor.shape) > _WORTH_COMPILING
+    # Each new shape compiles. Matrices come in a few shapes and kernels in many, and take more steps to freeze.
+    is_large = len(tensor.shape) == 2 and math.prod(tensor.shape) > _WORTH_COMPILING
     return _uniform_on_device(jnp, *arguments) if is_large else _uniform(np, *arguments)

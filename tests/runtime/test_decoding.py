@@ -60,7 +60,7 @@ class SummingDecoder(Decoder):
         super().__init__(RowMover(programs, self.blank, Ladder([4, 8, 24]), by_row), Ladder([1, 2]), STEPS)
         self.steps = programs.add("decode", _steps, donate=[0])
 
-    def compile_tasks(self, batches):
+    def tasks(self, rows, capacity):
         return ()
 
     def blank(self, rows, capacity):

@@ -3,7 +3,7 @@
 import os
 import subprocess
 import sys
-from types import ModuleType, SimpleNamespace
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,7 @@ from jaxaudio.runtime.backend import Backend
 from jaxaudio.runtime.devices import kernels_available
 from tests.runtime.support import programs_for
 
-TRITON = "jax.experimental.pallas.triton"
+LAUNCH = "jaxaudio.nn.kernels.launch"
 
 
 def _card(capability, runtime="cuda 13000"):
@@ -58,14 +58,18 @@ def test_jax_is_not_asked_again_after_it_failed_to_start(name, failure, monkeypa
 
 def test_kernels_follow_what_can_be_imported_and_say_when_they_are_off(monkeypatch):
     monkeypatch.delenv("JAXAUDIO_KERNELS", raising=False)
-    monkeypatch.setitem(sys.modules, TRITON, None)
-    with pytest.warns(JaxAudioWarning, match="kernels are off.*Triton"):
+    monkeypatch.setitem(sys.modules, LAUNCH, None)
+    with pytest.warns(JaxAudioWarning, match="kernels are off.*Mosaic GPU"):
         assert not kernels_available(_card("9.0"))
-    monkeypatch.setitem(sys.modules, TRITON, ModuleType(TRITON))
+    monkeypatch.setitem(sys.modules, LAUNCH, SimpleNamespace(check_support=lambda: 1 / 0))
+    with pytest.warns(JaxAudioWarning, match="kernels are off.*division by zero"):
+        assert not kernels_available(_card("9.0"))
+    monkeypatch.setitem(sys.modules, LAUNCH, SimpleNamespace(check_support=lambda: None))
     monkeypatch.setattr(jax, "__version_info__", (0, 99, 0))
     assert kernels_available(_card("9.0"))
-    with pytest.warns(JaxAudioWarning, match="kernels are off.*Ampere"):
-        assert not kernels_available(_card("7.5"))
+    for capability in ("8.0", "12.0"):
+        with pytest.warns(JaxAudioWarning, match="kernels are off.*Hopper"):
+            assert not kernels_available(_card(capability))
 
 
 @pytest.mark.filterwarnings("error::jaxaudio.JaxAudioWarning")

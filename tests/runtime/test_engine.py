@@ -10,6 +10,7 @@ import pytest
 
 import jaxaudio
 from jaxaudio import JaxAudioError, JaxAudioWarning, SpeechRequest
+from jaxaudio.runtime.backend import Backend
 from tests.support import PACKS, SENTENCES, assert_equal_to_80_db
 
 
@@ -129,3 +130,32 @@ def test_pieces_join_to_the_whole(starter, speed):
     pieces = [piece.samples for piece in starter.generate_pieces(request)]
     assert len(pieces) > 2
     np.testing.assert_array_equal(np.concatenate(pieces), starter.generate(request).samples)
+
+
+def test_a_long_list_is_prepared_while_the_first_batch_runs(tts, recording, monkeypatch):
+    voice, steps, step, seen = tts.voice(recording), [], tts.engine.step, []
+    monkeypatch.setattr(tts.engine, "step", lambda: steps.append(None) or step())
+
+    def requests():
+        for seed in range(11):
+            seen.append(len(steps))
+            yield SpeechRequest("Hello there.", voice=voice, seed=seed, force_seconds=0.4)
+
+    audios = tts.generate_batch(requests())
+    assert seen[:4] == [0] * 4 and min(seen[4:]) > 0
+    assert [audio.seed for audio in audios] == list(range(11))
+    alone = tts.generate("Hello there.", voice=voice, seed=10, force_seconds=0.4)
+    assert_equal_to_80_db(alone.samples, audios[10].samples)
+
+
+def test_what_is_compiled_ahead_is_what_a_first_request_runs(monkeypatch):
+    asked = []
+    monkeypatch.setattr(Backend, "compiles_ahead", True)
+    monkeypatch.setattr("jaxaudio.runtime.engine.compile_ahead", asked.extend)
+    monkeypatch.setattr("jaxaudio.models.base.compile_ahead", asked.extend)
+    model = jaxaudio.load("starter", weights="f32", rungs="prefill=24")
+    while_loading = {task.program.name for task in asked}
+    model.generate("The ferry leaves.", seed=1, force_seconds=0.4)
+    count = model.programs.compiled_count
+    assert {"prefill", "decode", "codec"} <= while_loading
+    assert len({id(task()) for task in asked}) == count == model.programs.compiled_count

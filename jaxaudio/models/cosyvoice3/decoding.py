@@ -282,7 +282,7 @@ class TokenDecoder(Decoder[TokenSequence]):
         self.lm: SpeechLM = programs.weights.shapes["lm"]
         self._pieces = ladders["prefill"]
         self._feed = programs.add("prefill", _prefill, "lm", donate=[0])
-        self._steps = programs.add("decode", _decode, "lm", donate=[0])
+        self._steps = programs.add("decode", _decode, "lm", donate=[0], is_tuned=True)
 
     def blank(self, rows: int, capacity: int) -> LMState:
         config = self.lm.config
@@ -314,13 +314,15 @@ class TokenDecoder(Decoder[TokenSequence]):
             sequence.fill_inputs(inputs)
         return self._steps(state, inputs)
 
+    def tasks(self, rows: int, capacity: int) -> Iterator[CompileTask]:
+        yield self._steps.task(self.mover.shapes(rows, capacity), StepInputs.idle(self.steps_per_call, rows))
+
+    def prefill_tasks(self, rows: int, capacity: int) -> Iterator[CompileTask]:
+        state, counts = self.mover.shapes(rows, capacity), np.zeros(rows, np.int32)
+        for piece in self._pieces:
+            yield self._feed.task(state, np.zeros((rows, piece), np.int32), counts, state.history)
+
     def compile_tasks(self, batches: Ladder) -> Iterator[CompileTask]:
-        groups = self.prefill_rows.up_to_fit(batches.top)
-        for capacity in self.capacities:
-            for rows in batches:
-                yield self._steps.task(self.mover.shapes(rows, capacity), StepInputs.idle(self.steps_per_call, rows))
-            for rows in groups:
-                state, counts = self.mover.shapes(rows, capacity), np.zeros(rows, np.int32)
-                for piece in self._pieces:
-                    yield self._feed.task(state, np.zeros((rows, piece), np.int32), counts, state.history)
-        yield from self.mover.single_row_tasks(batches, groups)  # for a sequence that pauses for more text
+        yield from super().compile_tasks(batches)
+        # For a sequence that pauses for more text.
+        yield from self.mover.single_row_tasks(batches, self.prefill_rows.up_to_fit(batches.top))

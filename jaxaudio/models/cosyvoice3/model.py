@@ -66,6 +66,7 @@ from jaxaudio.weights.weight_file import Edits, WeightFile
 
 # The benchmark's request: a voice of this many tokens, and this much text.
 _WORKLOAD_VOICE_TOKENS, _WORKLOAD_TEXT_TOKENS = 150, 30
+_USUAL_PER_TEXT_TOKEN = 7  # speech tokens
 _PASSAGE = "A ferry leaves the harbour at seven and the gulls follow it past the old light and "
 
 
@@ -320,7 +321,9 @@ class CosyVoice3(SpeechModel):
         if request.source is None and not isinstance(text, str):
             segments = StreamedSegments(text, tokenizer, request.split == "default")
         job = CosyJob(request, stream, segments, self.is_noise, voice, new_sequence)
-        job.input_tokens = sum(len(segment.ids) for segment in contents if isinstance(segment, TextSegment))
+        if texts := [segment for segment in contents if isinstance(segment, TextSegment)]:
+            job.input_tokens = sum(len(segment.ids) for segment in texts)
+            job.likely_tokens = [segment.forced_tokens or _USUAL_PER_TEXT_TOKEN * len(segment.ids) for segment in texts]
         return job
 
     def release(self) -> None:

@@ -26,6 +26,7 @@ from jaxaudio.nn.norms import RMSNorm, standardise
 from jaxaudio.nn.qwen import QwenShape, qwen_block
 from jaxaudio.nn.rope import Rotation
 from jaxaudio.nn.storage import einsum, stored
+from jaxaudio.nn.stored_linear import with_narrow_biases
 from jaxaudio.nn.target import probe, target
 from jaxaudio.nn.transformer import Transformer
 from jaxaudio.runtime.ode import euler_step
@@ -308,10 +309,11 @@ class Flow(nnx.Module):
     ) -> jax.Array:
         """Of the frozen form: carry `noise` [frames, mel] to each row's mel [rows, frames, mel]."""
         mu, spks = self.encoder(tokens, speakers, len(noise))
+        estimator = with_narrow_biases(self.estimator)
         conditions = [with_blank_branch(condition) for condition in (mu, cond, spks)]
 
         def estimate(x: jax.Array, modulations: jax.Array) -> jax.Array:
-            return self.estimator(x, *conditions, modulations, jnp.tile(counts, 2), chunked)  # type: ignore[call-arg]
+            return estimator(x, *conditions, modulations, jnp.tile(counts, 2), chunked)  # type: ignore[call-arg]
 
         def step(x: jax.Array, moment: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
             return probe("flow.step", guided_step(estimate, self.config.guidance, x, *moment)), None

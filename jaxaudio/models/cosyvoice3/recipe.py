@@ -3,7 +3,7 @@
 import logging
 import sys
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -43,7 +43,7 @@ from jaxaudio.runtime.decoding import DecodeStage
 from jaxaudio.runtime.engine import Recipe
 from jaxaudio.runtime.job import Usage
 from jaxaudio.runtime.ladder import Ladder, column, packed, padded
-from jaxaudio.runtime.program import Programs
+from jaxaudio.runtime.program import CompileTask, Programs
 from jaxaudio.runtime.stages import Pending, SerialStage, Steps, Work, result
 
 log = logging.getLogger(__name__)
@@ -74,7 +74,7 @@ class Solver(Op[FlowItem, np.ndarray]):
     def __init__(self, programs: Programs, ladders: dict[str, Ladder]) -> None:
         self.rows, self._frames = ladders["flow_rows"], {False: ladders["frames"], True: ladders["stream_frames"]}
         self.keys = [(frames, chunked) for chunked, ladder in self._frames.items() for frames in ladder]
-        self.program = programs.add("flow", Flow.solve, "flow")
+        self.program = programs.add("flow", Flow.solve, "flow", is_tuned=True)
         self._encode = programs.add("flow_encoder", TokenEncoder.__call__, "flow", lambda flow: flow.encoder)
         self._guidance = programs.weights.shapes["flow"].config.guidance
 
@@ -183,7 +183,9 @@ class Vocoder(Op[Window, np.ndarray]):
         buffer.frames_done, buffer.phase = start + last, int(phases[last - 1])
         return audio[first * FRAME_SAMPLES : last * FRAME_SAMPLES]
 
-    def new_samples(self, stage: BatchStage[Window, np.ndarray], buffer: MelBuffer) -> Steps[np.ndarray]:
+    def new_samples(
+        self, stage: BatchStage[Window, np.ndarray], buffer: MelBuffer, urgency: Urgency = Urgency.NONE
+    ) -> Steps[np.ndarray]:
         """Those that `buffer` can give and has not given yet."""
         parts = [np.zeros(0, np.float32)]
         while True:
@@ -191,7 +193,7 @@ class Vocoder(Op[Window, np.ndarray]):
             window = Window(buffer, start, min(len(buffer.mel), start + self._widest))
             if self.length(window) <= 0:
                 return np.concatenate(parts)
-            parts.append((yield from result(stage.submit(window))))
+            parts.append((yield from result(stage.submit(window, None, urgency))))
 
 
 def at_speed(mel: np.ndarray, speed: float) -> np.ndarray:
@@ -218,6 +220,7 @@ class CosyJob(SpeechJob):
         super().__init__(request, stream, segments, SAMPLE_RATE, is_noise)
         self.voice, self.new_sequence = voice, new_sequence
         self.speed = request.speed if stream else 1  # a whole segment's mel is resized instead
+        self.likely_tokens = [1]  # of each segment
         self.record: list[tuple[list[int], MelBuffer]] | None = None  # set to a list to keep each segment's
 
     def finish(self) -> Audio:
@@ -242,14 +245,15 @@ class CosyRecipe(Recipe):
         self.solver, self.vocoder = Solver(programs, ladders), Vocoder(programs, config, ladders)
         self._chunk_tokens = config.flow.chunk_frames // TOKEN_FRAMES
         self._flow_calls = programs.backend.choose(_FLOW_CALLS)
+        self._overlaps = programs.backend.is_accelerator  # the host packs and unpacks calls while others run
         self._backends_used, self._npu = backends_used, npu
 
     def stages(self, batches: Ladder, usage: Usage) -> Stages:
         return Stages(
             DecodeStage(self.decoder, batches, usage),
             SerialStage(usage),
-            BatchStage(self.solver, batches.top, usage, _WORTH_PADDING, _PATIENCE, self._flow_calls),
-            BatchStage(self.vocoder, batches.top, usage, _WORTH_PADDING),
+            BatchStage(self.solver, batches.top, usage, _WORTH_PADDING, _PATIENCE, self._flow_calls, self._overlaps),
+            BatchStage(self.vocoder, batches.top, usage, _WORTH_PADDING, threaded=self._overlaps),
         )
 
     def run(self, stages: Stages, job: CosyJob, segment: Segment) -> Steps[None]:
@@ -280,7 +284,7 @@ class CosyRecipe(Recipe):
                 not item.chunked,
             )
             flowed, hops = end - LOOKAHEAD_TOKENS, hops + 1
-            segment.write((yield from self.vocoder.new_samples(stages.vocoder, buffer)))
+            segment.write((yield from self.vocoder.new_samples(stages.vocoder, buffer, urgency)))
         job.output_tokens += len(tokens)
 
     def piece_end(self, voice: CosyVoice, flowed: int, hops: int) -> int:
@@ -305,6 +309,17 @@ class CosyRecipe(Recipe):
         elif item.frames > self._npu.max_frames:
             log.warning("%d frames exceed the NPU's top rung of %d: using XLA.", item.frames, self._npu.max_frames)
         return not item.chunked and item.frames <= self._npu.max_frames
+
+    def likely_tasks(self, stages: Stages, jobs: Sequence[CosyJob]) -> Iterator[CompileTask]:
+        items = [
+            FlowItem(job.voice, range(self._piece_end(job.voice, 0, 0) if job.stream else count), job.stream)
+            for job in jobs
+            for count in job.likely_tokens[: 1 if job.stream else None]
+        ]
+        for key, count in Counter(map(self.solver.key, items)).items() if self._npu is None else ():
+            yield from stages.flow.tasks_for(count, [key])
+        yield from stages.vocoder.tasks_for(len(items) or 1, self.vocoder.keys)
+        yield from stages.lm.tasks_for(len(items) or 1, [1])
 
     def drop_caches(self) -> None:
         vars(self.vocoder).pop("noise", None)

@@ -1,5 +1,6 @@
 """The language model's programs: open a row from a voice, read its text, and sample frames until it ends."""
 
+import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -32,16 +33,22 @@ def seeded_noise(seed: int, chunk: int, width: int, temperature: float, clamp: f
 
     It is drawn on the host, so that a seed means the same draws on every device and in any batch.
     """
-    scale = math.sqrt(temperature)
+    scale, drawn = math.sqrt(temperature), np.zeros((0, width), np.float32)
+    generator = functools.cache(lambda: np.random.default_rng([seed, chunk]))
 
-    def draw(frames: int) -> np.ndarray:
-        generator = np.random.default_rng([seed, chunk])
+    def more(frames: int) -> np.ndarray:
         if clamp is None or scale == 0:
-            return at_temperature(generator.standard_normal((frames, width), np.float32), temperature)
+            return generator().standard_normal((frames, width), np.float32) * scale
         from scipy.special import ndtr, ndtri
 
         tail = max(ndtr(-clamp / scale), 1e-16)
-        return at_temperature(ndtri(generator.uniform(tail, 1 - tail, (frames, width))), temperature)
+        return ndtri(generator().uniform(tail, 1 - tail, (frames, width))) * scale
+
+    def draw(frames: int) -> np.ndarray:
+        nonlocal drawn
+        if frames > len(drawn):
+            drawn = np.concatenate([drawn, more(frames - len(drawn))])
+        return drawn[:frames]
 
     return draw
 
@@ -83,11 +90,22 @@ class Utterance(Sequence):
         self.voice, self.tokens, self.rules, self.noise = voice, np.array(tokens, np.int32), rules, noise
         self.latents = np.empty((rules.max_frames, 0), np.float32)
         self.eos_logits = np.empty(rules.max_frames, np.float32)
+        self.draws = np.empty((0, 0), np.float32)
         self.frames = 0
         self.eos_frame = -1
 
     def begin(self) -> None:
-        self.draws = self.noise(self.rules.max_frames)
+        self._draw(_ACCELERATOR_STEPS)
+
+    def _draw(self, frames: int) -> None:
+        """Only a little ahead of the device, which would otherwise wait for a whole batch's draws at the start."""
+        if len(self.draws) < min(frames, self.rules.max_frames):
+            self.draws = self.noise(min(frames + len(self.draws), self.rules.max_frames))
+
+    def upcoming_draws(self, count: int) -> np.ndarray:
+        start = self.rules.max_frames - self.steps_left
+        self._draw(start + count)
+        return self.draws[start : start + count]
 
     def receive(self, outputs: Frames) -> bool:
         if not self.frames:
@@ -163,7 +181,7 @@ class PocketDecoder(Decoder[Utterance]):
         self.placed_voices: LruCache[jax.Array] = LruCache(backend.choose({"cpu": 4, "gpu": 64}))
         self._open = programs.add("prefill", _open, "lm")
         self._read_text = programs.add("prefill", _read_text, "lm", donate=[0])
-        self.speak = programs.add("decode", _speak, "lm", donate=[0])
+        self.speak = programs.add("decode", _speak, "lm", donate=[0], is_tuned=True)
 
     def blank(self, rows: int, capacity: int) -> RowState:
         counts = jnp.zeros(rows, jnp.int32)
@@ -199,18 +217,17 @@ class PocketDecoder(Decoder[Utterance]):
     def decode(self, state: RowState, sequences: list[Utterance], rows: int) -> tuple[RowState, Frames]:
         noise = np.zeros((self.steps_per_call, rows, self._latent_width), np.float32)
         for sequence in sequences:
-            upcoming = sequence.draws[sequence.rules.max_frames - sequence.steps_left :][: self.steps_per_call]
+            upcoming = sequence.upcoming_draws(self.steps_per_call)
             noise[: len(upcoming), sequence.slots[0]] = upcoming
         return self.speak(state, noise, looped=self.is_looped(max(sequence.rules.steps for sequence in sequences)))
 
-    def compile_tasks(self, batches: Ladder) -> Iterator[CompileTask]:
-        for capacity in self.capacities:
-            for rows in batches:
-                noise = np.zeros((self.steps_per_call, rows, self._latent_width), np.float32)
-                yield self.speak.task(self.mover.shapes(rows, capacity), noise, looped=self.is_looped(1))
-            for rows in self.prefill_rows.up_to_fit(batches.top):
-                state = self.mover.shapes(rows, capacity)
-                shape = (len(state.cache), 2, self._language.backbone.heads.key_values, *state.cache[0].keys.shape[1:])
-                yield self._open.task([jax.ShapeDtypeStruct(shape, self._cache_type)] * rows, state.length, state.rules)
-                for rung in self._text_ladder:
-                    yield self._read_text.task(state, np.zeros((rows, rung), np.int32), state.length)
+    def tasks(self, rows: int, capacity: int) -> Iterator[CompileTask]:
+        noise = np.zeros((self.steps_per_call, rows, self._latent_width), np.float32)
+        yield self.speak.task(self.mover.shapes(rows, capacity), noise, looped=self.is_looped(1))
+
+    def prefill_tasks(self, rows: int, capacity: int) -> Iterator[CompileTask]:
+        state = self.mover.shapes(rows, capacity)
+        shape = (len(state.cache), 2, self._language.backbone.heads.key_values, *state.cache[0].keys.shape[1:])
+        yield self._open.task([jax.ShapeDtypeStruct(shape, self._cache_type)] * rows, state.length, state.rules)
+        for rung in self._text_ladder:
+            yield self._read_text.task(state, np.zeros((rows, rung), np.int32), state.length)

@@ -187,9 +187,10 @@ class PocketTTS(SpeechModel):
         if request.force_seconds is None:
             return chunks
         frames = round(request.force_seconds * request.speed * self.config.mimi.frame_rate)
-        spare, share = max(0, frames - len(chunks)), np.cumsum([0, *(len(chunk.tokens) for chunk in chunks)])
-        counts = 1 + np.diff(spare * share // share[-1])
-        return [replace(chunk, max_frames=int(count)) for chunk, count in zip(chunks, counts, strict=True)]
+        sizes = list(itertools.accumulate((len(chunk.tokens) for chunk in chunks), initial=0))
+        ends = [max(0, frames - len(chunks)) * size // sizes[-1] for size in sizes]
+        spans = zip(chunks, itertools.pairwise(ends), strict=True)
+        return [replace(chunk, max_frames=1 + end - start) for chunk, (start, end) in spans]
 
     def check(self, request: SpeechRequest) -> None:
         self._chunks(request)

@@ -13,7 +13,7 @@ from jaxaudio.nn.attention import KeyValues, causal, heads_first, within
 from jaxaudio.nn.block import Block, Heads, ScaledLinear, gelu
 from jaxaudio.nn.freeze import Storage
 from jaxaudio.nn.linear import Embedding, Linear
-from jaxaudio.nn.modulated import modulated_mlp
+from jaxaudio.nn.modulated import modulated_mlps
 from jaxaudio.nn.norms import LayerNorm, standardise
 from jaxaudio.nn.stored_linear import StoredLinear
 from jaxaudio.nn.transformer import Cache, Transformer
@@ -141,9 +141,7 @@ class StoredHead(nnx.Module):
 
     def _velocity(self, condition: jax.Array, x: jax.Array) -> jax.Array:
         modulation = self.modulation(jax.nn.silu(condition)).astype(jnp.float32)
-        h = self.entry(x).astype(jnp.float32)
-        for index, mlp in enumerate(self.mlps):
-            h = modulated_mlp(h, mlp.first, mlp.second, modulation, 3 * index * h.shape[1], _HEAD_EPS)
+        h = modulated_mlps(self.entry(x).astype(jnp.float32), self.mlps, modulation, _HEAD_EPS)
         shift, scale = jnp.split(modulation[:, -2 * h.shape[1] :], 2, axis=1)
         return self.exit(standardise(h, _HEAD_EPS) * (1 + scale) + shift).astype(jnp.float32)
 

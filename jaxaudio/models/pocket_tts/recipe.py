@@ -1,5 +1,6 @@
 """Pocket TTS's way through the engine: the language model makes latents while the codec runs on its own thread."""
 
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -17,7 +18,7 @@ from jaxaudio.runtime.decoding import DecodeStage
 from jaxaudio.runtime.engine import Recipe
 from jaxaudio.runtime.job import Usage
 from jaxaudio.runtime.ladder import Ladder, column, packed
-from jaxaudio.runtime.program import Programs
+from jaxaudio.runtime.program import CompileTask, Programs
 from jaxaudio.runtime.rows import put_rows, take_rows
 from jaxaudio.runtime.stages import Steps
 
@@ -123,6 +124,11 @@ class PocketRecipe(Recipe):
                 sent, opens_stream = end, False
         job.output_tokens += row.frames
         job.truncated |= row.eos_frame < 0 and job.request.force_seconds is None
+
+    def likely_tasks(self, stages: Stages, jobs: Sequence[SpeechJob]) -> Iterator[CompileTask]:
+        count = sum(1 if job.stream else job.segments.count for job in jobs) or 1
+        yield from stages.lm.tasks_for(count, [1])
+        yield from stages.codec.tasks_for(count, self.codec.frames)
 
     def drop_caches(self) -> None:
         self.decoder.placed_voices.clear()

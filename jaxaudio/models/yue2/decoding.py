@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxaudio.audio.sound import not_finite
 from jaxaudio.models.yue2.networks import TokenStack
-from jaxaudio.models.yue2.request import CONTEXT, MAX_PENALTY_WINDOW, Sampling, SongRequest
+from jaxaudio.models.yue2.request import MAX_PENALTY_WINDOW, Sampling, SongRequest
 from jaxaudio.models.yue2.text import PLAN, Phase
 from jaxaudio.nn.norms import RMSNorm
 from jaxaudio.nn.stored_linear import StoredLinear
@@ -164,7 +164,7 @@ class TokenDecoder(Decoder[Tokens]):
         def networks(part: dict) -> Networks:
             return part["stack"], part["norm"], part[phase.name]
 
-        self._decode = programs.add(phase.name, self._steps, "tokens", networks, donate=[0])
+        self._decode = programs.add(phase.name, self._steps, "tokens", networks, donate=[0], is_tuned=True)
         self.predict = programs.add(f"{phase.name}_logits", self._predict, "tokens", networks, donate=[0])
 
     def prefill(self, prompts: list[np.ndarray], rows: int, capacity: int) -> Slots:
@@ -219,11 +219,9 @@ class TokenDecoder(Decoder[Tokens]):
 
     def tasks(self, rows: int, capacity: int) -> Iterator[CompileTask]:
         state, draws = self.mover.shapes(rows, capacity), np.zeros((self.steps_per_call, rows), np.float32)
-        for rung in self._top_ks:
+        is_usual = self.phase is not PLAN or capacity <= self.capacities.fit(LONGEST_USUAL_PREFIX)
+        for rung in self._top_ks if is_usual else ():
             yield self._decode.task(state, Rules.idle(rows), draws, rung=min(rung, self.phase.size + 1))
 
-    def compile_tasks(self, batches: Ladder) -> Iterator[CompileTask]:
-        for capacity in self.capacities.up_to_fit(LONGEST_USUAL_PREFIX if self.phase is PLAN else CONTEXT):
-            yield from self._prefiller.tasks(capacity)
-            for rows in batches:
-                yield from self.tasks(rows, capacity)
+    def prefill_tasks(self, rows: int, capacity: int) -> Iterator[CompileTask]:
+        return self._prefiller.tasks(capacity)

@@ -1,4 +1,4 @@
-"""Pallas kernels for the decode step on NVIDIA GPUs, where a step's cost is mostly its number of launches.
+"""Pallas Mosaic GPU kernels for the decode step, whose cost at batch 1 is mostly that of starting and ending launches.
 
-They are reached through `Transformer` and `modulated_mlp`, which have the plain XLA paths that they are tested against.
+They are reached through `Transformer` and `modulated_mlps`, and tested against their plain XLA paths.
 """

@@ -47,7 +47,7 @@ class Acoustic:
         self._prefiller, self._attention, self._device = prefiller, attention, programs.backend.device
         self._frames, self._capacities = ladders["frames"], ladders["capacity"]
         self.latent_dim = programs.weights.shapes["flow"][0].latent_dim
-        self._program = programs.add("latents", self._traced_euler, "flow")
+        self._program = programs.add("latents", self._traced_euler, "flow", is_tuned=True)
 
     def _traced_euler(
         self,

@@ -1,7 +1,7 @@
 """A song's way through the engine: the plan, the semantic codes, the latents and the audio."""
 
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -21,7 +21,7 @@ from jaxaudio.runtime.decoding import DecodeStage
 from jaxaudio.runtime.engine import Recipe
 from jaxaudio.runtime.job import Job, Usage
 from jaxaudio.runtime.ladder import Ladder
-from jaxaudio.runtime.program import Programs
+from jaxaudio.runtime.program import CompileTask, Programs
 from jaxaudio.runtime.stages import SerialStage, Steps, result
 from jaxaudio.runtime.torch_noise import TorchNoise
 
@@ -140,3 +140,17 @@ class SongRecipe(Recipe):
         state, row.state, mover = row.state, None, self.prefiller.mover
         wanted = mover.capacities.fit(len(row.prompts[0]) + len(row.choices) + 1)
         return state and mover.resized(state, row.capacity, wanted).cache
+
+    def likely_tasks(self, stages: Stages, jobs: Sequence[SongJob]) -> Iterator[CompileTask]:
+        yield from self.codec.compile_tasks()
+        yield from self.prefiller.tasks(self.prefiller.mover.capacities.rungs[0])
+        if not jobs:
+            return
+        job, size = jobs[0], SongSize.together(job.size for job in jobs)
+        if "plan" in job.song.stages_left:
+            yield from stages.plan.tasks_for(len(jobs), [job.input_tokens])
+        if "semantic" in job.song.stages_left:
+            yield from stages.semantic.tasks_for(size.rows, [job.input_tokens, size.prefix + size.frames])
+        if "latents" in job.song.stages_left and (job.request.force_seconds or job.song.codes is not None):
+            capacity = self.prefiller.mover.capacities.fit(job.size.prefix + job.size.frames + 1)
+            yield self.acoustic.task(self.acoustic.rung(job.size.frames), capacity)

@@ -1,0 +1,209 @@
+"""Phases for head norms, RoPE, the cache write and attention at one new position, over each row's true length.
+
+One query is too few for the matrix units, so the products are plain multiplications. A head is held as two halves,
+which are RoPE's partners. Each row of a tile keeps a softmax of its own over the positions that pass through it. Those
+are joined at the end, and so, in a second phase, are those of blocks that share a head.
+"""
+
+from dataclasses import dataclass
+from functools import partial, reduce
+from operator import add
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+
+from jaxaudio.nn.attention import HIDDEN
+from jaxaudio.nn.kernels.launch import Block, Phase, Refs
+from jaxaudio.nn.kernels.tiles import Registers, Tile
+
+Halves = list[jax.Array]
+
+
+def tile_for(width: int) -> Tile:
+    return Tile.across(width // 2, 4)  # Mosaic sums across warps four float32 values at a time at most
+
+
+class _Softmax(NamedTuple):
+    peak: Any
+    total: Any
+    mixed: Halves
+
+
+def _dot(a: Halves, b: Halves) -> jax.Array:
+    return (a[0] * b[0] + a[1] * b[1]).sum(axis=-1)
+
+
+def _load(registers: Registers, ref: Any, index: tuple[Any, ...], width: int, axis: int | None = 1) -> Halves:
+    return [registers.load(ref.at[(*index, pl.ds(start, width // 2))], axis) for start in (0, width // 2)]
+
+
+def _store(registers: Registers, ref: Any, index: tuple[Any, ...], start: Any, halves: Halves) -> None:
+    for number, half in enumerate(halves):
+        registers.store(ref.at[(*index, pl.ds(start + number * len(half), len(half)))], half, 1)
+
+
+def _joined(registers: Registers, rows: _Softmax) -> _Softmax:
+    shares = jnp.exp(rows.peak - (peak := rows.peak.max()))
+    mixed = [(half * registers.spread(shares, 0, half.shape)).sum(axis=0) for half in rows.mixed]
+    return _Softmax(peak, (rows.total * shares).sum(), mixed)
+
+
+@dataclass(frozen=True)
+class Attend(Phase):
+    """It reads `packed` [rows * (heads + 2 * kv_heads) * width], `lengths` [rows], `cos` and signed `sin`
+    [rows, width], and with an `eps`, `query_gain` and `key_gain` [width]. It updates `keys` and `values`.
+
+    It writes `mixed` [rows * heads * width], or with `splits`, `parts` [rows * heads, splits, width] and their `peaks`
+    and `totals` for `Join`.
+    """
+
+    heads: int
+    eps: float | None
+    adjacent: bool  # RoPE's pairs are neighbours
+    together: int  # query heads in a block, which share its loads
+    splits: int  # blocks that share a head's positions: 1, or a multiple of the tile's rows
+    tiles: int  # loaded at once
+    preloads: bool = False  # the first of those are loaded before the queries exist
+    is_prepared_first = True
+
+    def blocks_wanted(self, refs: Refs) -> int:
+        return refs["lengths"].shape[0] * self.heads // self.together * self.splits
+
+    def prepare(self, block: Block, refs: Refs) -> "_Head":
+        return _Head(self, block, refs)
+
+    def run(self, block: Block, refs: Refs, prepared: "_Head") -> None:
+        block.if_among(self.blocks_wanted(refs), prepared.attend)
+
+
+class _Head:
+    """One block's share of `Attend`."""
+
+    def __init__(self, plan: Attend, block: Block, refs: Refs) -> None:
+        entries, self.capacity, self.width = refs["keys"].shape
+        self.plan, self.refs, self.registers = plan, refs, block.registers(tile_for(self.width))
+        self.groups = entries // refs["lengths"].shape[0]
+        number = jnp.minimum(block.number, plan.blocks_wanted(refs) - 1)
+        self.split = jax.lax.rem(number, plan.splits)
+        self.first = jax.lax.div(number, plan.splits) * plan.together  # among all rows' heads
+        self.row, self.entry = jax.lax.div(self.first, plan.heads), jax.lax.div(self.first, plan.heads // self.groups)
+        self.length = jnp.minimum(refs["lengths"][self.row], self.capacity)
+        self.cos, self.sin = (_load(self.registers, refs[name], (self.row,), self.width) for name in ("cos", "sin"))
+        names = () if plan.eps is None else ("query_gain", "key_gain")
+        self.gains = {name: _load(self.registers, refs[name], (), self.width) for name in names}
+        self.preloaded = self._cached(0) if plan.preloads else None
+
+    def _packed(self, head: Any) -> Halves:
+        start, half = (self.row * (self.plan.heads + 2 * self.groups) + head) * self.width, self.width // 2
+        ref = self.refs["packed"]
+        return [self.registers.load(ref.at[pl.ds(start + at, half)], 1).astype(jnp.float32) for at in (0, half)]
+
+    def _rotated(self, head: Any, gain: str) -> Halves:
+        x = self._packed(head)
+        if self.plan.eps is not None:
+            inverse = jax.lax.rsqrt(_dot(x, x) * (1 / self.width) + self.plan.eps)
+            x = [half * inverse * factor for half, factor in zip(x, self.gains[gain], strict=True)]
+        partners = list(map(self.registers.swap_neighbours, x)) if self.plan.adjacent else x[::-1]
+        return [x[half] * self.cos[half] + partners[half] * self.sin[half] for half in range(2)]
+
+    def _cached(self, turn: Any) -> list[tuple[Any, Any, Halves, Halves]]:
+        """For each tile of a turn: where it should start, where it does, and its keys and values."""
+        count, plan, tiles = self.registers.tile.rows, self.plan, []
+        last = jnp.maximum(self.length, count) - count
+        for tile in range(plan.tiles):
+            start = ((turn * plan.tiles + tile) * plan.splits + self.split) * count
+            first = jnp.minimum(start, last)  # one that would pass the end is moved back, and what it repeats is hidden
+            index = self.entry, pl.ds(first, count)
+            halves = (_load(self.registers, self.refs[name], index, self.width, None) for name in ("keys", "values"))
+            tiles.append((start, first, *halves))
+        return tiles
+
+    def _absorbed(self, queries: list[Halves], running: list[_Softmax], tiles: list[Any]) -> list[_Softmax]:
+        spread = partial(self.registers.spread, shape=running[0].mixed[0].shape)
+        starts, firsts, *cached = zip(*tiles, strict=True)
+        keys, values = jax.tree.map(lambda half: half.astype(jnp.float32), cached)
+        numbers = self.registers.row_numbers()
+        real = [
+            (numbers >= start - first) & (numbers < self.length - first)
+            for start, first in zip(starts, firsts, strict=True)
+        ]
+        updated = []
+        for query, (peak, total, mixed) in zip(queries, running, strict=True):
+            query = [spread(half, 1) for half in query]
+            # Far below the starting peak, so that a hidden position's share is zero even before a real one is met.
+            scores = [
+                jax.lax.select(seen, dot := _dot(query, key), jnp.full_like(dot, 2 * HIDDEN))
+                for key, seen in zip(keys, real, strict=True)
+            ]
+            new_peak = reduce(jnp.maximum, scores, peak)
+            decay, shares = jnp.exp(peak - new_peak), [jnp.exp(score - new_peak) for score in scores]
+            wide = spread(decay, 0)
+            mixed = [half * wide for half in mixed]
+            for share, value in zip(shares, values, strict=True):
+                wide = spread(share, 0)
+                mixed = [half + wide * part for half, part in zip(mixed, value, strict=True)]
+            updated.append(_Softmax(new_peak, reduce(add, shares, total * decay), mixed))
+        return updated
+
+    def _over_cache(self, queries: list[Halves]) -> list[_Softmax]:
+        registers, count = self.registers, self.registers.tile.rows
+        peak, total = (registers.cast(jnp.full(count, value, jnp.float32), 0) for value in (HIDDEN, 0))
+        zeros = registers.cast(jnp.zeros((count, self.width // 2), jnp.float32))
+        running, stride = (
+            [_Softmax(peak, total, [zeros, zeros])] * len(queries),
+            self.plan.tiles * self.plan.splits * count,
+        )
+        if self.preloaded:
+            running = self._absorbed(queries, running, self.preloaded)
+        if not self.preloaded or stride < self.capacity:
+            turns = jax.lax.div(self.length - self.split * count + stride - 1, stride)
+            running = jax.lax.fori_loop(
+                int(bool(self.preloaded)),
+                turns,
+                lambda turn, so_far: self._absorbed(queries, so_far, self._cached(turn)),
+                running,
+            )
+        return [_joined(registers, rows) for rows in running]
+
+    def attend(self) -> None:
+        plan, refs, group = self.plan, self.refs, self.entry - self.row * self.groups
+        heads = [self.first - self.row * plan.heads + index for index in range(plan.together)]
+        queries = [[half * self.width**-0.5 for half in self._rotated(head, "query_gain")] for head in heads]
+        key, value = self._rotated(plan.heads + group, "key_gain"), self._packed(plan.heads + self.groups + group)
+        for index, (query, cached) in enumerate(zip(queries, self._over_cache(queries), strict=True)):
+            own = jnp.where(self.split == 0, _dot(query, key), 2 * HIDDEN)  # the first split takes the new position
+            peak, head = jnp.maximum(cached.peak, own), self.first + index
+            old, new = jnp.exp(cached.peak - peak), jnp.exp(own - peak)
+            total, mixed = cached.total * old + new, [cached.mixed[half] * old + value[half] * new for half in range(2)]
+            if plan.splits == 1:
+                _store(self.registers, refs["mixed"], (), head * self.width, [half * (1 / total) for half in mixed])
+            else:
+                refs["peaks"][head, self.split], refs["totals"][head, self.split] = peak, total
+                _store(self.registers, refs["parts"], (head, self.split), 0, mixed)
+
+        @pl.when(
+            (self.split == 0) & (self.first == self.entry * (plan.heads // self.groups)) & (self.length < self.capacity)
+        )
+        def _write() -> None:
+            _store(self.registers, refs["keys"], (self.entry, self.length), 0, key)
+            _store(self.registers, refs["values"], (self.entry, self.length), 0, value)
+
+
+@dataclass(frozen=True)
+class Join(Phase):
+    def blocks_wanted(self, refs: Refs) -> int:
+        return refs["parts"].shape[0]
+
+    def run(self, block: Block, refs: Refs, prepared: None) -> None:
+        heads, _, width = refs["parts"].shape
+        registers, head = block.registers(tile_for(width)), block.number
+
+        def join() -> None:
+            peaks, totals = (registers.load(refs[name].at[head], 0) for name in ("peaks", "totals"))
+            parts = _load(registers, refs["parts"], (head, slice(None)), width, None)
+            _, total, mixed = _joined(registers, _Softmax(peaks, totals, parts))
+            _store(registers, refs["mixed"], (), head * width, [half * (1 / total) for half in mixed])
+
+        block.if_among(heads, join)
