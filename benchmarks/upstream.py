@@ -14,10 +14,10 @@ from pocket_cpu import ask, official, serve, summary
 
 
 def _measure(python: str, device: str, weights: str, runs: int) -> dict:
+    from jaxaudio.study.bench.host import host
     from peer_checkpoint import TEXT, write_checkpoint
 
     from jaxaudio.models.speech import WORKLOAD_SECONDS
-    from jaxaudio.study.bench.host import host
 
     with tempfile.TemporaryDirectory() as folder:
         config = write_checkpoint(Path(folder))

@@ -16,8 +16,7 @@ from jaxaudio.errors import JaxAudioError, check_number
 from jaxaudio.models.base import Model
 from jaxaudio.models.registry import open_model
 from jaxaudio.runtime.backend import Backend
-from jaxaudio.runtime.devices import device_name
-from jaxaudio.study.bench.host import host
+from jaxaudio.runtime.devices import device_name, host_cpu
 from jaxaudio.study.bench.limits import Limits
 from jaxaudio.study.bench.lock import holding
 from jaxaudio.study.bench.point import Point
@@ -103,7 +102,7 @@ class Benchmark:
             "synthetic": model.is_noise,
             "platform": model.device.platform,
             "device": device_name(model.device),
-            "host": host(),
+            "host": dict(zip(("cpu", "cores"), host_cpu(), strict=True)),
             "gpu_kernels": bool(model.backend.kernels),
             "jax": version("jax"),
             "runs": sweep.runs,
