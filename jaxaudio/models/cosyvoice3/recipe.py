@@ -312,7 +312,7 @@ class CosyRecipe(Recipe):
 
     def likely_tasks(self, stages: Stages, jobs: Sequence[CosyJob]) -> Iterator[CompileTask]:
         items = [
-            FlowItem(job.voice, range(self._piece_end(job.voice, 0, 0) if job.stream else count), job.stream)
+            FlowItem(job.voice, range(self.piece_end(job.voice, 0, 0) if job.stream else count), job.stream)
             for job in jobs
             for count in job.likely_tokens[: 1 if job.stream else None]
         ]

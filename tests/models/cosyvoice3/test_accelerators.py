@@ -4,6 +4,7 @@ import pytest
 
 from jaxaudio import SpeechRequest
 from jaxaudio.runtime.backend import Backend
+from jaxaudio.runtime.program import compile_all
 from jaxaudio.study.packs import open_pack
 from tests.models.cosyvoice3.support import END, TINY, forcing, random_voice, recorded
 from tests.support import assert_equal_to_80_db, assert_lowers_for_tpu
@@ -60,6 +61,16 @@ def test_it_equals_the_cpus_alone_and_batched_and_compiles_nothing_once_warm(cos
     assert_same_speech(references, together)
     rows, capacities = zip(*shapes, strict=True)
     assert (rows[0], max(rows), rows[-1], set(capacities)) == (1, 2, 1, {80, 256})
+    assert warm.programs.compiled_count == compiled
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_programs_guessed_for_a_first_request_are_ones_that_warming_up_compiles(warm, stream):
+    job = warm.prepare(SpeechRequest("Hi.", voice=random_voice(), force_seconds=2), stream)
+    tasks, compiled = list(warm.recipe.likely_tasks(warm.engine.stages, [job])), warm.programs.compiled_count
+    compile_all(tasks)
+    assert {task.program.name for task in tasks} >= {"prefill", "decode", "flow", "hift"}
+    assert [task.static for task in tasks if task.program.name == "flow"] == [{"chunked": stream}]
     assert warm.programs.compiled_count == compiled
 
 
