@@ -108,7 +108,7 @@ class _Head:
         partners = list(map(self.registers.swap_neighbours, x)) if self.plan.adjacent else x[::-1]
         return [x[half] * self.cos[half] + partners[half] * self.sin[half] for half in range(2)]
 
-    def _cached(self, turn: Any) -> list[tuple[Any, Any, Halves, Halves]]:
+    def _cached(self, turn: Any) -> list[tuple[Any, ...]]:
         """For each tile of a turn: where it should start, where it does, and its keys and values."""
         count, plan, tiles = self.registers.tile.rows, self.plan, []
         last = jnp.maximum(self.length, count) - count

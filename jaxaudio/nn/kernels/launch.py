@@ -194,7 +194,7 @@ def launch(
         _in_plain_jax(phases, {key: jax.new_ref(array) for key, array in inputs.items()} | kept, blocks)
         return {key: jax.freeze(ref) for key, ref in kept.items()}
     slabs = [slab for phase in phases for turn in phase.slabs(shapes, blocks) for slab in turn]
-    places, scratch = {}, []
+    places, scratch = {}, list[Any]()
     if slabs:
         dtype = inputs[slabs[0].name].dtype
         places = _ring_places(slabs, RING_BYTES // dtype.itemsize)
@@ -228,7 +228,7 @@ def check_support() -> None:
     """Raises if this JAX cannot trace a kernel that changes an array in place, which JAX 0.10 cannot."""
 
     def changed(x: jax.Array) -> jax.Array:
-        ref = jax.new_ref(x)
+        ref: Any = jax.new_ref(x)
         plgpu.kernel(lambda source: ref.set(source[...]), out_type=())(x)
         return jax.freeze(ref)
 

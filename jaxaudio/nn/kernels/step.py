@@ -27,7 +27,7 @@ class _Kernel:
         self.inputs, self.phases = inputs, list[Phase]()
         self.outputs: dict[str, jax.ShapeDtypeStruct] = {}
 
-    def given(self, name: str, array: jax.Array | None) -> Any:
+    def given(self, name: str, array: Any) -> Any:
         if array is not None:
             self.inputs[name] = array
         return None if array is None else name

@@ -47,7 +47,8 @@ class Registers:
         return plgpu.layout_cast(x, self._layout(axis)) if self.is_compiled else x
 
     def load(self, ref: Any, axis: int | None = None) -> jax.Array:
-        return plgpu.load(ref, layout=self._layout(axis), optimized=False) if self.is_compiled else ref[...]
+        # Only JAX 0.10, which never compiles the kernels, also wants an index.
+        return plgpu.load(ref, layout=self._layout(axis), optimized=False) if self.is_compiled else ref[...]  # type: ignore[call-arg]
 
     def store(self, ref: Any, x: jax.Array, axis: int) -> None:
         """A short vector. Pallas's own store refuses one that does not fill its 32-byte sectors."""
@@ -118,7 +119,7 @@ def _share_of_product(rows: Any, x: Any) -> Any:
             place, kinds = 2 * (index % 2) + half, "=f,=f,=f,=f,r,r,r,r,r,r,f,f,f,f"
             operands = [a[0], a[2], a[1], a[3], *b[2 * half : 2 * half + 2], *sums[place]]
             made = llvm.inline_asm(llvm.StructType.get_literal([f32] * 4), operands, code, kinds, has_side_effects=True)
-            sums[place] = [llvm.extractvalue(f32, made, [entry]) for entry in range(4)]
+            sums[place] = [llvm.extractvalue(f32, made, [entry]) for entry in range(4)]  # type: ignore[arg-type]
     # Thread 4g + t has columns 2t and 2t + 1 of rows g and g + 8.
     lane = arith.remui(utils.thread_idx(), utils.c(32, i32))
     row, column = arith.divui(lane, utils.c(4, i32)), arith.muli(arith.remui(lane, utils.c(4, i32)), utils.c(2, i32))
