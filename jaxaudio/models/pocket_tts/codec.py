@@ -12,6 +12,7 @@ from jaxaudio.nn.attention import attend_window
 from jaxaudio.nn.conv import Conv, Stream, Upsample
 from jaxaudio.nn.freeze import Derived
 from jaxaudio.nn.linear import Linear
+from jaxaudio.nn.stored_conv import ConvBase
 from jaxaudio.nn.target import probe
 from jaxaudio.nn.transformer import Cache, Transformer
 from jaxaudio.weights.loading import Tensor, Weights
@@ -97,7 +98,7 @@ class _SEANet(nnx.Module):
                 if isinstance(layer, _Residual):
                     x = x + layer.second(_elu(stream.run(layer.first, _elu(x), self.replicate)))
                 else:
-                    x = stream.run(layer, _elu(x) if index else x, self.replicate and isinstance(layer, Conv))
+                    x = stream.run(layer, _elu(x) if index else x, self.replicate and isinstance(layer, ConvBase))
             probe(f"{self.name}.{index}", x)
         return x
 
