@@ -38,11 +38,11 @@ def seeded_noise(seed: int, chunk: int, width: int, temperature: float, clamp: f
 
     def more(frames: int) -> np.ndarray:
         if clamp is None or scale == 0:
-            return generator().standard_normal((frames, width), np.float32) * scale
+            return at_temperature(generator().standard_normal((frames, width), np.float32), temperature)
         from scipy.special import ndtr, ndtri
 
         tail = max(ndtr(-clamp / scale), 1e-16)
-        return ndtri(generator().uniform(tail, 1 - tail, (frames, width))) * scale
+        return at_temperature(ndtri(generator().uniform(tail, 1 - tail, (frames, width))), temperature)
 
     def draw(frames: int) -> np.ndarray:
         nonlocal drawn
