@@ -164,6 +164,7 @@ def test_the_ragged_workload_varies_lengths_and_voices(family, tokens, part):
     assert (again.text, getattr(again.voice, part).tobytes()) == (requests[1].text, voices[1].tobytes())
 
 
+@pytest.mark.full
 def test_the_start_is_timed_cold_and_warm_and_its_cache_is_kept(tmp_path, monkeypatch, capsys):
     entries, run = [], subprocess.run
 

@@ -93,6 +93,7 @@ def test_capture_gives_each_call_of_the_chosen_layers(pocket):
     assert [value.shape[1] for value in values["lm.0"]] == [40, 1, 1, 1, 1]
 
 
+@pytest.mark.full
 def test_the_report_locates_a_fault_in_a_checkpoint_through_int8(tmp_path, capsys):
     faulty = shutil.copytree(TINY, tmp_path / "<b>faulty")
     spec = json.loads((faulty / "pack.json").read_text(encoding="utf-8"))

@@ -9,6 +9,8 @@ from jaxaudio.study.packs import open_pack
 from tests.models.cosyvoice3.support import END, TINY, forcing, random_voice, recorded
 from tests.support import assert_equal_to_80_db, assert_lowers_for_tpu
 
+pytestmark = pytest.mark.full
+
 RUNGS = (
     "batch=1,2 capacity=80,256 prefill=16 prefill_rows=1,2 frames=128 stream_frames=128 flow_rows=1,2 "
     "codec_frames=64 codec_rows=1"

@@ -10,10 +10,12 @@ from tests.models.pocket_tts.folders import TINY, pack_tensors
 from tests.support import PACKS, assert_lowers_for_tpu, cases_of, run_command
 
 VARIANTS = json.loads((PACKS / "pocket_tts" / "variants.json").read_text(encoding="utf-8"))
-OTHER_PACKS = ["tiny_2026_01", "tiny_24l", "tiny_custom", "tiny_drifting", "tiny_pointwise"]
+SLOW_PACKS = ["tiny_2026_01", "tiny_24l", "tiny_drifting", "tiny_pointwise", "full"]
 
 
-@pytest.mark.parametrize("name", ["tiny", *OTHER_PACKS, pytest.param("full", marks=pytest.mark.full)])
+@pytest.mark.parametrize(
+    "name", ["tiny", "tiny_custom", *(pytest.param(name, marks=pytest.mark.full) for name in SLOW_PACKS)]
+)
 def test_every_case_matches_upstream(name):
     model = open_pack(PACKS / "pocket_tts" / name, rungs=None if name == "full" else "prefill=24 capacity=704")
     results = list(check_pack(model))

@@ -13,6 +13,7 @@ from tests.models.yue2.support import PLANNED, RUNGS, TINY, assert_same_song, sh
 from tests.support import assert_lowers_for_tpu
 
 
+@pytest.mark.full
 @pytest.mark.filterwarnings("ignore::jaxaudio.JaxAudioWarning")
 def test_a_gpus_path_equals_the_cpus_alone_and_batched_and_compiles_nothing_once_warm(yue):
     """Several steps a call, a call in flight, a batch that grows and shrinks, and a cache that moves up a rung."""
@@ -48,6 +49,7 @@ def test_a_gpus_path_equals_the_cpus_alone_and_batched_and_compiles_nothing_once
     [{}, {"attention_tile_rows": 4, "packed_projections": False, "memory_saver": True}],
     ids=["plain", "lean"],
 )
+@pytest.mark.full
 def test_a_tpus_programs_lower(controls):
     assert_lowers_for_tpu(TINY, rungs=RUNGS.replace("batch=1,2", "batch=2"), vae_tile_frames=16, **controls)
 
