@@ -17,7 +17,7 @@ from jax._src.config import traceback_in_locations_limit  # the public setter is
 from jaxaudio.errors import JaxAudioError
 from jaxaudio.nn.target import ProbeSink, Target, tracing_for
 from jaxaudio.runtime.backend import Backend
-from jaxaudio.runtime.shared_lock import SharedLock
+from jaxaudio.runtime.shared_lock import device_lock
 from jaxaudio.runtime.weight_store import WeightStore
 
 log = logging.getLogger(__name__)
@@ -29,11 +29,7 @@ _CPU_MATVEC_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": "", "xla_disable_
 _GPU_ODE_OPTIONS = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_dot_merger_threshold_mb": 0}
 _GPU_UNTUNED_OPTIONS = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_experimental_enable_fusion_autotuner": False}
 
-
-# The process can crash when programs with cuDNN's attention first run on several threads at once, with or without
-# command buffers. So each is loaded alone, and first runs alone.
-_device_lock = SharedLock()
-_flash_loading = threading.Lock()
+_flash_loading = threading.Lock()  # programs with cuDNN's attention load one at a time
 
 
 @dataclass(eq=False)
@@ -48,9 +44,9 @@ class Variant:
 
     def run(self, *arguments: Any) -> Any:
         if not self.must_run_alone:
-            with _device_lock.shared():
+            with device_lock.shared():
                 return self.compiled(*arguments)
-        with _device_lock.alone():
+        with device_lock.alone():
             results = jax.block_until_ready(self.compiled(*arguments))
         self.must_run_alone = False
         return results
@@ -116,7 +112,7 @@ class Program:
         with jax.default_device(backend.device), traceback_in_locations_limit(0) if target.kernels else nullcontext():
             lowered = self.trace(target, shapes, static, in_shardings=sharding, out_shardings=sharding).lower()
         options = _compiler_options(target, self._is_tuned)
-        with _flash_loading if target.has_flash_attention else nullcontext(), _device_lock.shared():
+        with _flash_loading if target.has_flash_attention else nullcontext(), device_lock.shared():
             try:
                 compiled = lowered.compile(options)
             except jax.errors.JaxRuntimeError as error:

@@ -27,3 +27,8 @@ class SharedLock:
         with self._changed:
             self._changed.wait_for(lambda: not self._sharing)
             yield
+
+
+# A program with cuDNN's attention can crash the process, or have its stream capture broken, if another thread launches
+# work during its first run. That run holds this alone; other runs, compiling and the building of weights share it.
+device_lock = SharedLock()

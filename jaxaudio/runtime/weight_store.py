@@ -7,6 +7,8 @@ from typing import Any
 
 import jax
 
+from jaxaudio.runtime.shared_lock import device_lock
+
 Builder = Callable[[], Any]  # reads one part onto the default device
 
 
@@ -53,7 +55,7 @@ class WeightStore:
         if part in self._on_host:
             weights = jax.device_put(self._on_host[part], self._device)
         else:
-            with jax.default_device(self._device):
+            with jax.default_device(self._device), device_lock.shared():
                 weights = self._builders[part]()
             del self._builders[part]
             if self._one_at_a_time:

@@ -54,8 +54,10 @@ def test_programs_may_first_run_on_several_threads_at_once():
 
     with ThreadPoolExecutor(3) as pool:
         runs = [pool.submit(run, thread) for thread in range(3)]
+        loading = WeightStore(jax.devices()[0], {"part": None})
         while not all(run.done() for run in runs):
-            np.asarray(jax.device_put(np.ones(1 << 18, np.float32)) + 1)  # as weights that load meanwhile do
+            loading.replace({"part": lambda: jax.device_put(np.ones(1 << 18, np.float32)) + 1})
+            np.asarray(loading.get("part"))
             threading.Event().wait(0.01)
         for run in runs:
             run.result()

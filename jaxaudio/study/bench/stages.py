@@ -57,7 +57,7 @@ def _shape_label(variant: Variant) -> str:
 
 
 class StageTable:
-    """SharedLock stopwatches into figures. It serves one model, whose costs it counts once."""
+    """Turns stopwatches into figures. It serves one model, whose costs it counts once."""
 
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
