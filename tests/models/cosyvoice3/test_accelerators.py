@@ -9,8 +9,6 @@ from jaxaudio.study.packs import open_pack
 from tests.models.cosyvoice3.support import END, TINY, forcing, random_voice, recorded
 from tests.support import assert_equal_to_80_db, assert_lowers_for_tpu
 
-pytestmark = pytest.mark.full
-
 RUNGS = (
     "batch=1,2 capacity=80,256 prefill=16 prefill_rows=1,2 frames=128 stream_frames=128 flow_rows=1,2 "
     "codec_frames=64 codec_rows=1"
@@ -76,6 +74,7 @@ def test_the_programs_guessed_for_a_first_request_are_ones_that_warming_up_compi
     assert warm.programs.compiled_count == compiled
 
 
+@pytest.mark.full
 def test_a_tpus_programs_lower():
     rungs = "batch=2 capacity=128 prefill_rows=1 frames=128 stream_frames=128 flow_rows=1 codec_frames=64 codec_rows=1"
     assert_lowers_for_tpu(TINY, rungs=rungs)

@@ -13,7 +13,6 @@ from tests.models.yue2.support import PLANNED, RUNGS, TINY, assert_same_song, sh
 from tests.support import assert_lowers_for_tpu
 
 
-@pytest.mark.full
 @pytest.mark.filterwarnings("ignore::jaxaudio.JaxAudioWarning")
 def test_a_gpus_path_equals_the_cpus_alone_and_batched_and_compiles_nothing_once_warm(yue):
     """Several steps a call, a call in flight, a batch that grows and shrinks, and a cache that moves up a rung."""
