@@ -108,7 +108,7 @@ class _RemoteWorker:
     """Stands for one actor, and trades rows for news with it on a thread of its own."""
 
     def __init__(self, cluster: "Cluster", name: str, deaths: int) -> None:
-        self.name, self.depth = name, 0
+        self.name, self.depth, self.is_local = name, 0, False
         self.usages: list[Usage] = []
         self._cluster = cluster
         self._deaths = deaths  # of those it replaces, since one last made a row

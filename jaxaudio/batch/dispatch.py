@@ -22,6 +22,7 @@ _GATHER_SECONDS = 0.02  # rows that end within this are recorded together, which
 class Worker(Protocol):
     name: str
     depth: int  # how many rows it can hold; 0 until its model is loaded
+    is_local: bool  # one in a cluster may never get a machine, so no rows are kept for it while it starts
     usages: list[Usage]
 
     def submit(self, rows: list[Row]) -> None: ...
@@ -117,9 +118,9 @@ class Dispatcher:
 
     def _top_up(self) -> None:
         """Near the end each worker holds only its share, so that they finish together."""
-        ready = {worker: held for worker, held in self._held.items() if worker.depth}  # others may never get a machine
-        for worker, held in ready.items():
-            room = min(worker.depth, -(-self._unfinished // len(ready))) - len(held)
+        sharing = {worker: held for worker, held in self._held.items() if worker.depth or worker.is_local}
+        for worker, held in sharing.items():
+            room = min(worker.depth, -(-self._unfinished // len(sharing))) - len(held)
             rows = [self._returned.popleft() for _ in range(min(room, len(self._returned)))]
             rows += itertools.islice(self._rows, max(0, room - len(rows)))
             if rows:

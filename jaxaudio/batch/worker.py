@@ -51,7 +51,7 @@ class DeviceWorker:
     def __init__(
         self, name: str, load: Callable[[], Model], staging: Path, format: str | None, reports: "SimpleQueue[Report]"
     ) -> None:
-        self.name, self.depth = name, 0
+        self.name, self.depth, self.is_local = name, 0, True
         self.usages: list[Usage] = []
         self._staging, self._format, self._reports = staging, format, reports
         self._token = uuid.uuid4().hex[:12]  # a worker that is given up for dead may still be writing

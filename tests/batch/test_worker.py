@@ -1,4 +1,5 @@
 from queue import SimpleQueue
+from unittest.mock import Mock
 
 import jax
 import pytest
@@ -99,3 +100,14 @@ def test_a_row_that_kills_every_worker_is_given_up_and_none_is_delivered_twice()
     errors = {row.line: outcome.error for row, outcome in ended}
     assert len(ended) == len(errors) == 5
     assert errors.pop(0).startswith(f"{MAX_LOSSES} workers stopped") and not any(errors.values())
+
+
+@pytest.mark.parametrize(("is_local", "first_share"), [(True, 4), (False, 8)])
+def test_rows_are_kept_for_a_device_that_is_loading_but_not_for_an_actor_without_a_machine(is_local, first_share):
+    dispatcher = Dispatcher((Row(line, "", "", None, "", "", 1) for line in range(8)), 8)
+    early, late = Mock(depth=100), Mock(depth=0, is_local=is_local)
+    dispatcher.reports.put(Report(early))
+    dispatcher.reports.put(Report(late))
+    with pytest.raises(KeyboardInterrupt):
+        dispatcher.run(Mock(side_effect=KeyboardInterrupt))
+    assert len(early.submit.call_args.args[0]) == first_share
