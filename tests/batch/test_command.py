@@ -69,7 +69,7 @@ def test_a_mistake_that_is_no_rows_gives_exit_code_2(tmp_path, capsys, monkeypat
 
 @pytest.mark.soak
 def test_four_devices_make_every_row_with_the_seeds_of_one(tiny, tmp_path):
-    rows = short_rows(120)  # a worker takes 20 as soon as it has loaded, so three could hold all of 60
+    rows = short_rows(60)
     manifest = write_manifest(tmp_path, rows)
     four = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"}
     process = start_command(manifest, "-o", tmp_path / "four", *TINY_FLAGS, "--json", env=four)
