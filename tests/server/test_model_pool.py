@@ -79,7 +79,7 @@ def test_unloading_a_real_model_frees_its_weights(tmp_path):
     models = [tiny(POCKET), tiny(YUE)]
     with serving(models, tmp_path, budget=max(served.needs for served in models)) as client:
         first = client.speak().content
-        weights = list(map(weakref.ref, jax.tree.leaves(models[0].model.language)))
+        weights = list(map(weakref.ref, jax.tree.leaves(models[0].model.programs.weights.on_device)))
         song = client.http.post("/v1/songs", json={"style": "folk", "lyrics": "la", **SHORT_SONG})
         eventually(lambda: client.http.get(song.headers["location"]).json()["status"] == "completed", 600)
         assert weights and all(leaf() is None for leaf in weights)
