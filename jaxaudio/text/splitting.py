@@ -71,12 +71,53 @@ def _cut(text: str, boundary: re.Pattern[str]) -> Iterator[str]:
         yield text[start:]
 
 
-def _fitting_parts(text: str, fits: Callable[[str], bool], boundaries: tuple[re.Pattern[str], ...]) -> Iterator[str]:
-    for part in _cut(text, boundaries[0]):
-        if len(boundaries) == 1 or fits(part):
-            yield part
-        else:
-            yield from _fitting_parts(part, fits, boundaries[1:])
+class _Packer:
+    """Measuring a text means tokenising it, which is slow. So it guesses where a chunk ends, and searches there."""
+
+    def __init__(self, size: Callable[[str], int], budget: int) -> None:
+        self.chunks = [""]
+        self._size, self._budget = size, budget
+        self._characters = self._units = 1  # of all that was measured
+        self._last = "", 0
+
+    def fits(self, text: str) -> bool:
+        if len(text) > 64 * self._budget:  # no token spans 64 characters
+            return False
+        if not has_speech(text):
+            return True
+        if text != self._last[0]:  # a text with no marks is its own only sentence and clause
+            self._last = text, self._size(text.strip())
+            self._characters, self._units = self._characters + len(text), self._units + self._last[1]
+        return self._last[1] <= self._budget
+
+    def _longest_run(self, parts: list[str], start: int) -> int:
+        """The end of the most `parts` from `start` on that fit in the last chunk."""
+        room = self._budget * self._characters / self._units - len(self.chunks[-1]) - len(parts[start])
+        guess = start + 1
+        while guess < len(parts) and (room := room - len(parts[guess])) >= 0:
+            guess += 1
+        fitting, over, stride = start, len(parts) + 1, 1
+        while over - fitting > 1:
+            guess = guess if fitting < guess < over else (fitting + over) // 2
+            if self.fits(self.chunks[-1] + "".join(parts[start:guess])):
+                fitting, guess = guess, guess + stride
+            else:
+                over, guess = guess, guess - stride
+            stride *= 2
+        return fitting
+
+    def add(self, text: str, boundaries: tuple[re.Pattern[str], ...]) -> None:
+        """A part that fits no chunk is cut at the next of the `boundaries`."""
+        parts, start = list(_cut(text, boundaries[0])), 0
+        while start < len(parts):
+            end = self._longest_run(parts, start)
+            self.chunks[-1] += "".join(parts[start:end])
+            for part in parts[end : end + 1]:
+                if len(boundaries) == 1 or self.fits(part):
+                    self.chunks.append(part)
+                else:
+                    self.add(part, boundaries[1:])
+            start = end + 1
 
 
 def split_text(text: str, size: Callable[[str], int], budget: int) -> list[str]:
@@ -86,17 +127,8 @@ def split_text(text: str, size: Callable[[str], int], budget: int) -> list[str]:
     """
     text = clean(text)
     check_has_speech(text)
-
-    def fits(part: str) -> bool:
-        # No token spans 64 characters, so a long part needs no tokenising to be refused.
-        return len(part) <= 64 * budget and (not has_speech(part) or size(part.strip()) <= budget)
-
-    if fits(text):
+    packer = _Packer(size, budget)
+    if packer.fits(text):
         return [text]
-    chunks = [""]
-    for part in _fitting_parts(text, fits, (_SENTENCE_END, _CLAUSE_END, _SPACE, _NUMBER_OR_CHARACTER, _CHARACTER)):
-        if fits(chunks[-1] + part):
-            chunks[-1] += part
-        else:
-            chunks.append(part)
-    return [chunk.strip() for chunk in chunks if has_speech(chunk)]
+    packer.add(text, (_SENTENCE_END, _CLAUSE_END, _SPACE, _NUMBER_OR_CHARACTER, _CHARACTER))
+    return [chunk.strip() for chunk in packer.chunks if has_speech(chunk)]

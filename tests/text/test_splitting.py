@@ -1,3 +1,4 @@
+import itertools
 import unicodedata
 
 import pytest
@@ -76,3 +77,20 @@ def test_the_work_grows_with_the_text_and_no_faster(unit):
         return sum(sizes)
 
     assert characters_measured(20_000) <= 11 * characters_measured(2_000)
+
+
+@given(st.lists(st.text("ab", min_size=1, max_size=6), min_size=1, max_size=60), st.integers(3, 30))
+def test_each_chunk_takes_as_many_words_as_fit(words, budget):
+    def size(text):  # uneven, so that guesses from the length are wrong
+        return text.count("a") // 3 + len(text.split())
+
+    chunks = split_text(" ".join(words), size, budget)
+    assert " ".join(chunks).split() == words
+    assert all(size(f"{chunk} {after.split()[0]}") > budget for chunk, after in itertools.pairwise(chunks))
+
+
+def test_a_long_sentence_is_measured_a_few_times_and_not_for_each_word():
+    measured = []
+    chunks = split_text("so we go on " * 20, lambda part: measured.append(part) or len(part.split()), 50)
+    assert [len(chunk.split()) for chunk in chunks] == [50, 30]
+    assert len(measured) <= 8

@@ -15,6 +15,7 @@ from jaxaudio.text.splitting import split_text
 
 DEFAULT_MAX_TOKENS = 50
 LONGEST_CHUNK = 1000  # tokens; only upstream's rule can leave a chunk over its budget
+_KEPT_CHUNKS = 32  # of those measured, so that a short text's need no tokenising again
 _CLOSERS = " \"'”’)]»"
 _PAUSES = ",;:-–—"
 _PAUSE_AFTER_END = re.compile(r"([.!?…])\s*[,;:]")
@@ -99,7 +100,8 @@ class Chunker:
         made: dict[str, Chunk] = {}
 
         def size(part: str) -> int:
-            made.clear()  # the last one measured is usually the whole text, and is worth keeping
+            if len(made) == _KEPT_CHUNKS:
+                made.clear()
             made[part] = self._chunk(part)
             return len(made[part].tokens)
 
