@@ -178,21 +178,26 @@ class BatchStage(Stage, Generic[Item, Out]):
                 if lane.slot is not None and lane not in lanes:
                     ready.append(entry)
                 lanes.add(lane)
-            elif (
-                entry.urgency or entry.waited > self._patience or not more_coming or alike[entry.key] >= self._rows.top
-            ):
+            elif not self._can_wait(entry, more_coming) or alike[entry.key] >= self._rows.top:
                 ready.append(entry)
         if self._most_items:
             ready.sort(key=lambda entry: (entry.urgency < Urgency.FIRST, -entry.waited, entry.key))
         return ready[: self._most_items]
 
+    def _can_wait(self, entry: _Entry, more_coming: bool) -> bool:
+        return more_coming and not entry.urgency and entry.waited <= self._patience
+
     def _next_calls(self, more_coming: bool) -> list[tuple[list[_Entry], int, list[int]]]:
         """Each call's items, its rung of rows, and the slots of its lanes."""
         by_key: dict[Any, list[_Entry]] = {}
-        chosen = dict.fromkeys(self._ready(more_coming))
-        self._queue = [entry for entry in self._queue if entry not in chosen]
-        for entry in chosen:
+        for entry in self._ready(more_coming):
             by_key.setdefault(entry.key, []).append(entry)
+        for alike in by_key.values():
+            rest = alike[len(alike) - len(alike) % self._rows.top :]  # which would leave a call partly empty
+            if all(entry.lane and self._can_wait(entry, more_coming) for entry in rest):
+                del alike[len(alike) - len(rest) :]
+        chosen = {entry for alike in by_key.values() for entry in alike}
+        self._queue = [entry for entry in self._queue if entry not in chosen]
         calls = []
         for key, alike in by_key.items():
             while alike:

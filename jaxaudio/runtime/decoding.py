@@ -25,7 +25,8 @@ class DecodeStage(Stage, Generic[Seq]):
         self._mover, self._batches, self._usage = decoder.mover, batches, usage
         self._run_ahead = decoder.mover.programs.backend.run_ahead
         self._paused: dict[Seq, None] = {}
-        self._waiting: deque[Seq] = deque()
+        self._waiting: dict[Seq, int] = {}  # with the number of calls made before each came
+        self._calls_made = 0
         self._running: dict[Seq, None] = {}
         self._calls: deque[tuple[Any, dict[Seq, tuple[int, bool]]]] = deque()  # outputs, {sequence: (slot, is last)}
         self._state: State = None
@@ -49,10 +50,9 @@ class DecodeStage(Stage, Generic[Seq]):
 
     def _remove(self, sequence: Seq) -> None:
         self._paused.pop(sequence, None)
+        self._waiting.pop(sequence, None)
         if sequence in self._running:
             self._free_rows(sequence)
-        elif sequence in self._waiting:
-            self._waiting.remove(sequence)
 
     def _own_work(self, sequence: Seq, work: Callable[..., Any], *arguments: Any) -> Any:
         """If a sequence's work on the host raises, that ends the sequence and no other."""
@@ -66,7 +66,7 @@ class DecodeStage(Stage, Generic[Seq]):
     def _resume(self, sequence: Seq) -> None:
         if self._own_work(sequence, sequence.resume):
             del self._paused[sequence]
-            self._waiting.append(sequence)
+            self._waiting[sequence] = self._calls_made
 
     def step(self, more_coming: bool = False) -> bool:
         for sequence in list(self._paused):
@@ -96,7 +96,7 @@ class DecodeStage(Stage, Generic[Seq]):
         self._state, outputs = self.decoder.decode(self._state, stepping, self.rows)
         for leaf in jax.tree.leaves(outputs) if self._run_ahead else ():
             leaf.copy_to_host_async()
-        useful = 0
+        useful, self._calls_made = 0, self._calls_made + 1
         for sequence in stepping:
             taken = min(steps, sequence.steps_left)
             sequence.length += taken
@@ -109,10 +109,17 @@ class DecodeStage(Stage, Generic[Seq]):
     def _choose_newcomers(self) -> tuple[list[Seq], int]:
         """Those that fit, and the rows that are in use with them."""
         rows, newcomers = sum(len(sequence.slots) for sequence in self._running), []
-        while self._waiting and rows + len(self._waiting[0].prompts) <= self._batches.top:
-            newcomers.append(self._waiting.popleft())
-            rows += len(newcomers[-1].prompts)
+        for sequence in sorted(self._waiting, key=self._turn) if rows < self._batches.top else ():
+            if rows + len(sequence.prompts) > self._batches.top:
+                break
+            del self._waiting[sequence]
+            newcomers.append(sequence)
+            rows += len(sequence.prompts)
         return newcomers, rows
+
+    def _turn(self, sequence: Seq) -> tuple[int, bool, int]:
+        """Of those that came together, the longest start first, so that the batch does not end on a few of them."""
+        return self._waiting[sequence], not sequence.is_urgent, -sequence.steps_left
 
     def _move_to(self, rows: int, capacity: int) -> None:
         if self._state is None:

@@ -123,6 +123,16 @@ def test_each_sequence_gets_its_own_outputs_whatever_comes_and_goes(decoder, run
             assert np.asarray(sequence.state[0])[:, : len(kept)].tolist() == [kept]
 
 
+def test_the_longest_of_those_that_came_together_start_first_but_none_passes_an_earlier_one(decoder):
+    stage, blocks, started = DecodeStage(decoder, Ladder([1]), Usage()), ExitStack(), {}
+    sequences = [blocks.enter_context(stage.open(Summing([1], count))) for count in (3, 6, 4)]
+    stage.step()
+    sequences.append(blocks.enter_context(stage.open(Summing([1], 9))))
+    while stage.step():
+        started |= dict.fromkeys(sequence.count for sequence in sequences if sequence.outputs)
+    assert list(started) == [6, 4, 3, 9]
+
+
 def test_the_state_follows_the_work_up_and_down_the_rungs(decoder):
     stage, shapes = _stage(decoder, 0), []
     blocks = ExitStack()

@@ -73,6 +73,18 @@ def test_a_lanes_items_keep_their_order_and_never_share_a_call(threaded):
     assert [items for items, _ in op.calls] == [[1, 1], [2, 5], [3, 1], [7], [8]]
 
 
+@pytest.mark.parametrize(("urgency", "at_once"), [(Urgency.NONE, [4]), (Urgency.SOON, [4, 2])])
+def test_lanes_beyond_the_last_full_call_wait_for_company(urgency, at_once):
+    stage = BatchStage(op := Digits(), 8, Usage(), patience=1)
+    for _ in range(6):
+        with stage.lane() as lane:
+            stage.submit(1, lane, urgency)
+    stage.step(more_coming=True)
+    assert [len(items) for items, _ in op.calls] == at_once
+    stage.step(more_coming=True)
+    assert [len(items) for items, _ in op.calls] == [4, 2]
+
+
 def test_an_item_waits_for_company_only_as_long_as_the_patience():
     stage = BatchStage(op := Double(), 4, Usage(), patience=2)
     pending = stage.submit(3)

@@ -1,6 +1,5 @@
 """The language model's programs: open a row from a voice, read its text, and sample frames until it ends."""
 
-import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -34,15 +33,17 @@ def seeded_noise(seed: int, chunk: int, width: int, temperature: float, clamp: f
     It is drawn on the host, so that a seed means the same draws on every device and in any batch.
     """
     scale, drawn = math.sqrt(temperature), np.zeros((0, width), np.float32)
-    generator = functools.cache(lambda: np.random.default_rng([seed, chunk]))
+    generator = None  # slow to make, so that waits until the device is busy
 
     def more(frames: int) -> np.ndarray:
+        nonlocal generator
+        generator = generator or np.random.default_rng([seed, chunk])
         if clamp is None or scale == 0:
-            return at_temperature(generator().standard_normal((frames, width), np.float32), temperature)
+            return at_temperature(generator.standard_normal((frames, width), np.float32), temperature)
         from scipy.special import ndtr, ndtri
 
         tail = max(ndtr(-clamp / scale), 1e-16)
-        return at_temperature(ndtri(generator().uniform(tail, 1 - tail, (frames, width))), temperature)
+        return at_temperature(ndtri(generator.uniform(tail, 1 - tail, (frames, width))), temperature)
 
     def draw(frames: int) -> np.ndarray:
         nonlocal drawn
@@ -119,10 +120,13 @@ class Utterance(Sequence):
         return self.frames == limit
 
 
-def _open(language: LanguageModel, voices: list[jax.Array], lengths: jax.Array, rules: Rules) -> RowState:
-    """`voices` are each [layers, 2, kv_heads, capacity, width]."""
+def _open(
+    language: LanguageModel, voices: list[jax.Array], lengths: jax.Array, rules: Rules, capacity: int
+) -> RowState:
+    """`voices` are each [layers, 2, kv_heads, positions, width], with at most `capacity` positions."""
     rows = len(voices)
     joined = jnp.concatenate(voices, axis=2)
+    joined = jnp.pad(joined, [(0, 0)] * 3 + [(0, capacity - joined.shape[3]), (0, 0)])
     return RowState(
         tuple(KeyValues(layer[0], layer[1]) for layer in joined),
         lengths,
@@ -192,19 +196,21 @@ class PocketDecoder(Decoder[Utterance]):
             self._language.backbone.blank_cache(rows, capacity), counts, latent, hidden, counts, counts, rules
         )
 
-    def _placed(self, voice: PocketVoice, capacity: int) -> jax.Array:
+    def _placed(self, voice: PocketVoice, positions: int) -> jax.Array:
         def place() -> jax.Array:
-            cache = padded(voice.cache.swapaxes(2, 3).astype(self._cache_type), capacity, axis=3)
+            cache = padded(voice.cache.swapaxes(2, 3).astype(self._cache_type), positions, axis=3)
             return jax.device_put(cache, self._backend.device)
 
-        return self.placed_voices.get((voice, capacity), place)
+        return self.placed_voices.get((voice, positions), place)
 
     def prefill(self, prompts: list[Utterance], rows: int, capacity: int) -> RowState:
         filled = prompts + prompts[:1] * (rows - len(prompts))
         columns = zip(*(sequence.rules for sequence in filled), strict=True)
         rules = Rules(*(np.array(column, dtype) for column, dtype in zip(columns, _RULE_TYPES, strict=True)))
-        voices = [self._placed(sequence.voice, capacity) for sequence in filled]
-        state = self._open(voices, np.array([sequence.voice.length for sequence in filled], np.int32), rules)
+        lengths, lowest = np.array([sequence.voice.length for sequence in filled], np.int32), self.capacities.rungs[0]
+        positions = lowest if lengths.max() <= lowest else capacity  # one copy of a short voice serves every capacity
+        voices = [self._placed(sequence.voice, positions) for sequence in filled]
+        state = self._open(voices, lengths, rules, capacity=capacity)
         for start, count, rung in self._text_ladder.pieces(max(len(sequence.tokens) for sequence in filled)):
             pieces = [sequence.tokens[start : start + count] for sequence in filled]
             state = self._read_text(state, stacked(pieces, rows, rung), np.array(list(map(len, pieces)), np.int32))
@@ -227,7 +233,10 @@ class PocketDecoder(Decoder[Utterance]):
 
     def prefill_tasks(self, rows: int, capacity: int) -> Iterator[CompileTask]:
         state = self.mover.shapes(rows, capacity)
-        shape = (len(state.cache), 2, self._language.backbone.heads.key_values, *state.cache[0].keys.shape[1:])
-        yield self._open.task([jax.ShapeDtypeStruct(shape, self._cache_type)] * rows, state.length, state.rules)
+        heads = self._language.backbone.heads
+        for positions in (self.capacities.rungs[0], capacity):
+            shape = (len(state.cache), 2, heads.key_values, positions, heads.width)
+            voices = [jax.ShapeDtypeStruct(shape, self._cache_type)] * rows
+            yield self._open.task(voices, state.length, state.rules, capacity=capacity)
         for rung in self._text_ladder:
             yield self._read_text.task(state, np.zeros((rows, rung), np.int32), state.length)

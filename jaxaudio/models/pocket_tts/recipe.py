@@ -22,6 +22,8 @@ from jaxaudio.runtime.program import CompileTask, Programs
 from jaxaudio.runtime.rows import put_rows, take_rows
 from jaxaudio.runtime.stages import Steps
 
+_ACCELERATOR_PATIENCE = 4  # steps that a piece of a large batch waits for others to fill its call
+
 
 class Piece(NamedTuple):
     """Some frames of an utterance. Padding spoils the codec's state, so only the last may fall short of a rung."""
@@ -101,9 +103,9 @@ class PocketRecipe(Recipe):
         self._is_accelerator = programs.backend.is_accelerator
 
     def stages(self, batches: Ladder, usage: Usage) -> Stages:
-        return Stages(
-            DecodeStage(self.decoder, batches, usage), BatchStage(self.codec, batches.top, usage, threaded=True)
-        )
+        patience = _ACCELERATOR_PATIENCE * self._is_accelerator
+        codec = BatchStage(self.codec, batches.top, usage, patience=patience, threaded=True)
+        return Stages(DecodeStage(self.decoder, batches, usage), codec)
 
     def run(self, stages: Stages, job: SpeechJob, segment: Segment) -> Steps[None]:
         row: Utterance = segment.content
@@ -120,7 +122,9 @@ class PocketRecipe(Recipe):
                 # On the CPU, waiting for the codec would hold up the other rows.
                 is_awaited = opens_stream and (self._is_accelerator or stages.lm.rows == 1)
                 piece = Piece(row.latents[sent:end], sent, samples, given)
-                segment.write(stages.codec.submit(piece, lane, Urgency.FIRST if is_awaited else Urgency.NONE))
+                can_wait = not job.stream and stages.lm.rows > self.codec.rows.top
+                urgency = Urgency.FIRST if is_awaited else Urgency.NONE if can_wait else Urgency.SOON
+                segment.write(stages.codec.submit(piece, lane, urgency))
                 sent, opens_stream = end, False
         job.output_tokens += row.frames
         job.truncated |= row.eos_frame < 0 and job.request.force_seconds is None
