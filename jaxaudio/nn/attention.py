@@ -19,7 +19,8 @@ HIDDEN = -1e30  # finite, so that a padding row that sees no key gives no NaN
 class KeyValues(NamedTuple):
     """One layer's keys and values, each [batch * kv_heads, positions, width].
 
-    Three axes, because XLA's CPU backend copies a four-axis cache on every step at batch 1.
+    Three axes, because XLA's CPU backend copies a four-axis cache on every step at batch 1. A flat cache, which only
+    `attend_cached` reads, is [batch, positions, kv_heads * width]: a TPU's tiles are 128 wide, and a head may be 64.
     """
 
     keys: jax.Array
@@ -53,7 +54,9 @@ def attend_cached(
     queries: jax.Array, keys: jax.Array, values: jax.Array, cache: KeyValues, positions: jax.Array
 ) -> tuple[jax.Array, KeyValues]:
     """Write at consecutive `positions` [batch, time] and attend causally. Writes past the capacity are dropped."""
-    groups, capacity, _ = cache.keys.shape
+    groups, capacity, width = cache.keys.shape
+    if width != keys.shape[3]:
+        return _attend_flat(queries, keys, values, cache, positions)
     place = jnp.arange(groups)[:, None], jnp.repeat(positions, keys.shape[2], axis=0)
 
     def written(old: jax.Array, new: jax.Array) -> jax.Array:
@@ -61,6 +64,26 @@ def attend_cached(
 
     cache = KeyValues(written(cache.keys, keys), written(cache.values, values))
     return attend(queries, cache, jnp.arange(capacity) <= positions[..., None]), cache
+
+
+def _attend_flat(
+    queries: jax.Array, keys: jax.Array, values: jax.Array, cache: KeyValues, positions: jax.Array
+) -> tuple[jax.Array, KeyValues]:
+    """Splitting the cache into heads would copy it. So each query spans all heads, with zeros outside its own."""
+    (batch, time, heads, width), kv_heads, dtype = queries.shape, keys.shape[2], cache.keys.dtype
+    place = jnp.arange(batch)[:, None], positions
+
+    def written(old: jax.Array, new: jax.Array) -> jax.Array:
+        return old.at[place].set(new.reshape(batch, time, -1).astype(dtype), mode="drop", unique_indices=True)
+
+    cache = KeyValues(written(cache.keys, keys), written(cache.values, values))
+    is_own = jnp.arange(heads)[:, None] // (heads // kv_heads) == jnp.arange(kv_heads * width) // width
+    spanning = jnp.where(is_own, jnp.tile(queries * width**-0.5, kv_heads), 0).astype(dtype)
+    scores = einsum("bthc,bkc->bthk", spanning, cache.keys)
+    visible = jnp.arange(cache.keys.shape[1]) <= positions[..., None, None]
+    shares = jax.nn.softmax(jnp.where(visible, scores, HIDDEN), axis=-1)
+    mixed = jnp.where(is_own, einsum("bthk,bkc->bthc", shares.astype(dtype), cache.values, dtype), 0)
+    return mixed.reshape(batch, time, heads, kv_heads, width).sum(axis=3).reshape(batch, time, -1), cache
 
 
 def _attend_fused(queries: jax.Array, memory: KeyValues, visible: jax.Array) -> jax.Array:

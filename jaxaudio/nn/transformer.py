@@ -27,11 +27,10 @@ class Transformer(nnx.Module):
         self.heads = heads
         self.blocks = nnx.List(blocks)
 
-    def blank_cache(self, batch: int, capacity: int) -> Cache:
-        dtype = compute_type(self.blocks[0].out.storage)
-        return tuple(
-            KeyValues.zeros(batch, self.heads.key_values, capacity, self.heads.width, dtype) for _ in self.blocks
-        )
+    def blank_cache(self, batch: int, capacity: int, flat: bool = False) -> Cache:
+        dtype, kv_heads, width = compute_type(self.blocks[0].out.storage), self.heads.key_values, self.heads.width
+        sizes = (1, capacity, kv_heads * width) if flat else (kv_heads, capacity, width)
+        return tuple(KeyValues.zeros(batch, *sizes, dtype) for _ in self.blocks)
 
     def __call__(
         self, x: jax.Array, memory: Sequence[Any], starts: jax.Array, attention: Attention = attend_cached

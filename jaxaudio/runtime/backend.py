@@ -48,6 +48,11 @@ class Backend:
         return int(self.is_accelerator)
 
     @property
+    def flat_cache(self) -> bool:
+        """Whether heads of 64 lie side by side in the cache. Apart, the TPU's compiler pads them and copies them."""
+        return self.platform == "tpu"
+
+    @property
     def compiles_ahead(self) -> bool:
         """Whether the host's cores are free to compile programs that are only likely to be needed."""
         return self.device is not None and self.device.platform != "cpu"

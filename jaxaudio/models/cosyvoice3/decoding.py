@@ -287,7 +287,7 @@ class TokenDecoder(Decoder[TokenSequence]):
     def blank(self, rows: int, capacity: int) -> LMState:
         config = self.lm.config
         return LMState(
-            self.lm.transformer.blank_cache(rows, capacity),
+            self.lm.transformer.blank_cache(rows, capacity, self.mover.programs.backend.flat_cache),
             jnp.zeros(rows, jnp.int32),
             jnp.zeros((rows, config.width), jnp.float32),
             jnp.zeros((rows, config.window), jnp.int32),

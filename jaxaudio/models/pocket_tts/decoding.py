@@ -123,7 +123,7 @@ class Utterance(Sequence):
 def _open(
     language: LanguageModel, voices: list[jax.Array], lengths: jax.Array, rules: Rules, capacity: int
 ) -> RowState:
-    """`voices` are each [layers, 2, kv_heads, positions, width], with at most `capacity` positions."""
+    """`voices` are each [layers, 2, ...] of one row's `KeyValues`, with at most `capacity` positions."""
     rows = len(voices)
     joined = jnp.concatenate(voices, axis=2)
     joined = jnp.pad(joined, [(0, 0)] * 3 + [(0, capacity - joined.shape[3]), (0, 0)])
@@ -192,14 +192,16 @@ class PocketDecoder(Decoder[Utterance]):
         widths = (self._latent_width, self._language.hidden_width)
         latent, hidden = (jnp.zeros((rows, width), jnp.float32) for width in widths)
         rules = Rules(*(jnp.zeros(rows, dtype) for dtype in _RULE_TYPES))
-        return RowState(
-            self._language.backbone.blank_cache(rows, capacity), counts, latent, hidden, counts, counts, rules
-        )
+        cache = self._language.backbone.blank_cache(rows, capacity, self._backend.flat_cache)
+        return RowState(cache, counts, latent, hidden, counts, counts, rules)
 
     def _placed(self, voice: PocketVoice, positions: int) -> jax.Array:
         def place() -> jax.Array:
-            cache = padded(voice.cache.swapaxes(2, 3).astype(self._cache_type), positions, axis=3)
-            return jax.device_put(cache, self._backend.device)
+            cache = voice.cache.astype(self._cache_type)
+            layers, _, length, kv_heads, width = cache.shape
+            flat = self._backend.flat_cache
+            cache = cache.reshape(layers, 2, 1, length, kv_heads * width) if flat else cache.swapaxes(2, 3)
+            return jax.device_put(padded(cache, positions, axis=3), self._backend.device)
 
         return self.placed_voices.get((voice, positions), place)
 
@@ -233,9 +235,9 @@ class PocketDecoder(Decoder[Utterance]):
 
     def prefill_tasks(self, rows: int, capacity: int) -> Iterator[CompileTask]:
         state = self.mover.shapes(rows, capacity)
-        heads = self._language.backbone.heads
+        entries, _, width = state.cache[0].keys.shape
         for positions in (self.capacities.rungs[0], capacity):
-            shape = (len(state.cache), 2, heads.key_values, positions, heads.width)
+            shape = (len(state.cache), 2, entries // rows, positions, width)
             voices = [jax.ShapeDtypeStruct(shape, self._cache_type)] * rows
             yield self._open.task(voices, state.length, state.rules, capacity=capacity)
         for rung in self._text_ladder:
