@@ -47,7 +47,7 @@ Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 LoadOptions = dict[str, Any]
 
 _LOAD_FLAGS: dict[str, tuple[Any, str]] = {
-    "weights": (str | None, "Storage of the transformers: f32, bf16, f16 or int8."),
+    "weights": (str | None, "Storage of the transformers: f32, bf16, f16, int8 or int4."),
     "codec_weights": (str | None, "Storage of the convolutional codec."),
     "device": (str | None, "cpu, gpu, tpu, or one of several as in gpu:1."),
     "batch_size": (int | None, "The most rows that decode together."),

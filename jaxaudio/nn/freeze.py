@@ -38,7 +38,12 @@ class Storage:
     @property
     def at_least_16_bits(self) -> "Storage":
         """For the few weights that every value passes through."""
-        return self.of_kind("bf16") if self.kind == "int8" else self
+        return self.of_kind("bf16") if self.kind in ("int8", "int4") else self
+
+    @property
+    def at_least_8_bits(self) -> "Storage":
+        """For the heads that give logits."""
+        return self.of_kind("int8") if self.kind == "int4" else self
 
     def read(self, variable: nnx.Variable | Derived | None) -> Tensor:
         if isinstance(variable, Derived):

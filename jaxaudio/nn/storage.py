@@ -7,10 +7,17 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from jaxaudio.nn import int4
 from jaxaudio.nn.target import target
 from jaxaudio.weights.loading import Tensor, namespace
 
-STORAGE_TYPES: dict[str, Any] = {"f32": jnp.float32, "bf16": jnp.bfloat16, "f16": jnp.float16, "int8": jnp.int8}
+STORAGE_TYPES: dict[str, Any] = {
+    "f32": jnp.float32,
+    "bf16": jnp.bfloat16,
+    "f16": jnp.float16,
+    "int8": jnp.int8,
+    "int4": jnp.int8,  # two in each
+}
 
 
 def stored(tensor: Tensor, dtype: Any = np.float32) -> jax.Array:
@@ -22,7 +29,7 @@ def compute_type(storage: str, platform: str | None = None) -> Any:
     """The type of activations and caches. The CPU has no fast 16-bit arithmetic, so there it is always float32."""
     if (platform or target().platform) == "cpu":
         return jnp.float32
-    return jnp.bfloat16 if storage == "int8" else STORAGE_TYPES[storage]
+    return jnp.bfloat16 if STORAGE_TYPES[storage] == jnp.int8 else STORAGE_TYPES[storage]
 
 
 def precision(dtype: Any) -> jax.lax.Precision:
@@ -42,13 +49,23 @@ def quantise(values: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class Matrix(nnx.Module):
-    """A [rows, columns] weight in one storage type; int8 has a scale per row."""
+    """A [rows, columns] weight in one storage type; int8 has a scale per row.
+
+    Only linear layers take int4, as a `PackedMatrix`. Embeddings and convolutions keep eight bits.
+    """
 
     def __init__(self, values: Tensor, storage: str) -> None:
-        self.storage = storage
-        values, scale = quantise(values) if storage == "int8" else (values, None)
+        self.storage = "int8" if storage == "int4" else storage
+        values, scale = quantise(values) if self.storage == "int8" else (values, None)
         self.values = stored(values, STORAGE_TYPES[storage])
         self.scale = None if scale is None else stored(scale)
+
+    @property
+    def width(self) -> int:
+        return self.values.shape[1]
+
+    def unscaled(self) -> jax.Array:
+        return self.values
 
     def dense(self) -> jax.Array:
         """The whole matrix in the compute type."""
@@ -59,6 +76,19 @@ class Matrix(nnx.Module):
         """An embedding look-up: [...] to float32 [..., columns]."""
         values = jnp.take(self.values, ids, axis=0, mode="clip").astype(jnp.float32)
         return values if self.scale is None else values * jnp.take(self.scale, ids, mode="clip")[..., None]
+
+
+class PackedMatrix(nnx.Module):
+    """A [rows, width] weight in int4."""
+
+    storage = "int4"
+
+    def __init__(self, values: Tensor) -> None:
+        self.width = values.shape[1]
+        self.values, self.scale = int4.pack(values)
+
+    def unscaled(self) -> jax.Array:
+        return int4.unpack(self.values)[:, : self.width]
 
 
 def size_in_bytes(tree: Any) -> int:

@@ -9,7 +9,7 @@ import numpy as np
 from flax import nnx
 from jax.lax import optimization_barrier as barrier
 
-from jaxaudio.nn.storage import Matrix, compute_type, einsum, quantise, stored
+from jaxaudio.nn.storage import Matrix, PackedMatrix, compute_type, einsum, quantise, stored
 from jaxaudio.nn.target import target
 from jaxaudio.weights.loading import Tensor, namespace
 
@@ -56,29 +56,29 @@ def _int8_product(x: jax.Array, weight: jax.Array) -> jax.Array:
     return (first + second * (1 / _FINE_STEPS)) * scale[:, None]
 
 
-def _narrow_cpu_product(x: jax.Array, weight: Matrix) -> jax.Array:
+def _narrow_cpu_product(x: jax.Array, weight: Matrix | PackedMatrix) -> jax.Array:
     program = target()
     if len(x) == 1 and not program.has_narrow_matmul:
         # A dot would first widen the whole matrix; a fused multiply-reduce reads it as stored.
         program.has_narrow_matvec = True
-        return barrier((barrier(x) * weight.values.astype(jnp.float32)).sum(-1))[None]
+        return barrier((barrier(x) * weight.unscaled().astype(jnp.float32)).sum(-1))[None]
     if weight.storage == "f16":
-        return cpu_product(x, weight.dense())
+        return cpu_product(x, weight.values.astype(jnp.float32))
     program.has_narrow_matmul = True
     if weight.storage == "bf16":
         return cpu_product(x.astype(jnp.bfloat16), weight.values)
-    return _int8_product(x, weight.values)
+    return _int8_product(x, weight.unscaled())
 
 
-def _product(x: jax.Array, weight: Matrix) -> jax.Array:
+def _product(x: jax.Array, weight: Matrix | PackedMatrix) -> jax.Array:
     """[rows, in] to [rows, out], before the int8 scale."""
     if target().platform == "cpu":
         x = x.astype(jnp.float32)
         return cpu_product(x, weight.values) if weight.storage == "f32" else _narrow_cpu_product(x, weight)
     if len(x) == 1:
-        return (x.astype(jnp.float32) * weight.values.astype(jnp.float32)).sum(-1)[None]
+        return (x.astype(jnp.float32) * weight.unscaled().astype(jnp.float32)).sum(-1)[None]
     dtype = compute_type(weight.storage)
-    return einsum("ri,oi->ro", x.astype(dtype), weight.values.astype(dtype), dtype)
+    return einsum("ri,oi->ro", x.astype(dtype), weight.unscaled().astype(dtype), dtype)
 
 
 class StoredLinear(nnx.Module):
@@ -88,9 +88,10 @@ class StoredLinear(nnx.Module):
         A row's largest weight sets the step of int8. So for the CPU the columns are levelled and then mixed, and so
         are the inputs, to match. The accelerators' kernels read plain rows.
         """
-        column_scale = _column_scale(weight) if storage == "int8" and target().platform == "cpu" else None
+        column_scale = _column_scale(weight) if storage in ("int8", "int4") and target().platform == "cpu" else None
         self.column_scale = None if column_scale is None else stored(column_scale)
-        self.weight = Matrix(weight if column_scale is None else _rotated(weight / column_scale), storage)
+        weight = weight if column_scale is None else _rotated(weight / column_scale)
+        self.weight = PackedMatrix(weight) if storage == "int4" else Matrix(weight, storage)
         self.bias = None if bias is None else stored(bias)
 
     @property

@@ -57,6 +57,9 @@ class SpeechLM(nnx.Module):
         self.norm = RMSNorm(qwen["norm"], width, config.eps)
         self.head = Linear(weights["llm_decoder"], width, config.vocabulary)
 
+    def frozen(self, storage: Storage) -> "SpeechLM":
+        return storage.copy(self, head=storage.at_least_8_bits.freeze(self.head))
+
     def embed(self, inputs: jax.Array) -> jax.Array:
         """Text ids are as they are; a speech token t is written ~t, which is negative."""
         return jnp.where(inputs[..., None] < 0, self.speech_embedding.rows(~inputs), self.text_embedding.rows(inputs))

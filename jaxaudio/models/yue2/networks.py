@@ -95,7 +95,7 @@ class Stacks(nnx.Module):
     def frozen_tokens(self, storage: Storage) -> dict[str, Any]:
         """The "stack", the "norm", and for each phase a head with only the rows that it can sample."""
         # The largest tensors load first, so that their float32 copies do not come on top of everything else.
-        heads = _sliced_heads(storage.read(self.head.weight), storage.kind)
+        heads = _sliced_heads(storage.read(self.head.weight), storage.at_least_8_bits.kind)
         return {**heads, "stack": storage.freeze(self.tokens), "norm": storage.freeze(self.norm)}
 
 

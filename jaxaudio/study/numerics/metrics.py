@@ -9,7 +9,7 @@ from jaxaudio.models.checks import EQUAL_DB
 from jaxaudio.runtime.snr import snr_db
 
 # The least that each storage type's rounding explains: about 10 dB under the lowest figure of a sound stage.
-FLOOR_DB = {"f32": EQUAL_DB, "f16": 40.0, "bf16": 20.0, "int8": 12.0}
+FLOOR_DB = {"f32": EQUAL_DB, "f16": 40.0, "bf16": 20.0, "int8": 12.0, "int4": 6.0}
 _WINDOW = 1024
 
 

@@ -1,0 +1,56 @@
+"""Four-bit weights. Each is an integer from −8 to 7, times its group's multiplier, times its row's scale.
+
+The multiplier is an integer from −15 to 15, so the first two factors make an int8, and int8's products serve for both.
+A row of `width` weights is 9 * width / 16 bytes: its nibbles, and then a byte for each group.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+GROUP = 16
+ALIGNMENT = 64  # rows are padded to this many weights, which makes both of their parts whole 32-bit words
+LEVEL_BIAS, MULTIPLIER_BIAS = 8, 16  # what is stored is never negative
+_MOST = 15
+# Where each of eight weights lies in a word. One mask then takes out two neighbours, as a pair of 16-bit values.
+_SHIFTS = np.array([0, 16, 4, 20, 8, 24, 12, 28], np.int32)
+
+
+def _levels(groups: jax.Array, multipliers: jax.Array) -> jax.Array:
+    return jnp.rint(groups / multipliers[..., None]).clip(-LEVEL_BIAS, LEVEL_BIAS - 1)
+
+
+def _best_multipliers(groups: jax.Array) -> jax.Array:
+    """The one that takes a group's largest weight to −8, or a neighbour of it with less squared error."""
+    high, low = groups.max(-1), groups.min(-1)
+    sign, nearest = jnp.where(high > -low, -1, 1), jnp.rint(jnp.maximum(high, -low) / LEVEL_BIAS)
+    best, least = sign.astype(jnp.float32), jnp.inf
+    for offset in (-1, 0, 1, 2):
+        trial = sign * (nearest + offset).clip(1, _MOST)
+        error = jnp.square(groups - _levels(groups, trial) * trial[..., None]).sum(-1)
+        best, least = jnp.where(error < least, trial, best), jnp.minimum(error, least)
+    return best
+
+
+@jax.jit
+def pack(weight: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """[rows, width] as int8 [rows, bytes], and the float32 scale [rows]."""
+    rows, weight = len(weight), jnp.pad(weight.astype(jnp.float32), ((0, 0), (0, -weight.shape[1] % ALIGNMENT)))
+    scale = jnp.maximum(jnp.abs(weight).max(-1), 1e-30) / (LEVEL_BIAS * _MOST)
+    groups = (weight / scale[:, None]).reshape(rows, -1, GROUP)
+    multipliers = _best_multipliers(groups)
+    nibbles = (_levels(groups, multipliers) + LEVEL_BIAS).astype(jnp.int32).reshape(rows, -1, len(_SHIFTS))
+    words = jax.lax.bitcast_convert_type((nibbles << _SHIFTS).sum(-1), jnp.int8).reshape(rows, -1)
+    return jnp.concatenate([words, (multipliers + MULTIPLIER_BIAS).astype(jnp.int8)], axis=1), scale
+
+
+def padded_width(row_bytes: int) -> int:
+    return row_bytes // (GROUP // 2 + 1) * GROUP
+
+
+def unpack(packed: jax.Array) -> jax.Array:
+    """int8 [rows, padded width], before the rows' scales."""
+    rows, half = len(packed), padded_width(packed.shape[1]) // 2
+    words = jax.lax.bitcast_convert_type(packed[:, :half].reshape(rows, -1, 4), jnp.int32)
+    levels = ((words[..., None] >> _SHIFTS) & 15).astype(jnp.int8).reshape(rows, -1, GROUP) - LEVEL_BIAS
+    return (levels * (packed[:, half:, None] - MULTIPLIER_BIAS)).reshape(rows, -1)
