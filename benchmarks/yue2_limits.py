@@ -4,7 +4,7 @@ A device's peak cannot be reset, so each mode needs a process of its own. It pri
 
     python benchmarks/yue2_limits.py sampling
     python benchmarks/yue2_limits.py saver     # bf16 with the memory saver
-    python benchmarks/yue2_limits.py int8
+    python benchmarks/yue2_limits.py int8      # or int4; with all the weights on the device
 """
 
 import argparse
@@ -23,6 +23,7 @@ MODES: dict[str, dict[str, Any]] = {
     "sampling": {},
     "saver": {"weights": "bf16", "memory_saver": True},
     "int8": {"weights": "int8", "memory_saver": False},
+    "int4": {"weights": "int4", "memory_saver": False},
 }
 
 

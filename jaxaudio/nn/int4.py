@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 GROUP = 16
-ALIGNMENT = 64  # rows are padded to this many weights, which makes both of their parts whole 32-bit words
+_ALIGNMENT, _ROW_ALIGNMENT = 64, 32  # rows are padded to so many weights, and then bytes, for the kernels' copies
 LEVEL_BIAS, MULTIPLIER_BIAS = 8, 16  # what is stored is never negative
 _MOST = 15
 # Where each of eight weights lies in a word. One mask then takes out two neighbours, as a pair of 16-bit values.
@@ -35,22 +35,24 @@ def _best_multipliers(groups: jax.Array) -> jax.Array:
 @jax.jit
 def pack(weight: jax.Array) -> tuple[jax.Array, jax.Array]:
     """[rows, width] as int8 [rows, bytes], and the float32 scale [rows]."""
-    rows, weight = len(weight), jnp.pad(weight.astype(jnp.float32), ((0, 0), (0, -weight.shape[1] % ALIGNMENT)))
+    rows, weight = len(weight), jnp.pad(weight.astype(jnp.float32), ((0, 0), (0, -weight.shape[1] % _ALIGNMENT)))
     scale = jnp.maximum(jnp.abs(weight).max(-1), 1e-30) / (LEVEL_BIAS * _MOST)
     groups = (weight / scale[:, None]).reshape(rows, -1, GROUP)
     multipliers = _best_multipliers(groups)
     nibbles = (_levels(groups, multipliers) + LEVEL_BIAS).astype(jnp.int32).reshape(rows, -1, len(_SHIFTS))
     words = jax.lax.bitcast_convert_type((nibbles << _SHIFTS).sum(-1), jnp.int8).reshape(rows, -1)
-    return jnp.concatenate([words, (multipliers + MULTIPLIER_BIAS).astype(jnp.int8)], axis=1), scale
+    packed = jnp.concatenate([words, (multipliers + MULTIPLIER_BIAS).astype(jnp.int8)], axis=1)
+    return jnp.pad(packed, ((0, 0), (0, -packed.shape[1] % _ROW_ALIGNMENT))), scale
 
 
 def padded_width(row_bytes: int) -> int:
-    return row_bytes // (GROUP // 2 + 1) * GROUP
+    return row_bytes // (_ALIGNMENT // 2 + _ALIGNMENT // GROUP) * _ALIGNMENT
 
 
 def unpack(packed: jax.Array) -> jax.Array:
     """int8 [rows, padded width], before the rows' scales."""
     rows, half = len(packed), padded_width(packed.shape[1]) // 2
+    multipliers = packed[:, half : half + 2 * half // GROUP, None] - MULTIPLIER_BIAS
     words = jax.lax.bitcast_convert_type(packed[:, :half].reshape(rows, -1, 4), jnp.int32)
     levels = ((words[..., None] >> _SHIFTS) & 15).astype(jnp.int8).reshape(rows, -1, GROUP) - LEVEL_BIAS
-    return (levels * (packed[:, half:, None] - MULTIPLIER_BIAS)).reshape(rows, -1)
+    return (levels * multipliers).reshape(rows, -1)

@@ -64,11 +64,15 @@ def _transformer(kind, storage):
     [
         ("pocket", "bf16", 100, [70]),
         ("qwen2", "int8", 2048, [1500]),
+        ("qwen2", "int4", 64, [50]),
         ("qwen3", "f16", 2048, [0, 64, 2047, 2048]),
         pytest.param("Pocket TTS", "bf16", 704, [703], marks=gpu_only),
         pytest.param("CosyVoice3", "f16", 512, [3], marks=gpu_only),
         pytest.param("CosyVoice3", "bf16", 512, list(range(0, 512, 4)), marks=gpu_only),
         pytest.param("YuE2", "int8", 12288, [9001], marks=gpu_only),
+        pytest.param("YuE2", "int4", 12288, [9001], marks=gpu_only),
+        pytest.param("CosyVoice3", "int4", 512, [300], marks=gpu_only),
+        pytest.param("Pocket TTS", "int4", 320, [200], marks=gpu_only),
         pytest.param("YuE2", "bf16", 3072, [5, 3000], marks=gpu_only),
     ],
 )
@@ -104,12 +108,12 @@ def test_modulated_mlps_on_the_kernels_equal_plain_xla(width, launched):
 
 @pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="the kernels are off")
 @pytest.mark.parametrize(
-    ("name", "rows", "kernel"),
-    [("pocket-tts", 1, "layer"), ("cosyvoice3", 1, "layer"), ("cosyvoice3", 256, "attention")],
+    ("name", "weights", "rows", "kernel"),
+    [("pocket-tts", "int4", 1, "layer"), ("cosyvoice3", "bf16", 1, "layer"), ("cosyvoice3", "bf16", 256, "attention")],
 )
-def test_a_published_models_decode_step_lowers_for_a_gpu(name, rows, kernel, launched):
+def test_a_published_models_decode_step_lowers_for_a_gpu(name, weights, rows, kernel, launched):
     check_support()
-    model = open_model(f"synthetic:{name}", device=Backend(None, "gpu", "compiled"))
+    model = open_model(f"synthetic:{name}", weights=weights, device=Backend(None, "gpu", "compiled"))
     (task,) = model.recipe.decoder.tasks(rows, 512)
     assert "mosaic_gpu" in task.lower().as_text()
     assert kernel in launched

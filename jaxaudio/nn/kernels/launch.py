@@ -38,7 +38,8 @@ class Slab(NamedTuple):
     name: str
     start: int
     rows: int
-    width: int
+    width: int  # as stored
+    inputs: int  # weights in a row
     blocks: int  # that have one
 
 
@@ -201,7 +202,7 @@ def launch(
         scratch = [
             plgpu.SMEM((max(place.stop for place in places.values()),), dtype),
             plgpu.Barrier(num_barriers=len(slabs)),
-            plgpu.SMEM((max(slab.width for slab in slabs),), input_type(dtype)),
+            plgpu.SMEM((max(slab.inputs for slab in slabs),), input_type(dtype)),
         ]
 
     settings = plgpu.CompilerParams(

@@ -11,17 +11,18 @@ from jax.experimental import pallas as pl
 from jaxaudio.nn.block import Activation
 from jaxaudio.nn.kernels.launch import MOST_SHARED, RING_BYTES, Block, Phase, Refs, Slab, input_type
 from jaxaudio.nn.kernels.tiles import Tile
+from jaxaudio.nn.storage import Matrix, PackedMatrix
 
 _VECTOR = 8
 Part = tuple[str, int]  # an array, and where in it a vector starts
 
 
-def fits(weight: jax.Array, gated: bool = False) -> bool:
-    rows, width = weight.shape
-    if width % 128 or width > MOST_SHARED:
+def fits(weight: Matrix | PackedMatrix, gated: bool = False) -> bool:
+    rows, stored_width = weight.values.shape
+    if weight.storage == "f32" or weight.width % 128 or weight.width > MOST_SHARED:
         return False
-    tile = Tile.across(width, _VECTOR)
-    slab_bytes = tile.rows * width * weight.dtype.itemsize
+    tile = Tile.across(weight.width, _VECTOR)
+    slab_bytes = tile.rows * stored_width * weight.values.dtype.itemsize
     return rows // (1 + gated) % tile.rows == 0 and (2 + gated) * slab_bytes <= RING_BYTES
 
 
@@ -40,18 +41,20 @@ class Product(Phase):
     activation: Activation | None = None
     gate: Part | None = None
     residual: str | None = None
+    is_packed: bool = False  # int4
 
     def _tile(self, refs: Refs) -> Tile:
-        return Tile.across(refs[self.weight].shape[1], _VECTOR)
+        return Tile.across(refs[self.x].shape[0], _VECTOR)
 
     def blocks_wanted(self, refs: Refs) -> int:
         return refs[self.out].shape[0] // self._tile(refs).rows
 
     def slabs(self, refs: Refs, blocks: int) -> list[list[Slab]]:
         (rows, width), (outputs,), count = refs[self.weight].shape, refs[self.out].shape, self._tile(refs).rows
+        sizes = count, width, refs[self.x].shape[0]
         return [
             [
-                Slab(self.weight, half + start, count, width, min(blocks, (outputs - start) // count))
+                Slab(self.weight, half + start, *sizes, min(blocks, (outputs - start) // count))
                 for half in range(0, rows, outputs)
             ]
             for start in range(0, outputs, blocks * count)
@@ -63,7 +66,7 @@ class Product(Phase):
         return name and block.registers(self._tile(refs)).load(refs[name].at[pl.ds(first, slab.rows)], 0)
 
     def prepare(self, block: Block, refs: Refs) -> Any:
-        width = refs[self.weight].shape[1]
+        width = refs[self.x].shape[0]
         norm = [refs[name][pl.ds(at, width)] for name, at in filter(None, (self.gain, self.offset))]
         slabs = [slab for turn in self.slabs(refs, block.count) for slab in turn]
         gate, at = self.gate or (None, 0)
@@ -80,7 +83,10 @@ class Product(Phase):
         x = block.shared(registers, x.astype(input_type(refs[self.weight].dtype)))
 
         def result(slab: Slab) -> jax.Array:
-            y = registers.row_products(registers.load(block.fetched(slab)).astype(x.dtype), x)
+            if self.is_packed:
+                y = registers.packed_row_products(block.fetched(slab), x)
+            else:
+                y = registers.row_products(registers.load(block.fetched(slab)).astype(x.dtype), x)
             scale, bias, _ = vectors[slab]
             y = y if scale is None else y * scale
             return y if bias is None else y + bias

@@ -45,9 +45,8 @@ class _Kernel:
             self.given(f"{out} weight", weight.values),
             self.output(out, (len(weight.values) // (1 + is_gated),), dtype),
         )
-        self.phases.append(
-            Product(x, *names, self.given(f"{out} scale", weight.scale), self.given(f"{out} bias", layer.bias), **form)
-        )
+        vectors = self.given(f"{out} scale", weight.scale), self.given(f"{out} bias", layer.bias)
+        self.phases.append(Product(x, *names, *vectors, is_packed=weight.storage == "int4", **form))
 
     def attention(self, plan: Attend, block: Any, rows: int, cache: KeyValues) -> None:
         heads, width = rows * plan.heads, cache.keys.shape[2]
@@ -91,8 +90,8 @@ def _holds_all_blocks() -> bool:
 def _fits_one_launch(block: Any, heads: Heads) -> bool:
     if not _holds_all_blocks() or len(block.qkv) + len(block.up) > 2 or heads.queries > MOST_BLOCKS:
         return False
-    qkv, up = block.qkv[0].weight.values, block.up[0].weight.values
-    plain = fits(block.out.weight.values) and fits(block.down.weight.values)
+    qkv, up = block.qkv[0].weight, block.up[0].weight
+    plain = fits(block.out.weight) and fits(block.down.weight)
     return plain and fits(qkv) and fits(up, block.activation.gated)
 
 
@@ -156,8 +155,7 @@ def _attention_alone(
 
 def can_modulate(mlps: Sequence[Any]) -> bool:
     layers = [layer for mlp in mlps for layer in (mlp.first, mlp.second)]
-    is_narrow = all(layer.storage != "f32" and fits(layer.weight.values) for layer in layers)
-    return bool(layers) and is_narrow and _holds_all_blocks()
+    return bool(layers) and all(fits(layer.weight) for layer in layers) and _holds_all_blocks()
 
 
 def modulated_steps(x: jax.Array, mlps: Sequence[Any], modulation: jax.Array, eps: float) -> jax.Array:
