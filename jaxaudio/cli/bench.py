@@ -14,6 +14,7 @@ from jaxaudio.files import check_writable, reachable, write_json
 from jaxaudio.models.local_files import local_files_of
 from jaxaudio.study.bench import plots, results, tables
 from jaxaudio.study.bench.sweep import Benchmark, Sweep
+from jaxaudio.study.bench.texts import Texts
 from jaxaudio.study.bench.workload import Workload
 from jaxaudio.study.common import figures
 
@@ -25,13 +26,18 @@ def _show(console: Console, lines: Iterable[str]) -> None:
         console.print(line)
 
 
-def _measure(sweep: Sweep, console: Console, output: Path | None) -> results.Document:
+def _measure(sweep: Sweep, console: Console, output: Path | None, snr: bool | None) -> results.Document:
+    """With `snr` None, it is measured if the model cannot be listened to."""
     benchmark = Benchmark(sweep)
     _show(console, tables.header_lines(benchmark.document))
     if output and sweep.start:
         write_json(output, benchmark.document)
     for result in benchmark:
         _show(console, tables.point_lines(result))
+        if output:
+            write_json(output, benchmark.document)
+    for result in benchmark.add_snr() if snr or (snr is None and not benchmark.makes_words) else ():
+        _show(console, tables.snr_lines(result))
         if output:
             write_json(output, benchmark.document)
     _show(console, tables.limit_lines(benchmark.document))
@@ -43,6 +49,8 @@ def _recall(path: Path, console: Console) -> results.Document:
     _show(console, tables.header_lines(document))
     for result in document["results"]:
         _show(console, tables.point_lines(result))
+    for result in {results.quality_label(result): result for result in document["results"]}.values():
+        _show(console, tables.snr_lines(result))
     _show(console, tables.limit_lines(document))
     return document
 
@@ -53,8 +61,22 @@ def bench(
     model: ModelName = "synthetic:pocket-tts",
     batch: Annotated[str, typer.Option(help="How many requests run at once, as in 1,8,64; none for no sweep.")] = "1",
     seconds: Annotated[str | None, typer.Option(help="Seconds of audio in each request, as in 5,20.")] = None,
-    even: Annotated[bool, typer.Option(help="Measure the workload whose requests are all alike.")] = True,
+    even: Annotated[
+        bool | None, typer.Option(help="Measure the workload whose requests are all alike; on unless --texts.")
+    ] = None,
     ragged: Annotated[bool, typer.Option(help="Also measure speech of 2 to 20 s in 50 voices.")] = False,
+    steps: Annotated[str | None, typer.Option(help="Steps of the solver, as in 1,2,4.")] = None,
+    texts: Annotated[Path | None, typer.Option(help="Speak the sentences of this file, one on each line.")] = None,
+    voice: Annotated[str | None, typer.Option(help="For --texts: a voice's name, a recording or a voice file.")] = None,
+    voice_text: Annotated[str | None, typer.Option(help="CosyVoice3: the words of the recording.")] = None,
+    listen: Annotated[
+        str | None, typer.Option(help="Add the word error of --texts, by a Whisper model such as openai/whisper-base.")
+    ] = None,
+    language: Annotated[str | None, typer.Option(help="For --listen: Whisper's code, such as de.")] = None,
+    snr: Annotated[
+        bool | None, typer.Option(help="Add the SNR against f32; on with --plot, for songs and random weights.")
+    ] = None,
+    seeds: Annotated[int, typer.Option(help="How often each sentence is spoken, and the SNR measured.")] = 3,
     start: Annotated[bool, typer.Option(help="Time a fresh process's first request, cold and warm.")] = False,
     cache: Annotated[Path | None, typer.Option(help="Keep compiled programs here; empty, for --start.")] = None,
     lock: Annotated[Path | None, typer.Option(help="Runs that name this file measure one at a time.")] = None,
@@ -62,7 +84,7 @@ def bench(
     stages: Annotated[bool, typer.Option(help="Time each stage, in runs of their own.")] = True,
     first_audio: Annotated[bool, typer.Option(help="Time the wait for a stream's first samples.")] = True,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Save the JSON after every point.")] = None,
-    plot: Annotated[Path | None, typer.Option(help="Draw throughput, roofline and padding in this folder.")] = None,
+    plot: Annotated[Path | None, typer.Option(help="Draw the speed, and any quality, in this folder.")] = None,
     trace: Annotated[
         Path | None, typer.Option(help="Put profiler traces in this folder; list the top kernels.")
     ] = None,
@@ -76,10 +98,20 @@ def bench(
     console = err if as_json else out
     if (compare or saved) and (output or trace or (compare and saved)):
         raise JaxAudioError("--from and --compare read saved results. Use one of them, without --output or --trace.")
+    if (compare or saved) and (texts or snr or (listen, steps) != (None, None)):
+        raise JaxAudioError("--from and --compare measure nothing. Leave out --texts, --listen, --snr and --steps.")
+    if not texts and (voice, voice_text) != (None, None):
+        raise JaxAudioError("--voice and --voice-text go with --texts.")
+    if language is not None and listen is None:
+        raise JaxAudioError("--language goes with --listen.")
+    even = not texts if even is None else even
+    if texts and seconds is not None and not (even or start):
+        raise JaxAudioError("Sentences last as long as they take to say. Leave out --seconds, or add --even.")
     trace = trace and reachable(trace)
     places = (output, trace and trace / "trace", cache and cache / "entry", *(plots.paths(plot) if plot else ()))
     for place in filter(None, places):
-        check_writable(place, [*(compare or ()), *(saved or ())] or local_files_of(model, options))
+        inputs = [*(compare or ()), *(saved or ())] or local_files_of(model, options)
+        check_writable(place, itertools.chain(inputs, (texts, voice)))
     if plot:
         figures()
     if compare:
@@ -102,17 +134,22 @@ def bench(
             stages=stages,
             first_audio=first_audio,
             trace=trace,
-            workloads=list(itertools.compress(get_args(Workload), (even, ragged))),
+            workloads=list(itertools.compress(get_args(Workload), (even, ragged, texts))),
             start=start,
             cache=cache,
             lock=lock,
+            steps=[None] if steps is None else numbers("--steps", steps),
+            texts=Texts.read(texts, voice, voice_text) if texts else None,
+            seeds=seeds,
+            listen=listen,
+            language=language,
         )
-        documents = [_measure(sweep, console, output)]
+        documents = [_measure(sweep, console, output, snr if plot else bool(snr))]
         answer = documents[0]
     if as_json:
         print_json(answer)
     if plot:
         _show(console, (f"Wrote {path}" for path in plots.draw(documents, plot)))
     parts = [documents[0].get("start", {}), *documents[0]["results"]]
-    if not (compare or saved) and any("error" in part for part in parts):
+    if not (compare or saved) and any("error" in part or (snr and "snr_error" in part) for part in parts):
         raise typer.Exit(1)

@@ -73,6 +73,15 @@ def error_rate(texts: Sequence[str], transcripts: Sequence[str]) -> float:
     return float(_extra("jiwer").wer(references, [_units(text) for text in transcripts]))
 
 
+def count_words(text: str) -> int:
+    return len(_units(text).split())
+
+
+def count_errors(text: str, transcript: str) -> int:
+    """The words that were changed, dropped or added."""
+    return round(error_rate([text], [transcript]) * count_words(text))
+
+
 @contextmanager
 def _quiet() -> Iterator[None]:
     """transformers warns at each call about Whisper's own settings, which our user cannot change."""
@@ -144,6 +153,33 @@ def languages_of(model: Model) -> list[str]:
     return [code for code, (name, _) in SENTENCES.items() if name in names][:1] or ["en"]
 
 
+def only_language(model: Model) -> str | None:
+    """None for a model of several, where the recogniser has to detect it."""
+    own = languages_of(model)
+    return own[0] if len(own) == 1 else None
+
+
+def check_audible(model: Model, voice: Any) -> None:
+    if not isinstance(model, SpeechModel):
+        raise CannotListen(f"{model.name} makes songs, and a speech recogniser is no judge of singing.")
+    if model.is_noise:
+        raise CannotListen(f"{model.name} has random weights, so there are no words to hear.")
+    if voice is None and not model.voice_names():
+        raise CannotListen(f"{model.name} comes with no voice. Give a recording or a voice file to speak with.")
+
+
+def judges_for(
+    texts: Sequence[str], languages: Sequence[str | None], transcriber: Transcriber | str
+) -> list[Transcriber]:
+    """One for each text, ready to listen in its language."""
+    error_rate(texts, texts)  # bad texts and a missing extra are refused before any audio is made
+    spoken = [
+        code or ("zh" if re.search(f"[{_HAN}]", text) else None) for text, code in zip(texts, languages, strict=True)
+    ]
+    judges = {code: transcriber if callable(transcriber) else whisper(transcriber, code) for code in set(spoken)}
+    return [judges[code] for code in spoken]
+
+
 def hear(
     texts: Sequence[str],
     audios: Iterable[Audio],
@@ -164,12 +200,8 @@ def _heard(
     max_error_rate: float,
 ) -> Hearing:
     check_number("max_error_rate", max_error_rate, 0)
-    error_rate(texts, texts)  # bad texts and a missing extra are refused before any audio is made
-    spoken = [
-        code or ("zh" if re.search(f"[{_HAN}]", text) else None) for text, code in zip(texts, languages, strict=True)
-    ]
-    judges = {code: transcriber if callable(transcriber) else whisper(transcriber, code) for code in set(spoken)}
-    transcripts = [judges[code](audio) for code, audio in zip(spoken, audios, strict=True)]
+    judges = judges_for(texts, languages, transcriber)
+    transcripts = [judge(audio) for judge, audio in zip(judges, audios, strict=True)]
     return Hearing(list(texts), transcripts, error_rate(texts, transcripts), max_error_rate)
 
 
@@ -183,19 +215,15 @@ def listen(
     **settings: Any,
 ) -> Hearing:
     """Speak `texts`, by default a few sentences in the model's language, and judge them. `settings` are a request's."""
-    if not isinstance(model, SpeechModel):
-        raise CannotListen(f"{model.name} makes songs, and a speech recogniser is no judge of singing.")
-    if model.is_noise:
-        raise CannotListen(f"{model.name} has random weights, so there are no words to hear.")
-    if settings.get("voice") is None and not model.voice_names():
-        raise CannotListen(f"{model.name} comes with no voice. Give a recording or a voice file to speak with.")
-    own = [language] if language else languages_of(model)
+    check_audible(model, settings.get("voice"))
+    assert isinstance(model, SpeechModel)
     languages: list[str | None]
     if texts is None:
         check_choice("With no texts, language", language, SENTENCES)
+        own = [language] if language else languages_of(model)
         texts = [text for code in own for text in SENTENCES[code][1]]
         languages = [code for code in own for _ in SENTENCES[code][1]]
     else:
-        languages = [own[0] if len(own) == 1 else None] * len(texts)
+        languages = [language or only_language(model)] * len(texts)
     audios = (model.generate(text, **{"seed": seed, **settings}) for seed, text in enumerate(texts))
     return _heard(texts, languages, audios, transcriber, max_error_rate)

@@ -248,7 +248,7 @@ def test_a_bad_result_file_is_named(tmp_path, capsys, content, cause):
         (["--batch", "1,0"], "--batch takes positive numbers"),
         (["--batch", "100000"], "from 1 to 4096"),
         (["--runs", 0], "runs must be"),
-        (["--weights", "f32,int4"], "not 'int4'"),
+        (["--weights", "f32,int3"], "not 'int3'"),
         (["--seconds", "1,9999"], "force_seconds"),
         (["--plot", SAVED], "Cannot write"),
         (["--lock", SAVED.parent], "Cannot write"),

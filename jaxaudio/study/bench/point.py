@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
+from jaxaudio.audio.sound import Audio
 from jaxaudio.errors import JaxAudioError
 from jaxaudio.models.base import Model
 from jaxaudio.runtime.job import Job
@@ -28,21 +29,25 @@ def _replaced(owner: object, method: str, function: Callable[..., Any]) -> Itera
 
 
 class Point:
-    def __init__(self, model: Model, requests: list[Any]) -> None:
-        self.model, self.requests = model, requests
-        self.rows = model.options.batch_size or max(model.batch_size, len(requests))
+    def __init__(self, model: Model, requests: list[Any], batch: int | None = None) -> None:
+        """The requests go to the public call `batch` at a time; by default, all at once."""
+        self.model, self.requests, self.batch = model, requests, batch or len(requests)
+        self.rows = model.options.batch_size or max(model.batch_size, self.batch)
         self.engine = model.engine if self.rows == model.batch_size else model.new_engine(self.rows)
         self._tokens = 0
 
-    def run(self) -> tuple[float, float]:
-        """Seconds of wall time, and seconds of audio."""
+    def run(self, audios: list[Audio] | None = None) -> tuple[float, float]:
+        """Seconds of wall time, and seconds of audio. The audio itself replaces what `audios` holds."""
+        batches = [self.requests[start : start + self.batch] for start in range(0, len(self.requests), self.batch)]
         own, self.model.engine = self.model.engine, self.engine
         try:
             started = time.perf_counter()
-            results = public_call(self.model, self.requests)
+            results = [result for batch in batches for result in public_call(self.model, batch)]
             elapsed = time.perf_counter() - started
         finally:
             self.model.engine = own
+        if audios is not None:
+            audios[:] = map(audio_of, results)
         return elapsed, sum(audio_of(result).seconds for result in results)
 
     def warm_up(self) -> dict[str, Any]:
@@ -66,9 +71,9 @@ class Point:
         return True
 
     def waits(self) -> list[float]:
-        """Start every request as a stream, and stop when each has given samples. The seconds that each waited."""
+        """Start a batch as streams, and stop when each has given samples. The seconds that each waited."""
         started, waits = time.perf_counter(), dict[Job, float]()
-        jobs = [self.model.prepare(request, stream=True) for request in self.requests]
+        jobs = [self.model.prepare(request, stream=True) for request in self.requests[: self.batch]]
         try:
             for job in jobs:
                 self.engine.add(job)
@@ -96,8 +101,9 @@ class Point:
                 kept.append(result)
         return kept
 
-    def throughput(self, runs: int) -> dict[str, Any]:
-        times, audio = zip(*self._warm(self.run, runs), strict=True)
+    def throughput(self, runs: int, audios: list[Audio] | None = None) -> dict[str, Any]:
+        """`audios` receives those of the last run."""
+        times, audio = zip(*self._warm(self.run if audios is None else lambda: self.run(audios), runs), strict=True)
         median = statistics.median(times)
         return {
             "audio_s": audio[0],

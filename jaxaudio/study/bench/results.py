@@ -1,12 +1,14 @@
 """Saved benchmark results: reading them, and setting two side by side."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any
 
 from jaxaudio.errors import JaxAudioError
 from jaxaudio.files import PathLike, read_json
 
-VERSION = 2  # version 1 timed the engine, and had neither the host, the start nor a choice of workload
+# Version 1 timed the engine, and had no host, start or workloads. Version 2 had no sentences, steps or quality.
+VERSION = 3
 Document = dict[str, Any]
 Result = dict[str, Any]
 
@@ -16,6 +18,8 @@ _NUMBER = (int, float)
 _OPTIONAL = (*_NUMBER, type(None))
 _STAGE_FIGURES = "calls compile_s median_ms spread memory_bytes bytes operations bandwidth_share arithmetic_share"
 _START = dict.fromkeys(("total_s", "import_s", "load_s", "first_request_s"), _NUMBER)
+_SNR = {"snr_db": _OPTIONAL, "snr_range": [_OPTIONAL]}
+_WORDS = {"word_error_rate": _NUMBER, "word_error_interval": [_NUMBER], "word_errors": int, "words": int}
 # What the tables and plots read. A key that ends in "?" may be absent, and "*" stands for every key.
 _FORM = {
     "model": str,
@@ -23,12 +27,17 @@ _FORM = {
     "synthetic": bool,
     "host?": {"cpu": str, "cores": int},
     "gpu_kernels?": bool,
+    **dict.fromkeys(("jax?", "jaxaudio?", "recogniser?"), str),
+    "seeds?": int,
     "start?": {"cold?": _START, "warm?": _START},
     "limits": {"bytes_per_s?": _NUMBER, "operations_per_s?": {"*": _NUMBER}},
     "results": [
         {
             "batch": int,
-            "workload?": str,
+            **dict.fromkeys(("workload?", "override?", "texts?"), str),
+            "steps?": (int, type(None)),
+            "sentences?": int,
+            "runs_ms?": [_NUMBER],
             "weights": str,
             "codec_weights": str,
             "rungs": (str, type(None)),
@@ -60,24 +69,47 @@ def _has_form(value: Any, form: Any) -> bool:
     )
 
 
+def _has_whole_quality(result: Result) -> bool:
+    """The figures of each kind come together, and a range has two ends."""
+    outputs = {"snr_outputs": [{"stage": str, "output": str, **_SNR}]}
+    if any(form.keys() & result.keys() and not _has_form(result, form) for form in (_WORDS, _SNR | outputs)):
+        return False
+    parts = [result, *result.get("snr_outputs", [])]
+    return all(len(part[key]) == 2 for part in parts for key in ("word_error_interval", "snr_range") if key in part)
+
+
 def read_results(path: PathLike) -> Document:
     document = read_json(path)
     if _has_form(document, {"version": int}) and document["version"] > VERSION:
         raise JaxAudioError(f"{path} is of version {document['version']}, from a later jaxaudio. Upgrade to read it.")
-    if not _has_form(document, {"version": int, **_FORM}):
+    if not _has_form(document, {"version": int, **_FORM}) or not all(map(_has_whole_quality, document["results"])):
         raise JaxAudioError(f"{path} is not a result file of `jaxaudio bench`, or parts of it are missing.")
     return document
 
 
-def is_ragged(result: Result) -> bool:
-    return result.get("workload") == "ragged"
+def workload_of(result: Result) -> str:
+    return result.get("workload", "even")
+
+
+def storage_label(result: Result) -> str:
+    storage = result["weights"] + (f"/{result['codec_weights']}" * (result["codec_weights"] != result["weights"]))
+    return f"{storage} ({result['override']})" if result.get("override") else storage
+
+
+def _counted(count: int | None, noun: str) -> str | None:
+    return f"{count} {noun}{'s' * (count != 1)}" if count else None
+
+
+def quality_label(result: Result) -> str:
+    """All that sets a point's arithmetic apart."""
+    return ", ".join(filter(None, [storage_label(result), _counted(result.get("steps"), "step")]))
 
 
 def setting_label(result: Result) -> str:
     """All that sets a point apart, except its batch size."""
-    storage = result["weights"] + (f"/{result['codec_weights']}" * (result["codec_weights"] != result["weights"]))
-    length = "ragged" if is_ragged(result) else result["seconds"] and f"{result['seconds']:g} s"
-    return ", ".join(filter(None, [storage, length, result["rungs"]]))
+    length = "ragged" if workload_of(result) == "ragged" else result["seconds"] and f"{result['seconds']:g} s"
+    sentences = _counted(result.get("sentences"), "sentence")
+    return ", ".join(filter(None, [quality_label(result), length, sentences, result["rungs"]]))
 
 
 def source_label(document: Document) -> str:
@@ -98,10 +130,10 @@ def _stage_times(result: Result, other: Result) -> dict[str, float]:
 
 
 def _pairs(before: list[Result], after: list[Result]) -> list[tuple[Result, Result]]:
-    """Points pair up by batch, workload and length. Where several share those, storage and rungs must match too."""
+    """Points pair up by batch, workload, length and sentences. Where several share those, the rest must match too."""
 
     def work(result: Result) -> tuple[Any, ...]:
-        return result["batch"], is_ragged(result), result["seconds"]
+        return result["batch"], workload_of(result), result["seconds"], result.get("texts")
 
     def peers(result: Result, among: list[Result]) -> list[Result]:
         return [other for other in among if work(other) == work(result)]
@@ -114,9 +146,15 @@ def _pairs(before: list[Result], after: list[Result]) -> list[tuple[Result, Resu
     ]
 
 
+def _both(old: Result, new: Result, keys: Iterable[str]) -> dict[str, list[Any]]:
+    return {key: [old[key], new[key]] for key in keys if key in old and key in new}
+
+
 def compare(before: Document, after: Document) -> Document:
     """Every speed-up is above 1 where `after` is faster."""
     measured = ([result for result in document["results"] if result["audio_s_per_s"]] for document in (before, after))
+    # Two recognisers make different mistakes of their own.
+    quality = [*_SNR, *(_WORDS if before.get("recogniser") == after.get("recogniser") else ())]
     points = []
     for old, new in _pairs(*measured):
         times = _stage_times(old, new)
@@ -130,6 +168,7 @@ def compare(before: Document, after: Document) -> Document:
                 "within_spread": abs(speed_up - 1) <= max(old.get("spread", 0), new.get("spread", 0)),
                 "first_audio_speed_up": _speed_up(old["first_audio_ms"], new["first_audio_ms"]),
                 "stages": {name: _speed_up(times.get(name), ms) for name, ms in _stage_times(new, old).items()},
+                **_both(old, new, quality),
             }
         )
     first, second = before.get("start", {}), after.get("start", {})

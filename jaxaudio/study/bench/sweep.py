@@ -1,4 +1,4 @@
-"""A benchmark over batch sizes, lengths, storage types and ladders."""
+"""A benchmark over batch sizes, lengths, storage types, ladders and steps."""
 
 import gc
 import itertools
@@ -6,27 +6,34 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from importlib.metadata import version
+from importlib.metadata import distributions, version
 from pathlib import Path
 from typing import Any
 
 import jax
 
+from jaxaudio.audio.sound import Audio
 from jaxaudio.errors import JaxAudioError, check_number
 from jaxaudio.models.base import Model
 from jaxaudio.models.registry import open_model
+from jaxaudio.models.speech import SpeechModel
 from jaxaudio.runtime.backend import Backend
 from jaxaudio.runtime.devices import device_name, host_cpu
 from jaxaudio.study.bench.limits import Limits
 from jaxaudio.study.bench.lock import holding
 from jaxaudio.study.bench.point import Point
 from jaxaudio.study.bench.results import VERSION, Result
+from jaxaudio.study.bench.snr import References
 from jaxaudio.study.bench.stages import StageTable
 from jaxaudio.study.bench.start import cache_settings, starts
+from jaxaudio.study.bench.texts import Texts
 from jaxaudio.study.bench.trace import traced
-from jaxaudio.study.bench.workload import Workload, requests_of
+from jaxaudio.study.bench.word_error import Listener
+from jaxaudio.study.bench.workload import Workload, check_steps, requests_of, with_steps
+from jaxaudio.study.listening import check_audible
 
 MAX_BATCH = 4096
+MAX_SEEDS = 100
 _LONG_RUN_MS = 2000  # one such run has enough calls to time its stages by
 
 
@@ -44,18 +51,29 @@ class Sweep:
     start: bool = False
     cache: Path | None = None  # of compiled programs
     lock: Path | None = None
+    steps: Sequence[int | None] = (None,)  # None is the model's default
+    texts: Texts | None = None  # for the workload of that name
+    seeds: int = 3  # of each sentence, and of the SNR
+    listen: str | None = None  # a Whisper model
+    language: str | None = None
 
     def settings(self) -> list[dict[str, Any]]:
         """The options of each model that is loaded."""
         return [dict(zip(self.options, values, strict=True)) for values in itertools.product(*self.options.values())]
 
     def lengths(self) -> list[tuple[Workload, float | None]]:
-        """The ragged workload has its own."""
+        """Only the even workload is given one."""
         return [(name, seconds) for name in self.workloads for seconds in (self.seconds if name == "even" else [None])]
 
-    def check(self) -> None:
-        """It touches no device, which the processes that time the start must have to themselves."""
+    def requests(self, model: Model, workload: Workload, batch: int, seconds: float | None) -> list[Any]:
+        if self.texts and workload == "texts":
+            return self.texts.requests(model, batch, self.seeds)
+        return requests_of(model, workload, batch, seconds)
+
+    def check(self) -> Model:
+        """Returns the model, unloaded and on no device: the processes that time the start must have that alone."""
         check_number("runs", self.runs, 1, 1000, whole=True)
+        check_number("seeds", self.seeds, 1, MAX_SEEDS, whole=True)
         for batch in self.batches:
             check_number("A batch", batch, 1, MAX_BATCH, whole=True)
         if not (self.start or (self.batches and self.workloads)):
@@ -66,26 +84,41 @@ class Sweep:
             raise JaxAudioError(f"A cold start needs an empty cache, and {self.cache} is not. Name a new folder.")
         for settings in self.settings():
             model = open_model(self.model, **settings | {"device": Backend(None, "cpu")})
+        if self.listen is not None:
+            check_audible(model, self.texts and self.texts.voice)
+            if not (self.texts and self.batches):
+                raise JaxAudioError("--listen needs sentences to hear. Give a file of them as --texts, and a batch.")
+        if self.texts:
+            self.texts.check(model, self.seeds)
         for workload, seconds in self.lengths():
-            model.check(*requests_of(model, workload, 1, seconds))
+            model.check(self.requests(model, workload, 1, seconds)[0])
+        for steps in filter(None, self.steps):
+            check_steps(model, steps)
+        return model
 
 
 @contextmanager
-def _recording_failure(result: Result) -> Iterator[None]:
+def _recording_failure(result: Result, key: str = "error") -> Iterator[None]:
     """Running out of memory at one point must not lose the others."""
     try:
         yield
     except Exception as error:
         reason = str(error) if isinstance(error, JaxAudioError) else f"{type(error).__name__}: {error}"
-        result["error"] = reason[:2000]
+        result[key] = reason[:2000]
 
 
 class Benchmark:
     """Constructing one checks the sweep and times the start. Iterating fills `document` point by point."""
 
     def __init__(self, sweep: Sweep) -> None:
-        sweep.check()
+        model = sweep.check()
         self._sweep, settings, start = sweep, sweep.settings()[0], {}
+        self.makes_words = isinstance(model, SpeechModel) and not model.is_noise
+        self._by_model: list[tuple[dict[str, Any], list[Result]]] = []  # its settings, and its results
+        self._listener, self._timed_count = None, 0
+        if sweep.texts and sweep.listen is not None:
+            with holding(sweep.lock, alone=False):
+                self._listener = Listener(model, sweep.listen, sweep.texts, sweep.seeds, sweep.language)
         if sweep.start:
             with holding(sweep.lock, alone=True):
                 start = {"start": starts(sweep.model, settings, sweep.seconds[0], sweep.cache)}
@@ -105,7 +138,11 @@ class Benchmark:
             "host": dict(zip(("cpu", "cores"), host_cpu(), strict=True)),
             "gpu_kernels": bool(model.backend.kernels),
             "jax": version("jax"),
+            "jaxaudio": next((each.version for each in distributions(name="jaxaudio")), "not installed"),
             "runs": sweep.runs,
+            "seeds": sweep.seeds,
+            **({"voice": Path(sweep.texts.voice).name} if sweep.texts and sweep.texts.voice else {}),
+            **({"recogniser": sweep.listen} if self._listener else {}),
             **start,
             "limits": {},
             "results": [],
@@ -113,24 +150,61 @@ class Benchmark:
 
     def __iter__(self) -> Iterator[Result]:
         for settings in self._sweep.settings() if self._sweep.batches and self._sweep.workloads else ():
+            self._by_model.append((settings, own := []))
             for result in self._results(open_model(self._sweep.model, **settings)):
+                own.append(result)
                 self.document["results"].append(result)
                 self.document["limits"] = self._limits.measured()
                 yield result
             gc.collect()  # a model refers to itself, and the next one needs its memory
 
+    def add_snr(self) -> Iterator[Result]:
+        """Give every measured point its SNR, and yield one for each model and count of steps.
+
+        It follows the sweep, so that the float32 model is in no point's time or peak memory.
+        """
+        sweep, references, failure = self._sweep, None, Result()
+        for settings, results in self._by_model:
+            model = None
+            for steps in dict.fromkeys(sweep.steps):
+                if alike := [result for result in results if result["steps"] == steps and result["audio_s_per_s"]]:
+                    figures = dict(failure)
+                    if not failure:
+                        with holding(sweep.lock, alone=False), _recording_failure(figures, "snr_error"):
+                            references = references or References(sweep.model, settings, sweep.steps, sweep.seeds)
+                            model = model or references.subject.load(**settings)
+                            figures |= references.figures(model, steps)
+                    if not references:  # it would fail again, and as slowly
+                        failure = figures
+                    for result in alike:
+                        result |= figures
+                    yield alike[0]
+
     def _results(self, model: Model) -> Iterator[Result]:
+        lock, timed = self._sweep.lock, self._timed(model)
+        if lock and self._listener:  # listening is the host's work, like compiling, and needs no device to itself
+            timed = iter(list(timed))
+        for result, audios in timed:
+            if self._listener and audios:
+                with holding(lock, alone=False), _recording_failure(result):
+                    result |= self._listener.figures(audios)
+            yield result
+
+    def _timed(self, model: Model) -> Iterator[tuple[Result, list[Audio] | None]]:
+        """With each result, the audio of its last timed run, if that is to be heard."""
         lock, table, points = self._sweep.lock, StageTable(self._limits), self._warmed(model)
         if lock:
             with holding(lock, alone=False):
                 points = iter(list(points))
         with holding(lock, alone=True):
             for point, result in points:
+                audios = list[Audio]() if self._listener and result["workload"] == "texts" else None
                 if point and "error" not in result:
                     with _recording_failure(result):
-                        self._measure(point, table, result)
+                        self._measure(point, table, result, audios)
                 del point  # with its engine's caches, which the next may need the room of
-                yield result
+                self._timed_count += 1
+                yield result, audios
 
     def _warmed(self, model: Model) -> Iterator[tuple[Point | None, Result]]:
         """Load the model, and run each point for the first time, so that only the programs that it needs compile."""
@@ -140,23 +214,25 @@ class Benchmark:
             started = time.perf_counter()
             model.load()
             shared["load_s"] = time.perf_counter() - started
-        for (workload, seconds), batch in itertools.product(sweep.lengths(), sweep.batches):
-            result: Result = {"batch": batch, "workload": workload, "seconds": seconds}
+        for (workload, seconds), steps, batch in itertools.product(sweep.lengths(), sweep.steps, sweep.batches):
+            result: Result = {"batch": batch, "workload": workload, "seconds": seconds, "steps": steps}
+            if sweep.texts and workload == "texts":
+                result |= {"texts": sweep.texts.digest, "sentences": len(sweep.texts.lines)}
             result |= {"audio_s_per_s": None, "first_audio_ms": None, **shared}
             point = None
             gc.collect()
             if "error" not in result:
                 with _recording_failure(result):
-                    point = Point(model, requests_of(model, workload, batch, seconds))
+                    point = Point(model, with_steps(sweep.requests(model, workload, batch, seconds), steps), batch)
                     result |= {"rows": point.rows, **point.warm_up()}
                     if sweep.first_audio and point.can_stream():
                         point.waits()
             yield point, result
 
-    def _measure(self, point: Point, table: StageTable, result: Result) -> None:
+    def _measure(self, point: Point, table: StageTable, result: Result, audios: list[Audio] | None) -> None:
         sweep = self._sweep
         gc.collect()
-        figures, result["padding"] = point.padding(lambda: point.throughput(sweep.runs))
+        figures, result["padding"] = point.padding(lambda: point.throughput(sweep.runs, audios))
         result |= figures
         if sweep.stages:
             watches = point.watched(1 if result["median_ms"] > _LONG_RUN_MS else sweep.runs)
@@ -165,9 +241,11 @@ class Benchmark:
         if sweep.first_audio and point.can_stream():
             result |= point.first_audio(sweep.runs)
         if sweep.trace:
-            name = f"{len(self.document['results'])}-{result['weights']}-batch{result['batch']}"
+            name = f"{self._timed_count}-{result['weights']}-batch{result['batch']}"
             result["trace"] = traced(point.run, sweep.trace / name)
 
 
 def _storage(model: Model) -> dict[str, Any]:
-    return {"weights": model.weights, "codec_weights": model.codec_weights, "rungs": model.options.rungs}
+    override = getattr(model.options, "override", None)
+    storage = {"weights": model.weights, "codec_weights": model.codec_weights, "rungs": model.options.rungs}
+    return storage | ({"override": override} if override else {})

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from jaxaudio.runtime.memory import in_units
-from jaxaudio.study.bench.results import Document, Result, setting_label, source_label
+from jaxaudio.study.bench.results import Document, Result, quality_label, setting_label, source_label
 
 KERNELS_SHOWN = 20
 
@@ -13,6 +13,8 @@ def header_lines(document: Document) -> Iterator[str]:
     if host := document.get("host"):
         kernels = "on" if document.get("gpu_kernels") else "off"
         yield f"Host: {host['cpu']}, {host['cores']} cores. GPU kernels: {kernels}."
+    if recogniser := document.get("recogniser"):
+        yield f"Heard by {recogniser}. Seeds for each sentence: {document.get('seeds')}."
     start = document.get("start", {})
     for name in ("cold", "warm"):
         if times := start.get(name):
@@ -38,8 +40,29 @@ def _headline(result: Result) -> str:
     return f"batch {result['batch']}, {setting_label(result)}: {', '.join(parts)}"
 
 
+def _word_error(rate: float, interval: list[float]) -> str:
+    return f"{rate:.1%} ({interval[0]:.1%} to {interval[1]:.1%})"
+
+
+def _db(value: float | None) -> str:
+    return "exact" if value is None else f"{value:.1f} dB"
+
+
+def snr_lines(result: Result) -> Iterator[str]:
+    if "snr_error" in result:
+        yield f"SNR of {quality_label(result)} FAILED: {result['snr_error']}"
+    if "snr_db" in result:
+        seeds = " to ".join(map(_db, result["snr_range"]))
+        yield f"SNR of {quality_label(result)}: spectrogram {_db(result['snr_db'])} ({seeds} over the seeds)"
+        outputs = (f"{each['stage']} {each['output']} {_db(each['snr_db'])}" for each in result["snr_outputs"])
+        yield f"  {', '.join(outputs)}"
+
+
 def point_lines(result: Result) -> Iterator[str]:
     yield _headline(result)
+    if "word_error_rate" in result:
+        rate = _word_error(result["word_error_rate"], result["word_error_interval"])
+        yield f"  word error {rate}: {result['word_errors']:,} in {result['words']:,} words"
     if stages := result.get("stages"):
         yield "  stage           calls  compile s  median ms  spread     memory        GB      GFLOP  bandw.  arith."
         for stage in stages:
@@ -81,3 +104,9 @@ def comparison_lines(comparison: Document) -> Iterator[str]:
         parts = {"first audio": point["first_audio_speed_up"], **point["stages"]}
         if details := ", ".join(f"{name} {ratio:.2f}" for name, ratio in parts.items() if ratio):
             yield f"  {details}"
+        if "word_error_rate" in point:
+            lows, highs = zip(*point["word_error_interval"], strict=True)
+            rates = " to ".join(map(_word_error, point["word_error_rate"], point["word_error_interval"]))
+            yield f"  word error {rates}" + ", and the intervals overlap" * (max(lows) <= min(highs))
+        if "snr_db" in point:
+            yield f"  SNR {' to '.join(map(_db, point['snr_db']))}"
