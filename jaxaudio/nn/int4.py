@@ -1,7 +1,9 @@
 """Four-bit weights. Each is an integer from −8 to 7, times its group's multiplier, times its row's scale.
 
 The multiplier is an integer from −15 to 15, so the first two factors make an int8, and int8's products serve for both.
-A row of `width` weights is 9 * width / 16 bytes: its nibbles, and then a byte for each group.
+A group is eight bytes of nibbles and one for its multiplier: 4.5 bits a weight. There are two layouts. For the kernels,
+a group is 16 neighbours, and a row holds its nibbles and then its multipliers. For the CPU's vector units, a row is cut
+into 16 planes, and a group takes the same column of each.
 """
 
 import jax
@@ -17,31 +19,36 @@ _SHIFTS = np.array([0, 16, 4, 20, 8, 24, 12, 28], np.int32)
 
 
 def _levels(groups: jax.Array, multipliers: jax.Array) -> jax.Array:
-    return jnp.rint(groups / multipliers[..., None]).clip(-LEVEL_BIAS, LEVEL_BIAS - 1)
+    return jnp.rint(groups / multipliers).clip(-LEVEL_BIAS, LEVEL_BIAS - 1)
 
 
-def _best_multipliers(groups: jax.Array) -> jax.Array:
+def _best_multipliers(groups: jax.Array, axis: int) -> jax.Array:
     """The one that takes a group's largest weight to −8, or a neighbour of it with less squared error."""
-    high, low = groups.max(-1), groups.min(-1)
+    high, low = groups.max(axis, keepdims=True), groups.min(axis, keepdims=True)
     sign, nearest = jnp.where(high > -low, -1, 1), jnp.rint(jnp.maximum(high, -low) / LEVEL_BIAS)
     best, least = sign.astype(jnp.float32), jnp.inf
     for offset in (-1, 0, 1, 2):
         trial = sign * (nearest + offset).clip(1, _MOST)
-        error = jnp.square(groups - _levels(groups, trial) * trial[..., None]).sum(-1)
+        error = jnp.square(groups - _levels(groups, trial) * trial).sum(axis, keepdims=True)
         best, least = jnp.where(error < least, trial, best), jnp.minimum(error, least)
     return best
+
+
+def _in_steps(weight: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Padded, and in units of each row's scale; and that scale."""
+    weight = jnp.pad(weight.astype(jnp.float32), ((0, 0), (0, -weight.shape[1] % _ALIGNMENT)))
+    scale = jnp.maximum(jnp.abs(weight).max(-1), 1e-30) / (LEVEL_BIAS * _MOST)
+    return weight / scale[:, None], scale
 
 
 @jax.jit
 def pack(weight: jax.Array) -> tuple[jax.Array, jax.Array]:
     """[rows, width] as int8 [rows, bytes], and the float32 scale [rows]."""
-    rows, weight = len(weight), jnp.pad(weight.astype(jnp.float32), ((0, 0), (0, -weight.shape[1] % _ALIGNMENT)))
-    scale = jnp.maximum(jnp.abs(weight).max(-1), 1e-30) / (LEVEL_BIAS * _MOST)
-    groups = (weight / scale[:, None]).reshape(rows, -1, GROUP)
-    multipliers = _best_multipliers(groups)
+    (steps, scale), rows = _in_steps(weight), len(weight)
+    multipliers = _best_multipliers(groups := steps.reshape(rows, -1, GROUP), axis=2)
     nibbles = (_levels(groups, multipliers) + LEVEL_BIAS).astype(jnp.int32).reshape(rows, -1, len(_SHIFTS))
     words = jax.lax.bitcast_convert_type((nibbles << _SHIFTS).sum(-1), jnp.int8).reshape(rows, -1)
-    packed = jnp.concatenate([words, (multipliers + MULTIPLIER_BIAS).astype(jnp.int8)], axis=1)
+    packed = jnp.concatenate([words, (multipliers[..., 0] + MULTIPLIER_BIAS).astype(jnp.int8)], axis=1)
     return jnp.pad(packed, ((0, 0), (0, -packed.shape[1] % _ROW_ALIGNMENT))), scale
 
 
@@ -56,3 +63,28 @@ def unpack(packed: jax.Array) -> jax.Array:
     words = jax.lax.bitcast_convert_type(packed[:, :half].reshape(rows, -1, 4), jnp.int32)
     levels = ((words[..., None] >> _SHIFTS) & 15).astype(jnp.int8).reshape(rows, -1, GROUP) - LEVEL_BIAS
     return (levels * multipliers).reshape(rows, -1)
+
+
+@jax.jit
+def pack_planes(weight: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """[rows, width] as int8 [rows, 9, groups], and the scale. Plane p shares its bytes with plane p + 8."""
+    steps, scale = _in_steps(weight)
+    multipliers = _best_multipliers(groups := steps.reshape(len(steps), GROUP, -1), axis=1)
+    low, high = jnp.split(_levels(groups, multipliers).astype(jnp.int8), 2, axis=1)
+    return jnp.concatenate([(low & 15) | (high << 4), multipliers.astype(jnp.int8)], axis=1), scale
+
+
+def unpack_planes(planes: jax.Array) -> list[jax.Array]:
+    """The left and right halves of the int8 matrix. Joining them would take longer than unpacking does."""
+    pairs, multipliers = planes[:, :-1], planes[:, -1:]
+    return [((levels >> 4) * multipliers).reshape(len(planes), -1) for levels in (pairs << 4, pairs)]
+
+
+def planes_times_vector(planes: jax.Array, x: jax.Array) -> jax.Array:
+    """[rows], from `x` [padded width]. It is one fused loop, which reads the weights as they are stored."""
+    low, high = x.reshape(2, GROUP // 2, -1)
+    total = jnp.zeros((), x.dtype)
+    for plane in range(GROUP // 2):
+        pairs = planes[:, plane].astype(jnp.int32)
+        total += (pairs << 28 >> 28).astype(x.dtype) * low[plane] + (pairs >> 4).astype(x.dtype) * high[plane]
+    return (total * planes[:, -1].astype(x.dtype)).sum(-1)

@@ -85,10 +85,13 @@ class PackedMatrix(nnx.Module):
 
     def __init__(self, values: Tensor) -> None:
         self.width = values.shape[1]
-        self.values, self.scale = int4.pack(values)
+        pack = int4.pack_planes if target().platform == "cpu" else int4.pack
+        # Without the wait, the float32 copies of many layers would queue on the device.
+        self.values, self.scale = jax.block_until_ready(pack(values))
 
     def unscaled(self) -> jax.Array:
-        return int4.unpack(self.values)[:, : self.width]
+        in_planes = self.values.ndim == 3
+        return (jnp.hstack(int4.unpack_planes(self.values)) if in_planes else int4.unpack(self.values))[:, : self.width]
 
 
 def size_in_bytes(tree: Any) -> int:

@@ -1,6 +1,8 @@
 """Every matrix product over weights, in the form that is fastest for its device, storage type and row count."""
 
 import math
+from functools import reduce
+from operator import add
 from typing import Any
 
 import jax
@@ -9,6 +11,7 @@ import numpy as np
 from flax import nnx
 from jax.lax import optimization_barrier as barrier
 
+from jaxaudio.nn import int4
 from jaxaudio.nn.storage import Matrix, PackedMatrix, compute_type, einsum, quantise, stored
 from jaxaudio.nn.target import target
 from jaxaudio.weights.loading import Tensor, namespace
@@ -44,30 +47,36 @@ def _column_scale(weight: Tensor) -> Tensor:
     return xp.sqrt(xp.einsum("o,oi,oi->i", 1 / row_squares, weight, weight) / len(weight) + tiny)
 
 
-def _int8_product(x: jax.Array, weight: jax.Array) -> jax.Array:
-    """Trained activations have outliers, which leave the rest of a row few of int8's levels.
+def _int8_product(x: jax.Array, weights: list[jax.Array]) -> jax.Array:
+    """`weights` are a matrix's columns, in equal parts.
 
-    So each row becomes two terms: itself rounded, and what that left over. As rows of one product they read the
-    weights once, and are never the single row for which JAX 0.10 has no fast integer product.
+    Trained activations have outliers, which leave the rest of a row few of int8's levels. So each row becomes two
+    terms: itself rounded, and what that left over. As rows of one product they read the weights once, and are never
+    the single row for which JAX 0.10 has no fast integer product.
     """
     coarse, scale = quantise(x)
     fine = jnp.rint((x / scale[:, None] - coarse) * _FINE_STEPS).clip(-127, 127).astype(jnp.int8)
-    first, second = jnp.split(cpu_product(jnp.concatenate([coarse, fine]), weight, jnp.int32), 2)
+    parts = zip(jnp.split(jnp.concatenate([coarse, fine]), len(weights), axis=1), weights, strict=True)
+    first, second = jnp.split(reduce(add, (cpu_product(*part, jnp.int32) for part in parts)), 2)
     return (first + second * (1 / _FINE_STEPS)) * scale[:, None]
 
 
 def _narrow_cpu_product(x: jax.Array, weight: Matrix | PackedMatrix) -> jax.Array:
-    program = target()
+    program, is_packed = target(), weight.storage == "int4"
+    if is_packed:
+        x = jnp.pad(x, ((0, 0), (0, int4.GROUP * weight.values.shape[2] - x.shape[1])))
     if len(x) == 1 and not program.has_narrow_matmul:
         # A dot would first widen the whole matrix; a fused multiply-reduce reads it as stored.
         program.has_narrow_matvec = True
-        return barrier((barrier(x) * weight.unscaled().astype(jnp.float32)).sum(-1))[None]
+        if is_packed:
+            return barrier(int4.planes_times_vector(weight.values, barrier(x)[0]))[None]
+        return barrier((barrier(x) * weight.values.astype(jnp.float32)).sum(-1))[None]
     if weight.storage == "f16":
         return cpu_product(x, weight.values.astype(jnp.float32))
     program.has_narrow_matmul = True
     if weight.storage == "bf16":
         return cpu_product(x.astype(jnp.bfloat16), weight.values)
-    return _int8_product(x, weight.unscaled())
+    return _int8_product(x, int4.unpack_planes(weight.values) if is_packed else [weight.values])
 
 
 def _product(x: jax.Array, weight: Matrix | PackedMatrix) -> jax.Array:
@@ -85,8 +94,8 @@ class StoredLinear(nnx.Module):
     def __init__(self, weight: Tensor, bias: Tensor | None, storage: str) -> None:
         """`weight` is [out, in].
 
-        A row's largest weight sets the step of int8. So for the CPU the columns are levelled and then mixed, and so
-        are the inputs, to match. The accelerators' kernels read plain rows.
+        A row's largest weight sets the step of its integers. So for the CPU the columns are levelled and then mixed,
+        and so are the inputs, to match. The accelerators' kernels read plain rows.
         """
         column_scale = _column_scale(weight) if storage in ("int8", "int4") and target().platform == "cpu" else None
         self.column_scale = None if column_scale is None else stored(column_scale)
