@@ -57,6 +57,8 @@ def _checkpoint_identity(model: Model) -> Any:
 def model_fingerprint(model: Model) -> str:
     given = {name: value for name in _OPTIONS_THAT_CHANGE_THE_SOUND if (value := getattr(model.options, name, None))}
     options = {name: value if name.endswith("weights") else _by_content(value) for name, value in given.items()}
+    if model.overridden:  # by its effect, since the order of the rules matters and their spelling does not
+        options["override"] = model.overridden
     return digest_of([model.family, _checkpoint_identity(model), options])
 
 

@@ -49,6 +49,7 @@ LoadOptions = dict[str, Any]
 _LOAD_FLAGS: dict[str, tuple[Any, str]] = {
     "weights": (str | None, "Storage of the transformers: f32, bf16, f16, int8 or int4."),
     "codec_weights": (str | None, "Storage of the convolutional codec."),
+    "override": (list[str] | None, "Storage of single layers, as in 'lm.0=bf16,dit.*=int8'; may be repeated."),
     "device": (str | None, "cpu, gpu, tpu, or one of several as in gpu:1."),
     "batch_size": (int | None, "The most rows that decode together."),
     "memory": (str | None, "A memory budget, such as 8GiB."),
@@ -74,6 +75,7 @@ def with_load_flags(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def wrapper(**arguments: Any) -> None:
         options = {name: arguments.pop(name) for name in _LOAD_FLAGS}
+        options["override"] = ",".join(options["override"] or ()) or None
         command({name: value for name, value in options.items() if value is not None}, **arguments)
 
     parameters = [*list(inspect.signature(command).parameters.values())[1:], *flags]

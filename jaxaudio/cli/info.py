@@ -9,6 +9,7 @@ from jaxaudio.cli.common import Json, LoadOptions, out, print_json, with_load_fl
 from jaxaudio.models.base import Model
 from jaxaudio.models.registry import model_names, open_model
 from jaxaudio.models.speech import SpeechModel
+from jaxaudio.nn.override import described
 from jaxaudio.runtime.devices import device_name, find_device
 from jaxaudio.runtime.memory import free_memory, in_units
 
@@ -21,6 +22,8 @@ def _describe(model: Model) -> dict[str, Any]:
         "sample_rate": model.sample_rate,
         "weights": model.weights,
         "codec_weights": model.codec_weights,
+        "override": model.overridden,
+        "layers": list(model.layers()),
         "batch_size": model.batch_size,
         "voices": model.voice_names() if isinstance(model, SpeechModel) else [],
         "rungs": {name: ladder.rungs for name, ladder in model.ladders.items()},
@@ -32,6 +35,9 @@ def _print_model(model: dict[str, Any]) -> None:
     out.print(
         "\n{name}: {sample_rate} Hz, {weights} weights, {codec_weights} codec, batch {batch_size}".format(**model)
     )
+    out.print(f"Layers: {described(model['layers'])}")
+    for kind in dict.fromkeys(model["override"].values()):
+        out.print(f"In {kind}: {', '.join(name for name, own in model['override'].items() if own == kind)}")
     if model["voices"]:
         out.print(f"Voices: {', '.join(model['voices'])}")
     out.print("Rungs: " + " ".join(f"{name}={','.join(map(str, rungs))}" for name, rungs in model["rungs"].items()))
@@ -54,14 +60,14 @@ def info(
         {"device": f"{platform}:{index}", "name": device_name(device), "free_bytes": free_memory(device)}
         for index, device in enumerate(jax.local_devices(backend=platform))
     ]
-    described = _describe(open_model(model, **options)) if model else None
+    facts = _describe(open_model(model, **options)) if model else None
     if as_json:
-        return print_json({"jax": jax.__version__, "devices": devices, "models": model_names(), "model": described})
+        return print_json({"jax": jax.__version__, "devices": devices, "models": model_names(), "model": facts})
     out.print(f"JAX {jax.__version__}")
     for device in devices:
         out.print(f"{device['device']}  {device['name']}, {in_units(device['free_bytes'])} free")  # type: ignore[arg-type]
-    if described:
-        _print_model(described)
+    if facts:
+        _print_model(facts)
     else:
         out.print("\nModels (`synthetic:` before a name gives random weights at that size):")
         out.print("\n".join(f"  {name}" for name in model_names()))

@@ -8,12 +8,14 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from rich.progress import Progress
 
 from jaxaudio.cli.common import Json, LoadOptions, Seed, err, out, print_json, with_load_flags
 from jaxaudio.errors import JaxAudioError, check_number
 from jaxaudio.files import check_writable, write_bytes
 from jaxaudio.models.local_files import local_files_of
 from jaxaudio.models.registry import DEFAULT_MODEL
+from jaxaudio.runtime.devices import device_name
 from jaxaudio.study.common import figures
 from jaxaudio.study.numerics.checks import Check
 from jaxaudio.study.numerics.evidence import Outside, as_check
@@ -21,6 +23,7 @@ from jaxaudio.study.numerics.formatting import decibels, details, divergence
 from jaxaudio.study.numerics.metrics import FLOOR_DB
 from jaxaudio.study.numerics.precision import Comparison, study_layers
 from jaxaudio.study.numerics.report import Findings, page
+from jaxaudio.study.numerics.sensitivity import harm_by_layer, ranked
 from jaxaudio.study.numerics.subject import SECONDS, Storage, Subject
 from jaxaudio.study.numerics.verdict import GIVEN_PACKS, Verdict
 from jaxaudio.study.packs import SAMPLING_STAGES, CaseResult, check_pack, open_pack
@@ -35,7 +38,7 @@ def _outside_option(text: str, metavar: str) -> Any:
     return typer.Option(help=text, metavar=metavar, rich_help_panel="Evidence from outside, with --model")
 
 
-def _faults_when_reduced(result: CaseResult, storages: tuple[str, str], min_snr: float | None) -> list[str]:
+def _faults_when_reduced(result: CaseResult, storages: set[str], min_snr: float | None) -> list[str]:
     """Rounding may send a sampled sequence another way, so such a case has no floor unless the user sets one."""
     floor = (
         -math.inf if result.stage in SAMPLING_STAGES else min(result.min_snr_db, *map(FLOOR_DB.__getitem__, storages))
@@ -70,7 +73,7 @@ class _Log:
         self.console.print(f"{pack} ({model.weights} on {model.device.platform})")
         for result in check_pack(model, only):
             check, faults = as_check(GIVEN_PACKS, result), "; ".join(result.faults)
-            if in_report and (stored := (model.weights, model.codec_weights)) != ("f32", "f32"):
+            if in_report and (stored := {model.weights, model.codec_weights, *model.overridden.values()}) != {"f32"}:
                 check = replace(check, faults=_faults_when_reduced(result, stored, min_snr))
             self.verdict.add(check)
             worst = decibels(min(result.snr_db.values(), default=math.inf))
@@ -95,6 +98,32 @@ class _Log:
         ]
         for line in lines + comparison.faults + [divergence(comparison)] * bool(comparison.layers):
             self.console.print(f"{'':17}{line}")
+
+
+def _rank_layers(subject: Subject, patterns: list[str], min_snr: float | None, as_json: bool) -> int:
+    """Print the ranking, and return the exit code."""
+    console, harms = err if as_json else out, []
+    with Progress(console=err, transient=True, disable=not err.is_terminal) as progress:
+        bar = progress.add_task("Running the float32 reference", total=None)
+        for harm in harm_by_layer(subject, patterns, min_snr):
+            harms.append(harm)
+            progress.update(bar, description=f"Lowered {harm.layer}: {decibels(harm.snr_db)}")
+    if not harms:
+        raise JaxAudioError("Nothing was lowered: the chosen layers' storage is f32. Name a narrower type for them.")
+    entries, device = [], device_name(subject.unloaded.device)
+    console.print(f"{subject.name} on {device}: one layer at a time against f32, the most harmful first")
+    for (stage, storage), group in ranked(harms).items():
+        console.print(f"{stage}, {storage}")
+        for rank, harm in enumerate(group, 1):
+            worst = min(harm.outputs, key=lambda output: output["snr_db"], default={"output": ""})
+            note = f"FAIL {'; '.join(harm.faults)}" if harm.faults else f"{worst['output']}  {details(worst)}"
+            console.print(f"  {rank:3} {harm.layer:16} {decibels(harm.snr_db):>9}  {note}".rstrip())
+            entries.append({"rank": rank, **asdict(harm)})
+    passed = not any(harm.faults for harm in harms)
+    if as_json:
+        source = {"model": subject.name, "synthetic": subject.unloaded.is_noise, "seconds": subject.seconds}
+        print_json({"version": 1, "passed": passed, **source, "device": device, "sensitivity": entries})
+    return 0 if passed else 1
 
 
 def _inputs(models: list[str], voice: str | None, options: LoadOptions) -> Iterator[Path]:
@@ -124,11 +153,22 @@ def verify(
     upstream_python: Annotated[str | None, _outside_option("The Python of upstream's environment.", "EXE")] = None,
     save_pack: Annotated[Path | None, _outside_option("Keep upstream's outputs here, as a pack.", "DIR")] = None,
     listen: Annotated[str | None, _outside_option("Transcribe with this Whisper: a hub id or folder.", "MODEL")] = None,
+    sensitivity: Annotated[
+        bool, typer.Option("--sensitivity", help="Lower one layer at a time to --weights (int4), and rank the harm.")
+    ] = False,
+    layers: Annotated[
+        list[str] | None, typer.Option(help="With --sensitivity: only the layers that match, as in 'lm.*'.")
+    ] = None,
     seed: Seed = None,
     as_json: Json = False,
 ) -> None:
     """Check a model against upstream and itself. Exits with 1 if something falls short, and 2 if nothing ran."""
-    if (packs and model) or not (packs or model or report):
+    outside = Outside(upstream, upstream_python, save_pack, listen)
+    if layers and not sensitivity:
+        raise JaxAudioError("--layers goes with --sensitivity.")
+    if sensitivity and (packs or report or only or reference or reference_device or outside.asked_for):
+        raise JaxAudioError("--sensitivity studies one --model by itself. Run packs, reports and checks without it.")
+    if (packs and model) or not (packs or model or report or sensitivity):
         raise JaxAudioError("Give either folders of reference packs, or a model as in --model pocket-tts.")
     if (reference or reference_device) and not report:
         raise JaxAudioError("--reference and --reference-device need --report FILE.html.")
@@ -136,7 +176,6 @@ def verify(
         raise JaxAudioError("A pack has its own thresholds. --min-snr goes with --report or --model.")
     if report and only and not packs:
         raise JaxAudioError("--report studies precision alone. Run the checks of --only without it.")
-    outside = Outside(upstream, upstream_python, save_pack, listen)
     if packs and outside.asked_for:
         raise JaxAudioError("--upstream, --upstream-python, --save-pack and --listen go with --model, not with a pack.")
     check_number("--min-snr", min_snr)
@@ -154,6 +193,8 @@ def verify(
         reference=reference,
         reference_device=reference_device,
     )
+    if sensitivity:
+        raise typer.Exit(_rank_layers(common, layers or [], min_snr, as_json))
 
     def write_up(subject: Subject, cases: list[list[str]]) -> None:
         recorded, comparisons = study_layers(subject, min_snr)

@@ -9,14 +9,18 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, ClassVar, NamedTuple, Self
 
+import jax
 import numpy as np
 from flax import nnx
 
 from jaxaudio.errors import check_choice, check_number, warn
 from jaxaudio.files import PathLike
 from jaxaudio.nn.freeze import Storage, frozen_shapes
+from jaxaudio.nn.override import Override, numbered, rules_of, storage_by_layer
 from jaxaudio.nn.storage import STORAGE_TYPES
+from jaxaudio.nn.switched import narrow_only
 from jaxaudio.nn.target import tracing_for
+from jaxaudio.nn.transformer import Transformer
 from jaxaudio.runtime.backend import Backend
 from jaxaudio.runtime.devices import find_device
 from jaxaudio.runtime.engine import Engine, Recipe
@@ -45,6 +49,7 @@ class Options:
 
     weights: str | None = None
     codec_weights: str | None = None
+    override: Override | None = None  # the storage of single layers
     device: Any = None  # a name, a `jax.Device` or a `Backend`
     batch_size: int | None = None
     memory: int | str | None = None
@@ -53,6 +58,7 @@ class Options:
     def __post_init__(self) -> None:
         check_choice("weights", self.weights, STORAGE_TYPES)
         check_choice("codec_weights", self.codec_weights, STORAGE_TYPES)
+        rules_of(self.override)
         check_number("batch_size", self.batch_size, 1, 4096, whole=True)
 
 
@@ -82,6 +88,7 @@ class Model(ABC):
         else:
             self.budget = parse_size(options.memory)
         self._engines: weakref.WeakSet[Engine] = weakref.WeakSet()
+        self._switches = False
 
     @classmethod
     @abstractmethod
@@ -170,11 +177,46 @@ class Model(ABC):
         """`read`, with whatever the options merge into the weights."""
         return read
 
+    def layers(self) -> dict[str, Any]:
+        """Those of `abstract` that can have their own storage, by the names that `capture` gives their outputs."""
+        nodes = jax.tree.leaves(self.abstract, is_leaf=lambda node: isinstance(node, Transformer))
+        stacks = (numbered(node.name, node.blocks) for node in nodes if isinstance(node, Transformer))
+        return {name: block for stack in stacks for name, block in stack.items()}
+
+    @cached_property
+    def overridden(self) -> dict[str, str]:
+        """The storage of each layer that `override` names."""
+        rules = rules_of(self.options.override)
+        return storage_by_layer(rules, self.layers(), self.name) if rules else {}
+
+    def layers_in(self, part: str) -> list[str]:
+        tensors = self._frozen_shapes[part][1]
+        return [name for name, layer in self.layers().items() if variables_of(layer)[0].published in tensors]
+
+    def storage(self, kind: str, read: Read) -> Storage:
+        """`kind`, but for the layers that have their own."""
+        layers = self.layers() if self.overridden else {}
+        by_layer = {id(layers[name]): own for name, own in self.overridden.items()}
+        return Storage(kind, read, by_layer=by_layer, switches=self._switches)
+
+    def widest_storage(self, part: str) -> str:
+        """Of the types that `part` is given, the one whose activations take the most memory."""
+        usual = self.codec_weights if part == "codec" else self.weights
+        return max([usual, *self.own_storages(part)], key=self.value_bytes)
+
+    def own_storages(self, part: str) -> list[str]:
+        """Those that `override` gives to layers of `part`."""
+        names = self.layers_in(part) if self.overridden else ()
+        return [self.overridden[name] for name in names if name in self.overridden]
+
+    def value_bytes(self, storage: str) -> int:
+        """Of one activation or cache entry."""
+        return np.dtype(self.backend.compute_type(storage)).itemsize
+
     def freeze(self, part: str, read: Read) -> Any:
         """One part of the networks, in the form that programs run."""
-        return Storage(self.codec_weights if part == "codec" else self.weights, read).freeze(
-            getattr(self.abstract, part)
-        )
+        storage = self.storage(self.codec_weights if part == "codec" else self.weights, read)
+        return storage.freeze(getattr(self.abstract, part))
 
     @cached_property
     def _frozen_shapes(self) -> dict[str, tuple[Any, set[Published]]]:
@@ -208,6 +250,19 @@ class Model(ABC):
             compile_ahead(recipe.likely_tasks(recipe.stages(self._batches(None), Usage()), []))
         self._load(self.part_shapes, edits, read)
         return self
+
+    def overriding_in_turn(self, part: str) -> Iterator[str]:
+        """In place of `load`, for a new float32 model whose `override` names layers of `part`.
+
+        Yields the name of each while it alone has its own storage. The programs compile once for them all, and a part
+        is read only if one of them needs it.
+        """
+        self._switches = True
+        read, store = self.reader(), self.programs.weights
+        store.replace({each: partial(self._build, each, read, {}) for each in self.part_shapes})
+        for number, name in enumerate(self.overridden):
+            store.replace({part: partial(narrow_only, store.get(part), number)})
+            yield name
 
     def update(self, networks: Any) -> None:
         """Use the weights of `networks`, or of a part of them, from now on. Nothing compiles again."""

@@ -24,9 +24,9 @@ class SpeechRequest:
     speed: float = 1.0
     split: str = "default"
     force_seconds: float | None = None  # turns the stop rule off and fixes the length
+    steps: int | None = None  # of Pocket TTS's sampler for each frame, or of CosyVoice3's flow
     # Pocket TTS
     temperature: float | None = None
-    steps: int | None = None
     noise_clamp: float | None = None
     eos_threshold: float | None = None
     frames_after_eos: int | None = None
@@ -36,6 +36,7 @@ class SpeechRequest:
     instruct: str | None = None
     source: Any = None
     normalize: bool | None = None
+    guidance: float | None = None  # the strength of the flow's classifier-free guidance; 0 is none
 
     def __post_init__(self) -> None:
         if isinstance(self.text, bytes | dict | os.PathLike) or not isinstance(self.text, Iterable):
@@ -56,6 +57,7 @@ class SpeechRequest:
         check_number("force_seconds", self.force_seconds, 0.04, 300)
         check_number("temperature", self.temperature, 0, 100)
         check_number("steps", self.steps, 1, 256, whole=True)
+        check_number("guidance", self.guidance, 0, 10)
         check_number("noise_clamp", self.noise_clamp, 1e-6, math.inf)
         check_number("eos_threshold", self.eos_threshold, -1e30, 1e30)
         check_number("frames_after_eos", self.frames_after_eos, 0, 1000, whole=True)

@@ -4,8 +4,8 @@ The result is the same tree, with each layer swapped for a stored one that is ca
 Params, and is not meant to be differentiated. A layer that packs or folds its weights has a `frozen` method.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxaudio.nn.storage import stored
+from jaxaudio.nn.switched import both_ways
 from jaxaudio.weights.loading import Published, Read, Tensor
 
 
@@ -31,6 +32,8 @@ class Storage:
     kind: str  # of matrices and kernels; vectors stay float32
     source: Read  # one tensor at a time, so the module may be abstract and no float32 model is ever built
     packs: bool = True  # layers that read the same input become one product
+    by_layer: Mapping[int, str] = field(default_factory=dict)  # the `id` of a module, to its own kind
+    switches: bool = False  # those modules keep float32 weights too, and are numbered in that order
 
     def of_kind(self, kind: str) -> "Storage":
         return replace(self, kind=kind)
@@ -53,15 +56,20 @@ class Storage:
     def freeze(self, node: Any) -> Any:
         if isinstance(node, nnx.Variable | Derived):
             return stored(self.read(node))
-        return node.frozen(self) if hasattr(node, "frozen") else self.copy(node)
+        if self.switches and id(node) in self.by_layer:
+            wide, narrow = (Storage(kind, self.source, self.packs) for kind in ("f32", self.by_layer[id(node)]))
+            return both_ways(wide.freeze(node), narrow.freeze(node), list(self.by_layer).index(id(node)))
+        own = self.of_kind(self.by_layer.get(id(node), self.kind))
+        return node.frozen(own) if hasattr(node, "frozen") else own.copy(node)
 
     def copy(self, module: Any, **replaced: Any) -> Any:
         """`module` with each attribute frozen, or else `replaced`."""
         given = {id(getattr(module, name)): value for name, value in replaced.items()}
+        apart = given.keys() | self.by_layer.keys()
 
         def is_frozen_whole(node: Any) -> bool:
             is_weight = isinstance(node, nnx.Variable | Derived) or hasattr(node, "frozen")
-            return node is not module and node is not None and (is_weight or id(node) in given)
+            return node is not module and node is not None and (is_weight or id(node) in apart)
 
         def convert(node: Any) -> Any:
             return given[id(node)] if id(node) in given else self.freeze(node)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
+from itertools import groupby
 from typing import Any
 
 import jax
@@ -10,6 +11,7 @@ from flax import nnx
 
 from jaxaudio.nn.attention import KeyValues, attend_after, attend_cached
 from jaxaudio.nn.block import Block, Heads
+from jaxaudio.nn.freeze import Storage
 from jaxaudio.nn.rope import Rotation, rope_frequencies
 from jaxaudio.nn.storage import compute_type
 from jaxaudio.nn.target import probe, target
@@ -22,13 +24,17 @@ Attention = Callable[[jax.Array, jax.Array, jax.Array, Any, jax.Array], tuple[ja
 class Transformer(nnx.Module):
     """Layers are unrolled and hold separate arrays: scanning over stacked weights copies them on every step."""
 
-    def __init__(self, name: str, heads: Heads, blocks: Sequence[Block]) -> None:
+    def __init__(self, name: str, heads: Heads, blocks: Sequence[Block], storage: str = "f32") -> None:
         self.name = name  # in profiles and captures
         self.heads = heads
         self.blocks = nnx.List(blocks)
+        self.storage = storage  # which sets the type of the whole cache, even if some blocks have their own
+
+    def frozen(self, storage: Storage) -> "Transformer":
+        return Transformer(self.name, self.heads, [storage.freeze(block) for block in self.blocks], storage.kind)
 
     def blank_cache(self, batch: int, capacity: int, flat: bool = False) -> Cache:
-        dtype, kv_heads, width = compute_type(self.blocks[0].out.storage), self.heads.key_values, self.heads.width
+        dtype, kv_heads, width = compute_type(self.storage), self.heads.key_values, self.heads.width
         sizes = (1, capacity, kv_heads * width) if flat else (kv_heads, capacity, width)
         return tuple(KeyValues.zeros(batch, *sizes, dtype) for _ in self.blocks)
 
@@ -40,12 +46,15 @@ class Transformer(nnx.Module):
         frequencies = rope_frequencies(self.heads.rope_base, self.heads.width)
         rotation = Rotation.at(positions, frequencies, self.heads.rope_adjacent)
         x = x.astype(jnp.float32)  # the residual stream gathers every layer's rounding, so it stays wide
+        has_kernels = False
         if target().kernels and attention is attend_cached and x.shape[1] == 1:
             from jaxaudio.nn.kernels.step import can_step, layer_steps
 
-            if can_step(self.heads, memory[0]):
-                with jax.named_scope(f"{self.name}.step"):
-                    return self._gathered(layer_steps(self.blocks, x, self.heads, rotation, memory, starts))
+            has_kernels = can_step(self.heads, memory[0])
+
+        def suits_kernels(pair: tuple[Block, Any]) -> bool:
+            """They round activations to the cache's type, so a block that computes in another is left to XLA."""
+            return has_kernels and compute_type(pair[0].out.storage) == pair[1].keys.dtype
 
         def layer(block: Block, x: jax.Array, memory: Any) -> tuple[jax.Array, Any]:
             with jax.named_scope(f"{self.name}.attention"):
@@ -54,12 +63,21 @@ class Transformer(nnx.Module):
             with jax.named_scope(f"{self.name}.mlp"):
                 return x + block.feed_forward(x), memory
 
+        # Tracing is most of a short run's start-up. Layers of one storage type are alike, and share one trace.
+        run_layer = jax.jit(layer, inline=True)
+
         def layers(x: jax.Array) -> Iterator[tuple[jax.Array, Any]]:
-            # Tracing is most of a short run's start-up. The layers are alike, so one trace can be copied for the rest.
-            run_layer = jax.jit(layer, inline=True)
-            for block, layer_memory in zip(self.blocks, memory, strict=True):
-                x, layer_memory = run_layer(block, x, layer_memory)
-                yield x, layer_memory
+            for on_kernels, pairs in groupby(zip(self.blocks, memory, strict=True), suits_kernels):
+                if on_kernels:
+                    blocks, caches = zip(*pairs, strict=True)
+                    with jax.named_scope(f"{self.name}.step"):
+                        results = list(layer_steps(blocks, x, self.heads, rotation, caches, starts))
+                    x = results[-1][0]
+                    yield from results
+                else:
+                    for block, layer_memory in pairs:
+                        x, layer_memory = run_layer(block, x, layer_memory)
+                        yield x, layer_memory
 
         return self._gathered(layers(x))
 

@@ -13,6 +13,7 @@ from jaxaudio.errors import JaxAudioError
 from jaxaudio.models.registry import open_model, resolve
 from jaxaudio.models.speech import SpeechModel
 from jaxaudio.models.yue2.model import FULL_SONG
+from jaxaudio.nn.override import matching, require_matching, rules_of
 from jaxaudio.runtime.devices import find_device
 from jaxaudio.runtime.job import Job
 from jaxaudio.runtime.memory import free_memory, in_units, parse_size
@@ -91,6 +92,19 @@ async def result_of(job: Job, news: asyncio.Event) -> Any:
     return job.result
 
 
+def _overrides(names: Sequence[str], options: Mapping[str, Any]) -> dict[str, dict[str, str]]:
+    """Each rule goes to the models that have a layer to match it."""
+    if not (rules := rules_of(options.get("override"))):
+        return {name: {} for name in names}
+    layers = {name: open_model(name, device=options.get("device")).layers() for name in names}
+    for pattern, _ in rules:
+        require_matching(pattern, {layer: None for own in layers.values() for layer in own}, " or ".join(layers))
+    return {
+        name: {layer: kind for pattern, kind in rules for layer in matching(pattern, own)}
+        for name, own in layers.items()
+    }
+
+
 def open_served(names: Sequence[str], options: Mapping[str, Any]) -> tuple[list[Served], int]:
     """The models, without weights, and the budget they share. An option goes to each model that has it."""
     memory = options.get("memory")
@@ -98,9 +112,13 @@ def open_served(names: Sequence[str], options: Mapping[str, Any]) -> tuple[list[
     known = {name: {field.name for field in fields(resolve(name)[0].options_type)} for name in names}
     if unknown := options.keys() - set().union(*known.values()):
         raise JaxAudioError(f"None of these models has the option {', '.join(sorted(unknown))}.")
-    shared = {**options, "memory": budget}
+    shared, overrides = {**options, "memory": budget}, _overrides(names, options)
     return [
-        Served(name, {key: shared[key] for key in shared.keys() & own}, has_company=len(known) > 1)
+        Served(
+            name,
+            {key: shared[key] for key in shared.keys() & own} | {"override": overrides[name] or None},
+            has_company=len(known) > 1,
+        )
         for name, own in known.items()
     ], budget
 

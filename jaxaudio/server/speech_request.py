@@ -21,6 +21,7 @@ _SETTINGS = (
     "seed",
     "temperature",
     "steps",
+    "guidance",
     "noise_clamp",
     "eos_threshold",
     "frames_after_eos",

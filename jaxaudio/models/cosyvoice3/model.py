@@ -38,7 +38,7 @@ from jaxaudio.models.cosyvoice3.config import (
 from jaxaudio.models.cosyvoice3.decoding import Draws, StreamedSequence, TokenSequence
 from jaxaudio.models.cosyvoice3.networks import TILE_ROWS, Flow, SpeechLM
 from jaxaudio.models.cosyvoice3.npu import EstimatorTensors, XlaEstimator
-from jaxaudio.models.cosyvoice3.recipe import CosyJob, CosyRecipe
+from jaxaudio.models.cosyvoice3.recipe import CosyJob, CosyRecipe, ModulationTables, changed_among
 from jaxaudio.models.cosyvoice3.text import (
     MARKER,
     TOKENIZER_FILES,
@@ -54,13 +54,14 @@ from jaxaudio.models.speech import WORKLOAD_SECONDS, SpeechModel
 from jaxaudio.models.speech_job import Segments
 from jaxaudio.models.speech_request import SpeechRequest
 from jaxaudio.nn.freeze import Storage
+from jaxaudio.nn.override import numbered
 from jaxaudio.nn.storage import size_in_bytes
 from jaxaudio.runtime.ladder import Ladder
 from jaxaudio.runtime.memory import MemoryPlan
 from jaxaudio.runtime.program import Programs
 from jaxaudio.runtime.weight_store import WeightStore
 from jaxaudio.weights.checkpoint import Checkpoint, Synthetic
-from jaxaudio.weights.loading import Read, Weights, variables_of
+from jaxaudio.weights.loading import Read, Weights
 from jaxaudio.weights.torch_zip import TorchFile
 from jaxaudio.weights.weight_file import Edits, WeightFile
 
@@ -81,7 +82,7 @@ class CosyVoice3(SpeechModel):
     family = "cosyvoice3"
     defaults = config.DEFAULTS
     parts = ("lm", "flow", "codec")
-    settings = frozenset({"voice_text", "instruct", "source", "normalize"})
+    settings = frozenset({"voice_text", "instruct", "source", "normalize", "steps", "guidance"})
     voices_need_weights = False  # the two ONNX graphs make them
     options_type = CosyOptions
     options: CosyOptions
@@ -99,7 +100,6 @@ class CosyVoice3(SpeechModel):
             )
         self.voice_encoder = (voices.StandInVoiceEncoder if self.is_synthetic else voices.VoiceEncoder)(checkpoint)
         self.backends_used: Counter[str] = Counter()  # how many flow solves each backend has run
-        self._has_edited_times = False
 
     @classmethod
     def published(cls, name: str) -> Checkpoint | None:
@@ -116,6 +116,11 @@ class CosyVoice3(SpeechModel):
     def define(self, weights: Weights) -> CosyNetworks:
         return CosyNetworks(weights, self.config)
 
+    def layers(self) -> dict[str, Any]:
+        flow, codec = self.abstract.flow, self.abstract.codec
+        vocoder = {"hift.pitch": codec.pitch} | numbered("hift", codec.blocks)
+        return super().layers() | numbered("dit", flow.estimator.blocks) | vocoder
+
     def weight_files(self) -> dict[str, WeightFile]:
         return config.weight_files(self.checkpoint)
 
@@ -127,8 +132,9 @@ class CosyVoice3(SpeechModel):
     def plan_for(self, batch_size: int) -> MemoryPlan:
         """At the top rung of each ladder."""
         lm, flow, hift, ladders = self.config.lm, self.config.flow, self.config.hift, self.ladders
-        value_bytes, codec_bytes = (
-            np.dtype(self.backend.compute_type(storage)).itemsize for storage in (self.weights, self.codec_weights)
+        flow_storage = self.widest_storage("flow")
+        value_bytes, flow_bytes, codec_bytes = map(
+            self.value_bytes, (self.weights, flow_storage, self.widest_storage("codec"))
         )
 
         def rows(ladder: str) -> int:
@@ -136,8 +142,8 @@ class CosyVoice3(SpeechModel):
 
         cache_row = 2 * lm.layers * lm.key_value_heads * (lm.width // lm.heads) * value_bytes * ladders["capacity"].top
         heads_at_once = self.backend.choose({"cpu": 1, "gpu": flow.heads})
-        scores = 0 if self.backend.has_flash(self.weights, flow.head_width) else 2 * 4 * TILE_ROWS * heads_at_once
-        flow_frame = 16 * flow.width * value_bytes + scores
+        scores = 0 if self.backend.has_flash(flow_storage, flow.head_width) else 2 * 4 * TILE_ROWS * heads_at_once
+        flow_frame = 16 * flow.width * flow_bytes + scores
         vocoder_frame = 12 * (FRAME_SAMPLES // FFT_HOP) * (hift.width >> len(hift.rates)) * codec_bytes
         resident = {"weights": size_in_bytes(self.part_shapes), "cache": batch_size * cache_row}
         if self.npu is not None:
@@ -150,7 +156,7 @@ class CosyVoice3(SpeechModel):
         return MemoryPlan(resident, stages)
 
     def new_recipe(self) -> CosyRecipe:
-        return CosyRecipe(self.programs, self.config, self.ladders, self.backends_used, self.npu)
+        return CosyRecipe(self.programs, self.config, self.ladders, self.backends_used, self.npu, self._modulations_at)
 
     def load(self, networks: Any = None) -> Self:
         if self.npu is not None:
@@ -167,8 +173,21 @@ class CosyVoice3(SpeechModel):
                 )
         super()._load(parts, edits, read)
         if "flow" in parts:
-            timing = variables_of(self.abstract.flow.modulations)
-            self._has_edited_times = any(variable.published in edits for variable in timing)
+            # Synthetic weights cannot change, and a GPU rounds their products by their shape.
+            at_start = (
+                None if self.is_synthetic else np.asarray(self.programs.weights.get("flow").modulations)[0].copy()
+            )
+            self._tables = self._new_tables(changed_among(self.abstract.flow.modulations, edits, read), at_start)
+
+    def _new_tables(self, edits: Edits | None = None, at_start: np.ndarray | None = None) -> ModulationTables:
+        return ModulationTables(self.abstract.flow.modulations, self._flow_reader, self.device, edits, at_start)
+
+    @cached_property
+    def _tables(self) -> ModulationTables:
+        return self._new_tables()
+
+    def _modulations_at(self, times: np.ndarray) -> np.ndarray:
+        return self._tables.at(times)
 
     def _flow_reader(self) -> Read:
         return self.reader({config.FLOW_FILE: self.weight_files()[config.FLOW_FILE]})
@@ -176,22 +195,9 @@ class CosyVoice3(SpeechModel):
     def estimator_tensors(self) -> EstimatorTensors:
         return EstimatorTensors(self.tensors, self._flow_reader(), self.is_synthetic)
 
-    def _estimator_on(self, programs: Programs, frames: Ladder) -> XlaEstimator:
-        @functools.lru_cache(16)
-        def from_checkpoint(time: float) -> np.ndarray:
-            storage = Storage("f32", self._flow_reader())
-            return np.asarray(self.abstract.flow.modulations(np.array([time], np.float32), storage)[0])
-
-        def modulations_at(time: float) -> np.ndarray:
-            if self._has_edited_times:
-                raise JaxAudioError("Edited weights are kept only for the solver's own timesteps. Save and load them.")
-            return from_checkpoint(time)
-
-        return XlaEstimator(programs, frames, modulations_at)
-
     @cached_property
     def estimator(self) -> XlaEstimator:
-        return self._estimator_on(self.programs, self.ladders["frames"])
+        return XlaEstimator(self.programs, self.ladders["frames"], self._modulations_at)
 
     @cached_property
     def npu(self) -> Any:
@@ -225,7 +231,7 @@ class CosyVoice3(SpeechModel):
             store = WeightStore(self.device, {"flow": flow})
             store.replace({"flow": lambda: flow})
             every_length = Ladder(range(1, contract.MAX_FRAMES + 1))  # so that XLA is never timed on padding
-            return self._estimator_on(Programs(self.backend, store), every_length)
+            return XlaEstimator(Programs(self.backend, store), every_length, self._new_tables().at)
 
         return test_inputs.Estimator(self.name, MEL_BINS, tensors.sha256, graph, lambda *inputs: in_jax().step(*inputs))
 
@@ -324,6 +330,8 @@ class CosyVoice3(SpeechModel):
         if texts := [segment for segment in contents if isinstance(segment, TextSegment)]:
             job.input_tokens = sum(len(segment.ids) for segment in texts)
             job.likely_tokens = [segment.forced_tokens or _USUAL_PER_TEXT_TOKEN * len(segment.ids) for segment in texts]
+        if request.steps and self.npu is None and "flow" in self.programs.weights.on_device:
+            self.recipe.solver.with_modulations(job.flow_item([], False))  # cached now, it holds up no engine later
         return job
 
     def release(self) -> None:

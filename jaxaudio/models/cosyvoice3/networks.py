@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -38,8 +38,24 @@ POSITION_TAPS, POSITION_GROUPS = 31, 16
 TILE_ROWS = 800  # without flash attention, the scores of this many frames are held at a time
 ESTIMATOR = "decoder.estimator"
 EULER_STEPS = 10
-_SCHEDULE = 1 - np.cos(np.linspace(0, np.pi / 2, EULER_STEPS + 1))
-TIMES, STRIDES = _SCHEDULE[:-1].astype(np.float32), np.diff(_SCHEDULE).astype(np.float32)
+ModulationsAt = Callable[[np.ndarray], np.ndarray]  # [times] to [times, 6 · depth + 2, width]
+
+
+def timesteps(steps: int) -> tuple[np.ndarray, np.ndarray]:
+    """The time at which each Euler step starts, and its stride: a cosine schedule from 0 to 1."""
+    edges = 1 - np.cos(np.linspace(0, np.pi / 2, steps + 1))
+    return edges[:-1].astype(np.float32), np.diff(edges).astype(np.float32)
+
+
+TIMES, STRIDES = timesteps(EULER_STEPS)
+
+
+class Schedule(NamedTuple):
+    """Another count of steps than the default. It is padded, so that many counts share a program."""
+
+    modulations: Any  # [rung, 6 · depth + 2, width]
+    strides: Any  # [rung]
+    steps: Any
 
 
 class SpeechLM(nnx.Module):
@@ -238,7 +254,7 @@ def with_blank_branch(condition: Any) -> Any:
     return xp.concatenate([condition, xp.zeros_like(condition)])
 
 
-def guided_step(estimate: Callable[[Any, Any], Any], guidance: float, x: Any, time: Any, stride: Any) -> Any:
+def guided_step(estimate: Callable[[Any, Any], Any], guidance: Any, x: Any, time: Any, stride: Any) -> Any:
     """One Euler step of `x` [rows, ...], traced or in NumPy. `estimate` takes both branches of `x`, and `time`."""
 
     def velocity(x: Any, time: Any) -> Any:
@@ -308,9 +324,14 @@ class Flow(nnx.Module):
         speakers: jax.Array,
         cond: jax.Array,
         counts: jax.Array,
+        guidance: jax.Array,
+        schedule: Schedule | None,
         chunked: bool,
     ) -> jax.Array:
-        """Of the frozen form: carry `noise` [frames, mel] to each row's mel [rows, frames, mel]."""
+        """Of the frozen form: carry `noise` [frames, mel] to each row's mel [rows, frames, mel].
+
+        `guidance` is [rows]. With no `schedule` the count of steps is a constant, which a GPU need not read back.
+        """
         mu, spks = self.encoder(tokens, speakers, len(noise))
         estimator = with_narrow_biases(self.estimator)
         conditions = [with_blank_branch(condition) for condition in (mu, cond, spks)]
@@ -318,8 +339,13 @@ class Flow(nnx.Module):
         def estimate(x: jax.Array, modulations: jax.Array) -> jax.Array:
             return estimator(x, *conditions, modulations, jnp.tile(counts, 2), chunked)  # type: ignore[call-arg]
 
-        def step(x: jax.Array, moment: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
-            return probe("flow.step", guided_step(estimate, self.config.guidance, x, *moment)), None
+        def step(x: jax.Array, modulations: jax.Array, stride: jax.Array) -> jax.Array:
+            return probe("flow.step", guided_step(estimate, guidance[:, None, None], x, modulations, stride))
 
         with jax.named_scope("flow.solve"):
-            return jax.lax.scan(step, jnp.broadcast_to(noise, mu.shape), (self.modulations, jnp.asarray(STRIDES)))[0]
+            x = jnp.broadcast_to(noise, mu.shape)
+            if schedule is None:
+                moments = self.modulations, jnp.asarray(STRIDES)
+                return jax.lax.scan(lambda x, moment: (step(x, *moment), None), x, moments)[0]
+            table, strides, steps = schedule
+            return jax.lax.fori_loop(0, steps, lambda index, x: step(x, table[index], strides[index]), x)

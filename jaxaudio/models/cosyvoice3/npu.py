@@ -1,12 +1,12 @@
 """The flow's estimator one step at a time, as an NPU runs it, and the tensors that its engines are built from."""
 
 import hashlib
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Protocol
 
 import numpy as np
 
-from jaxaudio.models.cosyvoice3.networks import ESTIMATOR, TIMES, DiT
+from jaxaudio.models.cosyvoice3.networks import ESTIMATOR, TIMES, DiT, ModulationsAt
 from jaxaudio.runtime.ladder import Ladder, padded
 from jaxaudio.runtime.program import Programs
 from jaxaudio.weights.loading import Published, Read
@@ -26,8 +26,8 @@ class Estimator(Protocol):
 class XlaEstimator:
     """The estimator one step at a time, to compare other backends with."""
 
-    def __init__(self, programs: Programs, frames: Ladder, modulations_at: Callable[[float], np.ndarray]) -> None:
-        """`modulations_at` serves a timestep that is not on the schedule."""
+    def __init__(self, programs: Programs, frames: Ladder, modulations_at: ModulationsAt) -> None:
+        """`modulations_at` serves a timestep that is not on the default schedule."""
         self._program = programs.add("estimator", DiT.__call__, "flow", lambda flow: flow.estimator)
         self._weights, self._modulations_at = programs.weights, modulations_at
         self._frames = frames
@@ -44,7 +44,7 @@ class XlaEstimator:
     ) -> np.ndarray:
         frames, (matches,) = x.shape[2], np.nonzero(np.abs(TIMES - t) < 1e-7)
         scheduled = np.asarray(self._weights.get("flow").modulations)
-        modulations = scheduled[matches[0]] if len(matches) else self._modulations_at(float(t))
+        modulations = scheduled[matches[0]] if len(matches) else self._modulations_at(np.array([t], np.float32))[0]
         inputs = [
             padded(np.asarray(mel, np.float32).swapaxes(1, 2), self._frames.fit(frames), 1) for mel in (x, mu, cond)
         ]

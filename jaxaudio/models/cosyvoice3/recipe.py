@@ -4,7 +4,7 @@ import logging
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -25,11 +25,14 @@ from jaxaudio.models.cosyvoice3.config import (
 )
 from jaxaudio.models.cosyvoice3.decoding import TokenDecoder, TokenSequence
 from jaxaudio.models.cosyvoice3.networks import (
-    STRIDES,
-    TIMES,
+    EULER_STEPS,
     Flow,
+    ModulationsAt,
+    Schedule,
+    TimeModulations,
     TokenEncoder,
     guided_step,
+    timesteps,
     token_room,
     with_blank_branch,
 )
@@ -38,19 +41,64 @@ from jaxaudio.models.cosyvoice3.text import TextSegment
 from jaxaudio.models.cosyvoice3.voices import CosyVoice
 from jaxaudio.models.speech_job import Segment, Segments, SpeechJob
 from jaxaudio.models.speech_request import SpeechRequest
+from jaxaudio.nn.freeze import Storage
 from jaxaudio.runtime.batching import BatchStage, Op, Urgency
 from jaxaudio.runtime.decoding import DecodeStage
 from jaxaudio.runtime.engine import Recipe
 from jaxaudio.runtime.job import Usage
 from jaxaudio.runtime.ladder import Ladder, column, packed, padded
+from jaxaudio.runtime.lru import LruCache
 from jaxaudio.runtime.program import CompileTask, Programs
+from jaxaudio.runtime.shared_lock import device_lock
+from jaxaudio.runtime.snr import snr_db
 from jaxaudio.runtime.stages import Pending, SerialStage, Steps, Work, result
+from jaxaudio.weights.loading import Read, variables_of
+from jaxaudio.weights.weight_file import Edits, with_edits
 
 log = logging.getLogger(__name__)
 _HOP_CHUNKS = (1, 2, 4)  # a stream's pieces grow through these sizes and stay at the last
 _WORTH_PADDING = 0.75  # a call this full is faster than its rows one by one
 _PATIENCE = 6  # steps that a finished segment waits for others to share its call of the flow
 _FLOW_CALLS = {"cpu": 1, "gpu": 16}  # in one step
+_STEP_RUNGS = Ladder([16])  # padded steps are not run
+_TABLES_KEPT = 16  # one for each count of steps that the server takes
+_SAME_DB = 80.0
+FlowKey = tuple[int, bool, int]  # frames, whether it is chunked, and steps
+
+
+def changed_among(layers: TimeModulations, edits: Edits, read: Read) -> Edits:
+    """Copies of those `edits` of `layers` that the checkpoint cannot give again."""
+    own = (variable.published for variable in variables_of(layers) if variable.published in edits)
+    copies = ((tensor, np.array(edits[tensor], np.float32)) for tensor in own)
+    return {tensor: value for tensor, value in copies if not np.array_equal(value, read(tensor))}
+
+
+class ModulationTables:
+    """For timesteps that the frozen flow lacks. Each is worked out from the checkpoint, and kept on the host."""
+
+    def __init__(
+        self,
+        layers: TimeModulations,
+        open_file: Callable[[], Read],
+        device: jax.Device | None,
+        edits: Edits | None = None,
+        at_start: np.ndarray | None = None,
+    ) -> None:
+        """`at_start` is the loaded flow's entry for time 0, which tells whether the file is still the same."""
+        self._layers, self._open_file, self._device = layers, open_file, device
+        self._edits, self._at_start = edits or {}, at_start
+        self._tables: LruCache[np.ndarray] = LruCache(_TABLES_KEPT)
+
+    def at(self, times: np.ndarray) -> np.ndarray:
+        return self._tables.get(times.tobytes(), lambda: self._computed(times))
+
+    def _computed(self, times: np.ndarray) -> np.ndarray:
+        storage = Storage("f32", with_edits(self._open_file(), self._edits))
+        with jax.default_device(self._device), device_lock.shared():  # synthetic weights are drawn there
+            table = np.asarray(self._layers(np.pad(times, (1, 0)), storage))
+        if self._at_start is not None and snr_db(self._at_start, table[0]) < _SAME_DB:
+            raise JaxAudioError("The flow's file has changed since it was loaded. Load the model again to set steps.")
+        return table[1:]
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,6 +107,9 @@ class FlowItem:
     tokens: Sequence[int] | np.ndarray  # after the voice's own
     chunked: bool = False  # a stream goes on: frames see no later chunk, and the last tokens are only looked ahead to
     noise: np.ndarray | None = None  # [frames, mel], in place of the fixed noise
+    steps: int = EULER_STEPS
+    guidance: float | None = None  # by default the config's
+    modulations: np.ndarray | None = None  # for other steps than the default; see `Solver.with_modulations`
 
     @property
     def frames(self) -> int:
@@ -71,26 +122,44 @@ class Solver(Op[FlowItem, np.ndarray]):
 
     name = "flow"
 
-    def __init__(self, programs: Programs, ladders: dict[str, Ladder]) -> None:
+    def __init__(self, programs: Programs, ladders: dict[str, Ladder], modulations_at: ModulationsAt) -> None:
         self.rows, self._frames = ladders["flow_rows"], {False: ladders["frames"], True: ladders["stream_frames"]}
-        self.keys = [(frames, chunked) for chunked, ladder in self._frames.items() for frames in ladder]
+        self.keys = [(frames, chunked, EULER_STEPS) for chunked, ladder in self._frames.items() for frames in ladder]
         self.program = programs.add("flow", Flow.solve, "flow", is_tuned=True)
         self._encode = programs.add("flow_encoder", TokenEncoder.__call__, "flow", lambda flow: flow.encoder)
-        self._guidance = programs.weights.shapes["flow"].config.guidance
+        self._flow, self._modulations_at = programs.weights.shapes["flow"], modulations_at
 
-    def key(self, item: FlowItem) -> tuple[int, bool]:
-        return self._frames[item.chunked].fit(item.frames), item.chunked
+    def with_modulations(self, item: FlowItem) -> FlowItem:
+        """They may have to be read from the checkpoint. Done apart from `pack`, a failure reaches one request alone."""
+        if item.steps == EULER_STEPS:
+            return item
+        return replace(item, modulations=self._modulations_at(timesteps(item.steps)[0]))
+
+    def _guidance(self, item: FlowItem) -> float:
+        return self._flow.config.guidance if item.guidance is None else float(item.guidance)
+
+    def _schedule(self, items: list[FlowItem], steps: int) -> Schedule | None:
+        if steps == EULER_STEPS:
+            return None
+        table = np.zeros((rung := _STEP_RUNGS.fit(steps), *self._flow.modulations.shape[1:]), np.float32)
+        if items:
+            assert items[0].modulations is not None
+            table[:steps] = items[0].modulations
+        return Schedule(table, padded(timesteps(steps)[1], rung), np.int32(steps))
+
+    def key(self, item: FlowItem) -> FlowKey:
+        return self._frames[item.chunked].fit(item.frames), item.chunked, item.steps
 
     def length(self, item: FlowItem) -> int:
         return item.frames
 
-    def rung(self, key: tuple[int, bool]) -> int:
+    def rung(self, key: FlowKey) -> int:
         return key[0]
 
-    def static(self, key: tuple[int, bool]) -> dict[str, bool]:
+    def static(self, key: FlowKey) -> dict[str, bool]:
         return {"chunked": key[1]}
 
-    def pack(self, items: list[FlowItem], rows: int, key: tuple[int, bool]) -> tuple[np.ndarray, ...]:
+    def pack(self, items: list[FlowItem], rows: int, key: FlowKey) -> tuple[Any, ...]:
         frames, tokens = key[0], (np.concatenate([item.voice.tokens, item.tokens]) for item in items)
         noise = items[0].noise if items and items[0].noise is not None else flow_noise()
         return (
@@ -99,6 +168,8 @@ class Solver(Op[FlowItem, np.ndarray]):
             packed((item.voice.embedding for item in items), (rows, SPEAKER_WIDTH)),
             packed((item.voice.mel for item in items), (rows, frames, MEL_BINS)),
             column((item.frames for item in items), rows),
+            padded(np.array([self._guidance(item) for item in items], np.float32), rows),
+            self._schedule(items, key[2]),
         )
 
     def unpack(self, item: FlowItem, row: np.ndarray) -> np.ndarray:
@@ -106,7 +177,7 @@ class Solver(Op[FlowItem, np.ndarray]):
 
     def conditions(self, item: FlowItem) -> tuple[np.ndarray, ...]:
         """The noise, mu and cond, each [frames, mel], and spks [mel]."""
-        noise, tokens, speakers, cond, _ = self.pack([item], 1, self.key(item))
+        noise, tokens, speakers, cond, *_ = self.pack([item], 1, (*self.key(item)[:2], EULER_STEPS))
         mu, spks = jax.device_get(self._encode(tokens, speakers, frames=len(noise)))
         return noise[: item.frames], mu[0, : item.frames], cond[0, : item.frames], spks[0]
 
@@ -115,9 +186,10 @@ class Solver(Op[FlowItem, np.ndarray]):
         noise, *conditions = self.conditions(item)
         mu, cond, spks = (with_blank_branch(condition.T[None]) for condition in conditions)
         x, mask = noise.T[None], np.ones((2, item.frames), np.float32)
-        for done, (time, stride) in enumerate(zip(TIMES.tolist(), STRIDES, strict=True), 1):
-            x = guided_step(lambda x, t: estimator.step(x, mu, cond, spks, t, mask), self._guidance, x, time, stride)
-            yield done, len(TIMES)
+        guidance, (times, strides) = self._guidance(item), timesteps(item.steps)
+        for done, (time, stride) in enumerate(zip(times.tolist(), strides, strict=True), 1):
+            x = guided_step(lambda x, t: estimator.step(x, mu, cond, spks, t, mask), guidance, x, time, stride)
+            yield done, item.steps
         return self.unpack(item, x[0].T)
 
 
@@ -223,6 +295,10 @@ class CosyJob(SpeechJob):
         self.likely_tokens = [1]  # of each segment
         self.record: list[tuple[list[int], MelBuffer]] | None = None  # set to a list to keep each segment's
 
+    def flow_item(self, tokens: Sequence[int], chunked: bool) -> FlowItem:
+        steps, guidance = int(self.request.steps or EULER_STEPS), self.request.guidance
+        return FlowItem(self.voice, tokens, chunked, steps=steps, guidance=guidance)
+
     def finish(self) -> Audio:
         if not self.output_tokens:
             raise JaxAudioError("The model ended before it had said anything. Try another seed.")
@@ -238,11 +314,17 @@ class Stages(NamedTuple):
 
 class CosyRecipe(Recipe):
     def __init__(
-        self, programs: Programs, config: Config, ladders: dict[str, Ladder], backends_used: Counter[str], npu: Any
+        self,
+        programs: Programs,
+        config: Config,
+        ladders: dict[str, Ladder],
+        backends_used: Counter[str],
+        npu: Any,
+        modulations_at: ModulationsAt,
     ) -> None:
         """`npu` is None, or an `Estimator` with `max_frames`, which takes every item that it can."""
         self.decoder = TokenDecoder(programs, ladders)
-        self.solver, self.vocoder = Solver(programs, ladders), Vocoder(programs, config, ladders)
+        self.solver, self.vocoder = Solver(programs, ladders, modulations_at), Vocoder(programs, config, ladders)
         self._chunk_tokens = config.flow.chunk_frames // TOKEN_FRAMES
         self._flow_calls = programs.backend.choose(_FLOW_CALLS)
         self._overlaps = programs.backend.is_accelerator  # the host packs and unpacks calls while others run
@@ -275,7 +357,7 @@ class CosyRecipe(Recipe):
             yield lambda end=end: (has_all() or len(tokens) >= end) and not job.is_behind  # type: ignore[misc]
             if not tokens:
                 return
-            item = FlowItem(job.voice, tokens[:end], chunked=len(tokens) >= end)
+            item = job.flow_item(tokens[:end], chunked=len(tokens) >= end)
             urgency = (Urgency.SOON if hops else Urgency.FIRST) if job.stream else Urgency.NONE
             mel = yield from result(self.submit(stages, item, urgency))
             mel = mel if job.stream or job.request.speed == 1 else at_speed(mel, job.request.speed)
@@ -298,7 +380,7 @@ class CosyRecipe(Recipe):
         return (
             stages.npu.submit(self.solver.solve_with(self._npu, item))
             if on_npu
-            else stages.flow.submit(item, None, urgency)
+            else stages.flow.submit(self.solver.with_modulations(item), None, urgency)
         )
 
     def _suits_npu(self, item: FlowItem) -> bool:
@@ -312,7 +394,7 @@ class CosyRecipe(Recipe):
 
     def likely_tasks(self, stages: Stages, jobs: Sequence[CosyJob]) -> Iterator[CompileTask]:
         items = [
-            FlowItem(job.voice, range(self.piece_end(job.voice, 0, 0) if job.stream else count), job.stream)
+            job.flow_item(range(self.piece_end(job.voice, 0, 0) if job.stream else count), job.stream)
             for job in jobs
             for count in job.likely_tokens[: 1 if job.stream else None]
         ]

@@ -26,7 +26,7 @@ from jaxaudio.models.pocket_tts.text import Chunk, Chunker, read_tokenizer, stan
 from jaxaudio.models.speech import WORKLOAD_SECONDS, SpeechModel
 from jaxaudio.models.speech_job import Segments, SpeechJob
 from jaxaudio.models.speech_request import SpeechRequest
-from jaxaudio.nn.freeze import Storage
+from jaxaudio.nn.override import numbered
 from jaxaudio.nn.storage import size_in_bytes
 from jaxaudio.runtime.memory import MemoryPlan
 from jaxaudio.runtime.program import CompileTask
@@ -80,12 +80,18 @@ class PocketTTS(SpeechModel):
     def define(self, weights: Weights) -> PocketNetworks:
         return PocketNetworks(weights.of_file(_FILE), self.config)
 
+    def layers(self) -> dict[str, Any]:
+        codec, encoder = (
+            numbered(half.seanet.name, half.seanet.layers) for half in (self.abstract.codec, self.abstract.encoder)
+        )
+        return super().layers() | codec | encoder
+
     def freeze(self, part: str, read: Read) -> Any:
-        storage = Storage(self.weights, read)
+        storage = self.storage(self.weights, read)
         if part == "lm":
             around = self.backend.choose({"cpu": storage.of_kind("f32"), "gpu": storage.at_least_16_bits})
             return self.abstract.lm.frozen_with(storage, around)
-        # The encoder runs once for each voice, so it is always float32.
+        # The encoder runs once for each voice, so it is float32 whatever the codec is.
         return storage.of_kind("f32").freeze(self.abstract.encoder) if part == "encoder" else super().freeze(part, read)
 
     def weight_files(self) -> dict[str, WeightFile]:
@@ -104,8 +110,8 @@ class PocketTTS(SpeechModel):
     def plan_for(self, batch_size: int) -> MemoryPlan:
         mimi, backbone = self.config.mimi, self.config.flow_lm.transformer
         seanet, window = mimi.decoder_seanet or mimi.seanet, mimi.decoder_transformer or mimi.transformer
-        language_bytes, codec_bytes = (
-            np.dtype(self.backend.compute_type(storage)).itemsize for storage in (self.weights, self.codec_weights)
+        language_bytes, window_bytes, codec_bytes = map(
+            self.value_bytes, (self.weights, self.codec_weights, self.widest_storage("codec"))
         )
         position = 2 * backbone.num_layers * backbone.heads.key_values * backbone.heads.width * language_bytes
         row = position * self.ladders["capacity"].top
@@ -113,7 +119,7 @@ class PocketTTS(SpeechModel):
         resident = {
             "weights": size_in_bytes(self.part_shapes),
             "cache": batch_size * row,
-            "codec state": batch_size * 2 * window.num_layers * window.context * window.d_model * codec_bytes,
+            "codec state": batch_size * 2 * window.num_layers * window.context * window.d_model * window_bytes,
         }
         moved = batch_size + self.ladders["prefill_rows"].up_to_fit(batch_size)[-1]
         stages = {
@@ -123,7 +129,10 @@ class PocketTTS(SpeechModel):
         return MemoryPlan(resident, stages)
 
     def new_recipe(self) -> PocketRecipe:
-        return PocketRecipe(self.programs, self.config.mimi, self.ladders)
+        recipe = PocketRecipe(self.programs, self.config.mimi, self.ladders)
+        # Voices go into the cache, whose type is not the first layer's when that has its own storage.
+        recipe.decoder._cache_type = self.backend.compute_type(self.weights)
+        return recipe
 
     @cached_property
     def cloner(self) -> voices.Cloner:

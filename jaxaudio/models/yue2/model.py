@@ -35,7 +35,7 @@ from jaxaudio.models.yue2.recipe.tiles import Codec
 from jaxaudio.models.yue2.request import SongRequest
 from jaxaudio.models.yue2.song import SongResult
 from jaxaudio.models.yue2.text import Tokenizer
-from jaxaudio.nn.freeze import Storage
+from jaxaudio.nn.override import numbered
 from jaxaudio.nn.storage import size_in_bytes
 from jaxaudio.runtime.ladder import Ladder
 from jaxaudio.runtime.memory import MemoryPlan
@@ -116,8 +116,16 @@ class YuE2(Model):
     def adapted(self, read: Read) -> Read:
         return self._adapters.applied_to(read)
 
+    def layers(self) -> dict[str, Any]:
+        halves = self.abstract.codec, self.abstract.encoder
+        decoder, encoder = (numbered(f"vae.{half.name}", half.blocks) for half in halves)
+        return super().layers() | decoder | encoder
+
     def freeze(self, part: str, read: Read) -> Any:
-        networks, storage = self.abstract, Storage(self.weights, read, self.options.packed_projections)
+        networks, storage = (
+            self.abstract,
+            replace(self.storage(self.weights, read), packs=self.options.packed_projections),
+        )
         if part == "tokens":
             return networks.frozen_tokens(storage)
         if part == "flow":
@@ -141,7 +149,7 @@ class YuE2(Model):
     @cached_property
     def _estimate(self) -> MemoryEstimate:
         weight_bytes = {name: size_in_bytes(part) for name, part in self.part_shapes.items()}
-        value_bytes = np.dtype(self.backend.compute_type(self.weights)).itemsize
+        value_bytes = self.value_bytes(self.weights)
         configs = self.lm_config, self.vae_config
         return MemoryEstimate(*configs, self.ladders, self.attention, weight_bytes, value_bytes, self.backend)
 

@@ -1,9 +1,11 @@
 """A storage type, backend or checkpoint against a float32 reference, teacher-forced."""
 
 import math
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +14,9 @@ from jaxaudio.errors import JaxAudioError
 from jaxaudio.models.base import Model
 from jaxaudio.models.checks import Outputs, Sample, Study
 from jaxaudio.runtime.devices import device_name
+from jaxaudio.runtime.program import Program, Variant
 from jaxaudio.study.capture import Captured, capture
+from jaxaudio.study.common import observed
 from jaxaudio.study.numerics.layers import first_divergence, layer_figures, thinned
 from jaxaudio.study.numerics.metrics import FLOOR_DB, output_figures
 from jaxaudio.study.numerics.subject import Subject
@@ -29,6 +33,12 @@ def _discarding(model: Model, with_layers: bool) -> Any:
     return capture(model, pattern="") if with_layers else nullcontext()
 
 
+def _note_part(parts: set[str], program: Program, variant: Variant, call: Callable[[], Any]) -> Any:
+    if program.part:
+        parts.add(program.part)
+    return call()
+
+
 @dataclass
 class Reference:
     """What the float32 model made of one request. It outlives the model, so only one is in memory at a time."""
@@ -38,6 +48,7 @@ class Reference:
     with_layers: bool
     outputs: dict[str, Outputs] = field(default_factory=dict)
     layers: dict[str, Captured] = field(default_factory=dict)
+    parts: dict[str, set[str]] = field(default_factory=dict)  # of the weights, which each stage ran
 
     @classmethod
     def record(cls, model: Model, study: Study, request: Any, with_layers: bool = False) -> "Reference":
@@ -45,7 +56,8 @@ class Reference:
             sample = study.sample(model, request)
         reference = cls(f"{model.name} in f32 on {device_name(model.device)}", sample, with_layers)
         for name, stage in study.stages.items():
-            with _listening(model, with_layers) as reference.layers[name]:
+            note = partial(_note_part, reference.parts.setdefault(name, set()))
+            with _listening(model, with_layers) as reference.layers[name], observed(model, note):
                 (reference.outputs[name],) = stage.run(model, [sample])
             sample |= reference.outputs[name]
         return reference
@@ -62,10 +74,14 @@ class Comparison:
     first_divergence: dict[str, Any] | None = None
     faults: list[str] = field(default_factory=list)
     audio: np.ndarray | None = None  # end to end
+    override: dict[str, str] = field(default_factory=dict)  # by layer
 
     @property
     def label(self) -> str:
-        return self.weights if self.weights == self.codec_weights else f"{self.weights}, codec {self.codec_weights}"
+        label = self.weights if self.weights == self.codec_weights else f"{self.weights}, codec {self.codec_weights}"
+        for kind, count in Counter(self.override.values()).items():
+            label += f", {count} layer{'s' * (count > 1)} in {kind}"
+        return label
 
     def to_json(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "audio"}
@@ -100,12 +116,15 @@ def _end_to_end(model: Model, study: Study, reference: Reference, forced: dict[s
 def compare(
     model: Model, study: Study, reference: Reference, min_snr: float | None = None, has_backend: bool = False
 ) -> Comparison:
-    """Without `min_snr`, each stage is held to the floor of its own storage type."""
-    is_reduced = has_backend or (model.weights, model.codec_weights) != ("f32", "f32")
-    comparison = Comparison(model.weights, model.codec_weights, device_name(model.device), is_reduced)
+    """Without `min_snr`, each stage is held to the floor of its narrowest storage type."""
+    is_reduced = has_backend or {model.weights, model.codec_weights, *model.overridden.values()} != {"f32"}
+    comparison = Comparison(
+        model.weights, model.codec_weights, device_name(model.device), is_reduced, override=model.overridden
+    )
     forced: dict[str, Outputs] = {}
     for name, stage in study.stages.items():
-        storage = model.codec_weights if stage.is_codec else model.weights
+        own = (kind for part in reference.parts[name] for kind in model.own_storages(part))
+        storage = min([model.codec_weights if stage.is_codec else model.weights, *own], key=FLOOR_DB.__getitem__)
         as_computed = "f16" if has_backend and storage == "f32" else storage  # an NPU has no float32
         least_db = min(FLOOR_DB[as_computed], stage.equal_db) if min_snr is None else min_snr
         with _listening(model, reference.with_layers) as layers:

@@ -56,7 +56,8 @@ class Subject:
             return self
         if self.reference or self.reference_device or self.has_backend:
             return replace(self, storages=(("f32", None),))
-        return replace(self, storages=(("bf16", None),)) if self.unloaded.weights == "f32" else self
+        is_plain = self.unloaded.weights == "f32" and not self.unloaded.overridden
+        return replace(self, storages=(("bf16", None),)) if is_plain else self
 
     @cached_property
     def unloaded(self) -> Model:
@@ -82,9 +83,10 @@ class Subject:
     def check(self) -> None:
         """Refuse a mistake before any weights are read."""
         self.unloaded.check(self.request())
+        self.unloaded.overridden  # noqa: B018
         for weights, codec_weights in self.storages:
             open_model(self.name, **self.options, weights=weights, codec_weights=codec_weights)
-        if self._open_reference().family != self.unloaded.family:
+        if self.open_reference().family != self.unloaded.family:
             raise JaxAudioError(f"The reference {self.reference} is not of the family {self.unloaded.family}.")
 
     def exact_rungs(self, apart_from: str = "") -> dict[str, Any]:
@@ -97,14 +99,14 @@ class Subject:
         rungs = {name: ladder.rungs for name, ladder in self.unloaded.ladders.items()}
         return rungs | {"codec_rows": (1, len(TEXTS))} if rungs.get("codec_rows") == (1,) else rungs
 
-    def _open_reference(self, **changes: Any) -> Model:
-        options = {name: value for name, value in self.options.items() if name not in _BACKEND_OPTIONS}
+    def open_reference(self, **changes: Any) -> Model:
+        options = {name: value for name, value in self.options.items() if name not in (*_BACKEND_OPTIONS, "override")}
         options |= {"device": self.reference_device or options.get("device"), "weights": "f32", **changes}
         return open_model(self.reference or self.name, **{"batch_size": _ROWS, **options})
 
     def load_reference(self, **changes: Any) -> Model:
         gc.collect()  # the last model refers to itself, and this one needs its memory
-        return self._open_reference(**changes).load()
+        return self.open_reference(**changes).load()
 
     def load(self, **changes: Any) -> Model:
         gc.collect()
