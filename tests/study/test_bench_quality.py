@@ -10,9 +10,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from jaxaudio.audio.sound import Audio
 from jaxaudio.models import speech
 from jaxaudio.study import listening
-from jaxaudio.study.bench import plots, snr, word_error
+from jaxaudio.study.bench import plots, point, snr, word_error
 from jaxaudio.study.bench.texts import Texts
 from jaxaudio.study.common import figures
 from tests.hearing import RECOGNISER
@@ -169,6 +170,7 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path):
         (None, [], "Cannot read"),
         (b"\r\n...\r\n", [], "has no words. Write"),
         (b"Hello.\n\n---\n", [], "Line 3 of"),
+        (b"\x1b[32mHello.", [], "escape codes"),
         ("Hello.".encode("utf-16"), [], "Save it as UTF-8"),
         (b"Hello.\n" * 2000, [], "over the limit of 4,096"),
         (b"Hello.", ["--seeds", 0], "seeds must be"),
@@ -181,6 +183,7 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path):
         (b"Hello.", ["--listen", "ear", "--model", PACKS / "yue2" / "tiny"], "no judge of singing"),
         (b"Hello.", ["--listen", "ear", "--model", "synthetic:pocket-tts"], "random weights"),
         (b"Hello.", ["--listen", "ear"], "`listen` extra"),
+        (b"Hello.", ["--override", "lm.99=f32"], "lm.99"),
         (b"Hello.", ["-o", "texts.txt"], "which is an input"),
         (b"Hello.", ["--from", SAVED], "measure nothing"),
     ],
@@ -202,53 +205,76 @@ def test_listening_needs_sentences(capsys):
     assert "--listen needs sentences" in capsys.readouterr().err
 
 
-def snr_sweep(folder, family, *flags):
-    model = ("--model", PACKS / family / "tiny", "--seconds", 0.48, "--seeds", 2)
-    assert run_command("bench", *model, *QUICK, *flags, "--plot", folder, "-o", folder / "result.json") == 0
-    return json.loads((folder / "result.json").read_text())
+@pytest.fixture
+def snr_sweep(tmp_path, monkeypatch):
+    """A tiny model's sweep, whose timed calls only note their steps: that halves the compiling."""
+
+    def noting(model, requests):
+        sweep.asked.append(requests[0].steps)
+        return [Audio(np.zeros(8, np.float32), 8)]
+
+    def sweep(family, *flags, status=0):
+        model = ("--model", PACKS / family / "tiny", "--seeds", 2, "-o", tmp_path / "result.json")
+        assert run_command("bench", *model, *QUICK, *flags) == status
+        return json.loads((tmp_path / "result.json").read_text())
+
+    sweep.asked = []
+    monkeypatch.setattr(point, "public_call", noting)
+    return sweep
 
 
-def test_a_plot_of_random_weights_has_the_snr_of_each_storage_and_steps(tmp_path, monkeypatch, capsys):
-    asked, generate = [], speech.SpeechModel.generate_batch
-    monkeypatch.setattr(
-        speech.SpeechModel, "generate_batch", lambda tts, batch: asked.append(batch[0].steps) or generate(tts, batch)
-    )
-    document = snr_sweep(tmp_path, "pocket_tts", "--weights", "f32,int8", "--steps", "1,2", "--rungs", RUNGS)
-    assert asked == [1, 1, 2, 2] * 2
-    exact, stepped, rounded, _ = document["results"]
+def test_a_plot_of_random_weights_has_the_snr_of_each_count_of_steps(snr_sweep, tmp_path, capsys):
+    document = snr_sweep("pocket_tts", "--weights", "f32", "--steps", "1,2", "--rungs", RUNGS, "--plot", tmp_path)
+    assert snr_sweep.asked == [1, 1, 2, 2]
+    exact, stepped = document["results"]
     assert (exact["snr_db"], exact["snr_range"]) == (None, [None, None])
-    for result in (stepped, rounded):
-        assert 0 < result["snr_range"][0] < result["snr_db"] < result["snr_range"][1] < 80
-    ranges = [pytest.approx(result["snr_range"]) for result in document["results"][1:]]
-    assert drawn(plots._audio_snr, document)[0] == ranges
+    assert 0 < stepped["snr_range"][0] < stepped["snr_db"] < stepped["snr_range"][1] < 80
+    assert drawn(plots._audio_snr, document)[0] == [pytest.approx(stepped["snr_range"])]
     assert (tmp_path / "snr.png").exists()
-    assert "SNR of f32, 1 step: spectrogram exact" in capsys.readouterr().out
+    assert "SNR of f32, 1 step: spectrogram exact\n" in capsys.readouterr().out
+
+
+@pytest.mark.full
+def test_storage_and_its_override_are_set_against_plain_float32(snr_sweep):
+    flags = ("--weights", "f32,int8", "--override", "lm.0=f16, lm.0=bf16", "--rungs", RUNGS, "--snr")
+    wide, narrow = snr_sweep("pocket_tts", *flags)["results"]
+    assert wide["override"] == narrow["override"] == "lm.0=f16,lm.0=bf16"
+    assert 0 < narrow["snr_db"] < wide["snr_db"] < 80
 
 
 @pytest.mark.full
 @pytest.mark.parametrize(("family", "default"), [("yue2", 32), ("cosyvoice3", 10)])
-def test_the_snr_rises_with_the_solvers_steps_until_the_default(tmp_path, family, default):
-    few, more, usual = snr_sweep(tmp_path, family, "--weights", "f32", "--steps", f"1,4,{default}")["results"]
+def test_the_snr_rises_with_the_solvers_steps_until_the_default(snr_sweep, family, default):
+    flags = ("--weights", "f32", "--steps", f"1,4,{default}", "--seeds", 1, "--snr")
+    few, more, usual = snr_sweep(family, *flags)["results"]
     assert few["snr_db"] < more["snr_db"] < 80 < (usual["snr_db"] or np.inf)
     assert plots._logits_of(few)["snr_db"] is None
-    assert (tmp_path / "snr_logits.png").exists()
 
 
-def test_a_reference_that_does_not_fit_loses_no_timing(tmp_path, monkeypatch, capsys):
+@pytest.mark.full
+def test_stages_that_ignore_the_steps_are_not_called_exact(snr_sweep, monkeypatch):
+    monkeypatch.setattr(snr, "_at_steps", lambda model, study, request, reference, steps: reference)
+    (result,) = snr_sweep("pocket_tts", "--weights", "f32", "--rungs", RUNGS, "--steps", 2, "--snr", status=1)[
+        "results"
+    ]
+    assert "ignore its steps" in result["snr_error"] and "snr_db" not in result
+
+
+def test_a_reference_that_does_not_fit_loses_no_timing(snr_sweep, monkeypatch, capsys):
     def exhausted(subject):
         raise MemoryError("RESOURCE_EXHAUSTED")
 
     monkeypatch.setattr(snr.Subject, "load_reference", exhausted)
-    (result,) = snr_sweep(tmp_path, "pocket_tts", "--weights", "f32", "--rungs", RUNGS)["results"]
+    (result,) = snr_sweep("pocket_tts", "--weights", "f32", "--rungs", RUNGS, "--snr", status=1)["results"]
     assert result["audio_s_per_s"] > 0 and "RESOURCE_EXHAUSTED" in result["snr_error"]
     assert "SNR of f32 FAILED" in capsys.readouterr().out
-    assert not (tmp_path / "snr.png").exists()
 
 
 @pytest.mark.peers
 def test_the_starter_in_four_bits_is_understood_when_batched(capsys, record_property):
     flags = ("--texts", ROOT / "benchmarks" / "sentences.txt", "--listen", RECOGNISER, "--seeds", 1, *QUICK, "--json")
-    assert run_command("bench", "--model", "starter", "--weights", "int4", "--batch", 8, *flags) == 0
+    model = ("--model", "starter", "--weights", "int4", "--rungs", "batch=8 capacity=256 codec_frames=8")
+    assert run_command("bench", *model, "--batch", 8, *flags) == 0
     (result,) = json.loads(capsys.readouterr().out)["results"]
     record_property("word_error_rate", result["word_error_rate"])
     assert result["words"] > 250 and result["word_error_rate"] < 0.03

@@ -60,10 +60,10 @@ def _throughput(axes: Any, document: Document) -> None:
                 each["audio_s_per_s"] for line in series.values() for each in line if each["batch"] == batch
             ):
                 text = f"{speed:,.{int(speed < 100)}f}×"
-                axes.annotate(text, (batch, speed), (0, 6), textcoords="offset points", ha="center", fontsize=8)
+                axes.annotate(text, (batch, speed), (-5, 4), textcoords="offset points", ha="right", fontsize=8)
     axes.set_xticks(sorted(batches), map(str, sorted(batches)))
     axes.set_xticks([], minor=True)
-    axes.margins(0.1, 0.15)
+    axes.margins(0.13, 0.15)
     _speed_axis(axes)
     axes.set(xlabel="requests at once")
 
@@ -134,12 +134,13 @@ def _against_speed(axes: Any, document: Document, place: Callable[[Result], tupl
     batches = sorted({result["batch"] for results in series.values() for result in results if place(result)})
     for index, (label, results) in enumerate(series.items()):
         placed = [(result, found) for result in results if (found := place(result))]
+        colour = {"color": f"C{index}", "alpha": 0.45 ** (index // 10)}  # the colours repeat after ten
         for result, (value, ends) in placed:
-            style = {"marker": _MARKERS[batches.index(result["batch"]) % len(_MARKERS)], "color": f"C{index}"}
+            style = {"marker": _MARKERS[batches.index(result["batch"]) % len(_MARKERS)], **colour}
             bars = _speed_bar(result), _bar(value, ends)
             axes.errorbar(value, result["audio_s_per_s"], *bars, capsize=3, linewidth=1, clip_on=False, **style)
         if placed:
-            axes.plot([], [], color=f"C{index}", linewidth=6, label=label)
+            axes.plot([], [], linewidth=6, label=label, **colour)
     for index, batch in enumerate(batches):
         axes.plot([], [], _MARKERS[index % len(_MARKERS)], color="grey", label=f"batch {batch}")
     speeds = [result["audio_s_per_s"] for results in series.values() for result in results]

@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxaudio.errors import JaxAudioError
 from jaxaudio.models.base import Model
+from jaxaudio.models.checks import Study
 from jaxaudio.study.numerics.precision import END_TO_END, Reference, compare
 from jaxaudio.study.numerics.subject import TEXTS, Subject
 
@@ -22,6 +23,20 @@ def _over_seeds(values: Sequence[float]) -> dict[str, Any]:
     return {"snr_db": median, "snr_range": ends}
 
 
+def _at_steps(model: Model, study: Study, request: Any, reference: Reference, steps: int | None) -> Reference:
+    """Each family keeps the steps in its own part of a sample. The arrays are what was drawn, and stay."""
+    other = study.sample(model, replace(request, steps=steps)) if steps else {}
+    settings = {key: value for key, value in other.items() if not isinstance(value, np.ndarray)}
+    return replace(reference, sample=reference.sample | settings)
+
+
+def _check_responds(model: Model, study: Study, request: Any, reference: Reference) -> None:
+    """Stages that ignored the steps would call every count exact. Of two counts, only one can be the default."""
+    tried = (compare(model, study, _at_steps(model, study, request, reference, steps)) for steps in (2, 1))
+    if all(np.array_equal(each.audio, reference.sample["audio"]) for each in tried):  # type: ignore[arg-type]
+        raise JaxAudioError(f"The teacher-forced stages of {model.name} ignore its steps. Leave out --steps.")
+
+
 class References:
     """What the float32 model made of a short request with each seed. The model itself is not kept."""
 
@@ -30,15 +45,13 @@ class References:
         self._by_steps: dict[int | None, list[Reference]] = {count: [] for count in steps}
         model, study = self.subject.load_reference(), self.subject.study
         for seed in range(seeds):
-            # A family's example may take fewer steps than its default.
-            request = replace(self.subject, seed=seed, settings={"text": TEXTS[seed % len(TEXTS)], "steps": None})
-            reference = Reference.record(model, study, request.request())
+            settings = {"text": TEXTS[seed % len(TEXTS)], "steps": None}  # an example may take fewer than the default
+            request = replace(self.subject, seed=seed, settings=settings).request()
+            reference = Reference.record(model, study, request)
+            if any(steps) and not seed:
+                _check_responds(model, study, request, reference)
             for count, references in self._by_steps.items():
-                sample = reference.sample
-                if count:  # each family keeps its steps in its own part of a sample; the arrays are what was drawn
-                    other = study.sample(model, replace(request.request(), steps=count))
-                    sample = sample | {key: value for key, value in other.items() if not isinstance(value, np.ndarray)}
-                references.append(replace(reference, sample=sample))
+                references.append(_at_steps(model, study, request, reference, count))
 
     def figures(self, model: Model, steps: int | None) -> dict[str, Any]:
         """The headline is of the audio's spectrogram: a slight shift of phase would ruin the waveform's."""

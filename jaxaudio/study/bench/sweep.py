@@ -17,6 +17,7 @@ from jaxaudio.errors import JaxAudioError, check_number
 from jaxaudio.models.base import Model
 from jaxaudio.models.registry import open_model
 from jaxaudio.models.speech import SpeechModel
+from jaxaudio.nn.override import rules_of
 from jaxaudio.runtime.backend import Backend
 from jaxaudio.runtime.devices import device_name, host_cpu
 from jaxaudio.study.bench.limits import Limits
@@ -84,6 +85,7 @@ class Sweep:
             raise JaxAudioError(f"A cold start needs an empty cache, and {self.cache} is not. Name a new folder.")
         for settings in self.settings():
             model = open_model(self.model, **settings | {"device": Backend(None, "cpu")})
+        model.overridden  # noqa: B018  (it refuses a pattern that names no layer)
         if self.listen is not None:
             check_audible(model, self.texts and self.texts.voice)
             if not (self.texts and self.batches):
@@ -246,6 +248,6 @@ class Benchmark:
 
 
 def _storage(model: Model) -> dict[str, Any]:
-    override = getattr(model.options, "override", None)
+    override = ",".join(map("=".join, rules_of(model.options.override)))
     storage = {"weights": model.weights, "codec_weights": model.codec_weights, "rungs": model.options.rungs}
     return storage | ({"override": override} if override else {})

@@ -52,8 +52,8 @@ def snr_lines(result: Result) -> Iterator[str]:
     if "snr_error" in result:
         yield f"SNR of {quality_label(result)} FAILED: {result['snr_error']}"
     if "snr_db" in result:
-        seeds = " to ".join(map(_db, result["snr_range"]))
-        yield f"SNR of {quality_label(result)}: spectrogram {_db(result['snr_db'])} ({seeds} over the seeds)"
+        seeds = f" ({' to '.join(map(_db, result['snr_range']))} over the seeds)" * (result["snr_range"][0] is not None)
+        yield f"SNR of {quality_label(result)}: spectrogram {_db(result['snr_db'])}{seeds}"
         outputs = (f"{each['stage']} {each['output']} {_db(each['snr_db'])}" for each in result["snr_outputs"])
         yield f"  {', '.join(outputs)}"
 

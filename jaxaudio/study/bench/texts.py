@@ -29,11 +29,13 @@ class Texts:
     def read(cls, path: Path, voice: str | None = None, voice_text: str | None = None) -> "Texts":
         text = unicodedata.normalize("NFC", read_text(path, MAX_BYTES)).translate(_INVISIBLE)
         lines = {number: " ".join(words) for number, line in enumerate(text.split("\n"), 1) if (words := line.split())}
-        wordless = [number for number, line in lines.items() if not count_words(line)]
-        if len(wordless) == len(lines):
+        if not count_words(text):
             raise JaxAudioError(f"{path} has no words. Write one sentence on each line.")
-        if wordless:
-            raise JaxAudioError(f"Line {wordless[0]} of {path} has no words: {lines[wordless[0]]!r:.60}. Remove it.")
+        for number, line in lines.items():
+            if not count_words(line):
+                raise JaxAudioError(f"Line {number} of {path} has no words: {line!r:.60}. Remove it.")
+            if "\x1b" in line:
+                raise JaxAudioError(f"Line {number} of {path} holds a terminal's escape codes. Save it as plain text.")
         return cls(path, lines, voice, voice_text)
 
     @property
