@@ -103,18 +103,17 @@ def _take_turns(pythons: dict[str, str], rounds: int, lock: Path | None) -> list
         return runs
 
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
-        config = write_checkpoint(Path(folder), LIMIT_FRAMES)
-        write_for_ptts(config)
-        processes, turns = {}, []
-        for name, python in pythons.items():
-            command = [python, __file__, "--serve", name, config]
-            process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
-            processes[name] = stack.enter_context(process)
-        turn()  # warms up
-        for _ in range(rounds):
-            with holding(lock, alone=True):
-                turns.append(turn())
-    return turns
+        with holding(lock, alone=False):
+            config = write_checkpoint(Path(folder), LIMIT_FRAMES)
+            write_for_ptts(config)
+            processes = {}
+            for name, python in pythons.items():
+                command = [python, __file__, "--serve", name, config]
+                process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+                processes[name] = stack.enter_context(process)
+            turn()  # warms up
+        with holding(lock, alone=True):
+            return [turn() for _ in range(rounds)]
 
 
 def _compare(pairs: list[tuple[str, str]], rounds: int, peer_python: str, lock: Path | None) -> dict:
@@ -139,7 +138,7 @@ def main() -> None:
     parser.add_argument("--weights", nargs="+", choices=("f32", "int8"), default=("f32", "int8"), help="ours")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--peer-python", default=sys.executable, help="a Python that has pocket-tts 4.0.1")
-    parser.add_argument("--lock", type=Path, help="a file to lock during each timed round, on a shared machine")
+    parser.add_argument("--lock", type=Path, help="take turns with other work, as `jaxaudio bench --lock` does")
     parser.add_argument("--serve", nargs=2, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.rounds < 1:

@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxaudio.nn.target import target
+
 
 @dataclass(frozen=True)
 class Rotation:
@@ -19,7 +21,10 @@ class Rotation:
     def at(cls, positions: jax.Array, frequencies: jax.Array | np.ndarray, adjacent: bool) -> "Rotation":
         """`positions` is [batch, time]."""
         angles = positions.astype(jnp.float32)[..., None, None] * frequencies
-        return cls(jnp.cos(angles), jnp.sin(angles), adjacent)
+        cos, sin = jnp.cos(angles), jnp.sin(angles)
+        if target().platform == "cpu":  # where XLA would otherwise work them out again for every head of every layer
+            cos, sin = jax.lax.optimization_barrier((cos, sin))
+        return cls(cos, sin, adjacent)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         """[batch, time, heads, width], returned as float32."""

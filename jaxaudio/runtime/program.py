@@ -17,6 +17,7 @@ from jax._src.config import traceback_in_locations_limit  # the public setter is
 from jaxaudio.errors import JaxAudioError
 from jaxaudio.nn.target import ProbeSink, Target, tracing_for
 from jaxaudio.runtime.backend import Backend
+from jaxaudio.runtime.devices import host_cpu
 from jaxaudio.runtime.shared_lock import device_lock
 from jaxaudio.runtime.weight_store import WeightStore
 
@@ -25,6 +26,8 @@ _COMPILER_THREADS = min(12, os.cpu_count() or 1)
 
 # With these, XLA's own fused loop reads narrow weights as stored. They slow matrix-matrix products badly.
 _CPU_MATVEC_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": "", "xla_disable_hlo_passes": "tree_reduction_rewriter"}
+# A loop that is split between threads waits for them behind the work of any other stage.
+_CPU_ONE_THREAD_OPTIONS = {"xla_disable_hlo_passes": "tree_reduction_rewriter,cpu-parallel-task-assigner"}
 # The ODE stages' products are large. Given them unmerged, cuBLAS adds the bias and the activation at no cost.
 _GPU_ODE_OPTIONS = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_dot_merger_threshold_mb": 0}
 _GPU_UNTUNED_OPTIONS = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_experimental_enable_fusion_autotuner": False}
@@ -59,12 +62,19 @@ class Program:
     """
 
     def __init__(
-        self, owner: "Programs", name: str, function: Callable, part: str | None, donate: Sequence[int], is_tuned: bool
+        self,
+        owner: "Programs",
+        name: str,
+        function: Callable,
+        part: str | None,
+        donate: Sequence[int],
+        is_tuned: bool,
+        is_overlapped: bool = False,
     ) -> None:
         self.name, self.part = name, part
         self.variants: dict[Hashable, Variant] = {}
         self.owner = owner
-        self._function, self._is_tuned = function, is_tuned
+        self._function, self._is_tuned, self._is_overlapped = function, is_tuned, is_overlapped
         self._donate = tuple(index + 1 for index in donate)
         self._locks: dict[Hashable, threading.Lock] = {}
         self.bind(None)
@@ -111,7 +121,7 @@ class Program:
         # A kernel's text is part of the cache's key. With the caller's stack in it, each entry point would miss.
         with jax.default_device(backend.device), traceback_in_locations_limit(0) if target.kernels else nullcontext():
             lowered = self.trace(target, shapes, static, in_shardings=sharding, out_shardings=sharding).lower()
-        options = _compiler_options(target, self._is_tuned)
+        options = _compiler_options(target, self._is_tuned, self._is_overlapped)
         with _flash_loading if target.has_flash_attention else nullcontext(), device_lock.shared():
             try:
                 compiled = lowered.compile(options)
@@ -159,10 +169,12 @@ def _signature(arguments: tuple[Any, ...], static: dict[str, Hashable]) -> Hasha
     return structure, tuple([(leaf.shape, leaf.dtype) for leaf in leaves]), tuple(sorted(static.items()))
 
 
-def _compiler_options(target: Target, is_tuned: bool) -> dict[str, Any]:
+def _compiler_options(target: Target, is_tuned: bool, is_overlapped: bool) -> dict[str, Any]:
     if target.platform == "gpu":
         return (_GPU_ODE_OPTIONS if target.has_flash_attention else {}) | ({} if is_tuned else _GPU_UNTUNED_OPTIONS)
-    return _CPU_MATVEC_OPTIONS if target.has_narrow_matvec and not target.has_narrow_matmul else {}
+    if target.has_narrow_matmul or not target.has_narrow_matvec:
+        return {}
+    return _CPU_MATVEC_OPTIONS | (_CPU_ONE_THREAD_OPTIONS if is_overlapped and host_cpu()[1] <= 2 else {})
 
 
 def _shapes(tree: Any) -> Any:
@@ -186,13 +198,15 @@ class Programs:
         select: Callable[[Any], Any] = lambda part: part,
         donate: Sequence[int] = (),
         is_tuned: bool = False,
+        is_overlapped: bool = False,
     ) -> Program:
         """With a `part` of the weights, `function` first takes what `select` picks from it.
 
         `donate` counts the arguments after that. A program that runs for most of a request `is_tuned`: on a GPU, XLA
-        then compiles and times dozens of kernels for each of its products and sums, and keeps the fastest.
+        then compiles and times dozens of kernels for each of its products and sums, and keeps the fastest. One that
+        runs beside another stage's thread `is_overlapped`: on two CPU cores, its fused loops keep to one of them.
         """
-        self._programs.append(program := Program(self, name, function, part, donate, is_tuned))
+        self._programs.append(program := Program(self, name, function, part, donate, is_tuned, is_overlapped))
         if part:
             self.weights.watch(part, lambda weights: program.bind(select(weights)))
         return program

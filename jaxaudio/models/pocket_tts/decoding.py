@@ -185,7 +185,7 @@ class PocketDecoder(Decoder[Utterance]):
         self.placed_voices: LruCache[jax.Array] = LruCache(backend.choose({"cpu": 4, "gpu": 64}))
         self._open = programs.add("prefill", _open, "lm")
         self._read_text = programs.add("prefill", _read_text, "lm", donate=[0])
-        self.speak = programs.add("decode", _speak, "lm", donate=[0], is_tuned=True)
+        self.speak = programs.add("decode", _speak, "lm", donate=[0], is_tuned=True, is_overlapped=True)
 
     def blank(self, rows: int, capacity: int) -> RowState:
         counts = jnp.zeros(rows, jnp.int32)

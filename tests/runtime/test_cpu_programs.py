@@ -1,0 +1,36 @@
+"""What the CPU's compiler makes of a decode step."""
+
+import re
+
+import jax
+import numpy as np
+import pytest
+
+from jaxaudio.nn.rope import Rotation, rope_frequencies
+from jaxaudio.nn.stored_linear import StoredLinear
+from jaxaudio.runtime import program as program_module
+from tests.runtime.support import programs_for
+
+pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="the CPU's compiler")
+
+
+@pytest.mark.parametrize(("is_overlapped", "cores", "is_split"), [(True, 2, False), (True, 8, True), (False, 2, True)])
+def test_an_overlapped_step_keeps_to_one_of_two_cores(monkeypatch, is_overlapped, cores, is_split):
+    if program_module.host_cpu()[1] < 2:
+        pytest.skip("XLA splits nothing on one core")
+    monkeypatch.setattr(program_module, "host_cpu", lambda: ("processor", cores))
+    programs = programs_for(layer=StoredLinear(np.ones((4096, 1024), np.float32), None, "int8"))
+    program = programs.add("step", StoredLinear.__call__, "layer", is_overlapped=is_overlapped)
+    text = program.compile(np.ones((1, 1024), np.float32)).compiled.as_text()
+    assert bool(re.search(r'outer_dimension_partitions":\["\d', text)) == is_split
+
+
+@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="JAX 0.10 fuses across the barrier")
+def test_rotary_angles_are_worked_out_once_for_all_layers():
+    def layers(positions, heads):
+        rotation = Rotation.at(positions, rope_frequencies(1e4, 64), adjacent=True)
+        return [rotation(x) for x in heads]
+
+    heads = [np.ones((1, 16, count, 64), np.float32) for count in (2, 4, 8)]
+    text = programs_for().add("layers", layers).compile(np.arange(16)[None], heads).compiled.as_text()
+    assert text.count(" cosine(") == 1
