@@ -174,7 +174,9 @@ def _compiler_options(target: Target, is_tuned: bool, is_overlapped: bool) -> di
         return (_GPU_ODE_OPTIONS if target.has_flash_attention else {}) | ({} if is_tuned else _GPU_UNTUNED_OPTIONS)
     if target.has_narrow_matmul or not target.has_narrow_matvec:
         return {}
-    return _CPU_MATVEC_OPTIONS | (_CPU_ONE_THREAD_OPTIONS if is_overlapped and host_cpu()[1] <= 2 else {})
+    # JAX 0.10's loops are slower, so there the step is the longer stage by far.
+    leaves_a_core = is_overlapped and host_cpu()[1] <= 2 and jax.__version_info__ >= (0, 12)
+    return _CPU_MATVEC_OPTIONS | (_CPU_ONE_THREAD_OPTIONS if leaves_a_core else {})
 
 
 def _shapes(tree: Any) -> Any:

@@ -11,7 +11,9 @@ from jaxaudio.nn.stored_linear import StoredLinear
 from jaxaudio.runtime import program as program_module
 from tests.runtime.support import programs_for
 
-pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="the CPU's compiler")
+pytestmark = pytest.mark.skipif(
+    jax.default_backend() != "cpu" or jax.__version_info__ < (0, 12), reason="the CPU compiler of JAX 0.12"
+)
 
 
 @pytest.mark.parametrize(("is_overlapped", "cores", "is_split"), [(True, 2, False), (True, 8, True), (False, 2, True)])
@@ -25,7 +27,6 @@ def test_an_overlapped_step_keeps_to_one_of_two_cores(monkeypatch, is_overlapped
     assert bool(re.search(r'outer_dimension_partitions":\["\d', text)) == is_split
 
 
-@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="JAX 0.10 fuses across the barrier")
 def test_rotary_angles_are_worked_out_once_for_all_layers():
     def layers(positions, heads):
         rotation = Rotation.at(positions, rope_frequencies(1e4, 64), adjacent=True)
