@@ -120,7 +120,9 @@ def test_a_server_gives_each_model_the_rules_that_match_it():
 
 def test_the_flag_repeats_and_info_shows_it(capsys):
     assert (
-        run_command("info", "-m", YUE, "--override", "tokens.[01]=int8,flow.0=f16", "--override", "tokens.0=f32", "--json")
+        run_command(
+            "info", "-m", YUE, "--override", "tokens.[01]=int8,flow.0=f16", "--override", "tokens.0=f32", "--json"
+        )
         == 0
     )
     model = json.loads(capsys.readouterr().out)["model"]
