@@ -10,6 +10,15 @@ from jaxaudio.errors import JaxAudioError
 from jaxaudio.files import PathLike, write_bytes
 
 
+@dataclass(frozen=True)
+class Timing:
+    """A chunk of text, and the seconds between which it is spoken."""
+
+    text: str
+    start: float
+    end: float
+
+
 @dataclass(frozen=True, eq=False)
 class Audio:
     samples: np.ndarray  # float32, [time] or [time, channels]
@@ -17,6 +26,7 @@ class Audio:
     truncated: bool = False  # a length limit ended it, not the model
     seed: int | None = None
     is_noise: bool = False  # it came from random weights
+    segments: tuple[Timing, ...] = ()
 
     @property
     def seconds(self) -> float:
