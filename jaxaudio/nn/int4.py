@@ -26,7 +26,7 @@ def _best_multipliers(groups: jax.Array, axis: int) -> jax.Array:
     """The one that takes a group's largest weight to −8, or a neighbour of it with less squared error."""
     high, low = groups.max(axis, keepdims=True), groups.min(axis, keepdims=True)
     sign, nearest = jnp.where(high > -low, -1, 1), jnp.rint(jnp.maximum(high, -low) / LEVEL_BIAS)
-    best, least = sign.astype(jnp.float32), jnp.inf
+    best, least = sign.astype(jnp.float32), jnp.full_like(high, jnp.inf)
     for offset in (-1, 0, 1, 2):
         trial = sign * (nearest + offset).clip(1, _MOST)
         error = jnp.square(groups - _levels(groups, trial) * trial).sum(axis, keepdims=True)

@@ -67,7 +67,7 @@ def _narrow_cpu_product(x: jax.Array, weight: Matrix | PackedMatrix) -> jax.Arra
         x = jnp.pad(x, ((0, 0), (0, int4.GROUP * weight.values.shape[2] - x.shape[1])))
     if len(x) == 1 and not program.has_narrow_matmul:
         # A dot would first widen the whole matrix; a fused multiply-reduce reads it as stored.
-        program.has_narrow_matvec = True
+        program.has_fused_matvec = True
         if is_packed:
             return barrier(int4.planes_times_vector(weight.values, barrier(x)[0]))[None]
         return barrier((barrier(x) * weight.values.astype(jnp.float32)).sum(-1))[None]
@@ -83,7 +83,10 @@ def _product(x: jax.Array, weight: Matrix | PackedMatrix) -> jax.Array:
     """[rows, in] to [rows, out], before the int8 scale."""
     if target().platform == "cpu":
         x = x.astype(jnp.float32)
-        return cpu_product(x, weight.values) if weight.storage == "f32" else _narrow_cpu_product(x, weight)
+        # Where the program has the options for them, JAX 0.12's fused loops beat a dot in float32 too.
+        is_fused = len(x) == 1 and target().has_fused_matvec and not target().has_narrow_matmul
+        is_dot = weight.storage == "f32" and not (is_fused and jax.__version_info__ >= (0, 12))
+        return cpu_product(x, weight.values) if is_dot else _narrow_cpu_product(x, weight)
     if len(x) == 1:
         return (x.astype(jnp.float32) * weight.unscaled().astype(jnp.float32)).sum(-1)[None]
     dtype = compute_type(weight.storage)

@@ -21,7 +21,7 @@ class Target:
     flash_attention: bool = False  # whether the card has cuDNN's fused attention
     multiprocessors: int = 132
     # Set while tracing. On the CPU the two forms of product over narrow weights need opposite compiler options.
-    has_narrow_matvec: bool = False
+    has_fused_matvec: bool = False
     has_narrow_matmul: bool = False
     has_flash_attention: bool = False
 

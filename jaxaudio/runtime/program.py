@@ -172,7 +172,7 @@ def _signature(arguments: tuple[Any, ...], static: dict[str, Hashable]) -> Hasha
 def _compiler_options(target: Target, is_tuned: bool, is_overlapped: bool) -> dict[str, Any]:
     if target.platform == "gpu":
         return (_GPU_ODE_OPTIONS if target.has_flash_attention else {}) | ({} if is_tuned else _GPU_UNTUNED_OPTIONS)
-    if target.has_narrow_matmul or not target.has_narrow_matvec:
+    if target.has_narrow_matmul or not target.has_fused_matvec:
         return {}
     # JAX 0.10's loops are slower, so there the step is the longer stage by far.
     leaves_a_core = is_overlapped and host_cpu()[1] <= 2 and jax.__version_info__ >= (0, 12)

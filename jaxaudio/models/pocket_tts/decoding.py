@@ -11,6 +11,7 @@ import numpy as np
 from jaxaudio.models.pocket_tts.networks import LanguageModel, StoredHead
 from jaxaudio.models.pocket_tts.voices import PocketVoice
 from jaxaudio.nn.attention import KeyValues
+from jaxaudio.nn.target import target
 from jaxaudio.nn.transformer import Cache
 from jaxaudio.runtime.decoder import Decoder, Sequence
 from jaxaudio.runtime.ladder import Ladder, padded, stacked
@@ -153,6 +154,7 @@ def latent_sampler(head: StoredHead, looped: bool) -> Callable[[jax.Array, jax.A
 
 def _speak(language: LanguageModel, state: RowState, noise: jax.Array, looped: bool) -> tuple[RowState, Frames]:
     """One frame for each of `noise` [steps, rows, latent]. A row that has ended stands still."""
+    target().has_fused_matvec |= noise.shape[1] == 1 and target().platform == "cpu"  # in float32 too
     sample = latent_sampler(language.head, looped)
 
     def step(state: RowState, noise: jax.Array) -> tuple[RowState, Any]:
@@ -181,7 +183,7 @@ class PocketDecoder(Decoder[Utterance]):
         self._language: LanguageModel = programs.weights.shapes["lm"]
         self._text_ladder = ladders["prefill"]
         self._latent_width = self._language.first_latent.shape[0]
-        self._cache_type = backend.compute_type(self._language.backbone.blocks[0].out.storage)
+        self._cache_type = backend.compute_type(self._language.backbone.storage)
         self.placed_voices: LruCache[jax.Array] = LruCache(backend.choose({"cpu": 4, "gpu": 64}))
         self._open = programs.add("prefill", _open, "lm")
         self._read_text = programs.add("prefill", _read_text, "lm", donate=[0])

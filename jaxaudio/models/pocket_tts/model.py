@@ -129,10 +129,7 @@ class PocketTTS(SpeechModel):
         return MemoryPlan(resident, stages)
 
     def new_recipe(self) -> PocketRecipe:
-        recipe = PocketRecipe(self.programs, self.config.mimi, self.ladders)
-        # Voices go into the cache, whose type is not the first layer's when that has its own storage.
-        recipe.decoder._cache_type = self.backend.compute_type(self.weights)
-        return recipe
+        return PocketRecipe(self.programs, self.config.mimi, self.ladders)
 
     @cached_property
     def cloner(self) -> voices.Cloner:
