@@ -243,7 +243,7 @@ def test_storage_and_its_override_are_set_against_plain_float32(snr_sweep):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize(("family", "default"), [("yue2", 32)])
+@pytest.mark.parametrize(("family", "default"), [("yue2", 32), ("cosyvoice3", 10)])
 def test_the_snr_rises_with_the_solvers_steps_until_the_default(snr_sweep, family, default):
     flags = ("--weights", "f32", "--steps", f"1,4,{default}", "--seeds", 1, "--snr")
     few, more, usual = snr_sweep(family, *flags)["results"]

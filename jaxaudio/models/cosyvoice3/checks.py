@@ -50,7 +50,7 @@ from jaxaudio.models.cosyvoice3.decoding import (
     without_banned,
 )
 from jaxaudio.models.cosyvoice3.model import CosyVoice3
-from jaxaudio.models.cosyvoice3.networks import SpeechLM
+from jaxaudio.models.cosyvoice3.networks import EULER_STEPS, SpeechLM
 from jaxaudio.models.cosyvoice3.recipe import FlowItem, MelBuffer
 from jaxaudio.models.cosyvoice3.text import MARKER, TextSegment, prompt_text, upstream_segments
 from jaxaudio.models.cosyvoice3.voices import MAX_FILE_BYTES, CosyVoice, prompt_mel
@@ -306,7 +306,11 @@ def _language(model: CosyVoice3, samples: list[Sample]) -> list[Outputs]:
 
 
 def _flow(model: CosyVoice3, samples: list[Sample]) -> list[Outputs]:
-    return [{"mel": mel} for mel in mels_of(model, [FlowItem(sample["voice"], sample["tokens"]) for sample in samples])]
+    def item(sample: Sample) -> FlowItem:
+        steps, guidance = sample["request"].steps or EULER_STEPS, sample["request"].guidance
+        return FlowItem(sample["voice"], sample["tokens"], steps=steps, guidance=guidance)
+
+    return [{"mel": mel} for mel in mels_of(model, list(map(item, samples)))]
 
 
 def _vocoder(model: CosyVoice3, samples: list[Sample]) -> list[Outputs]:
