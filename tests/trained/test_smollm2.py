@@ -5,6 +5,7 @@ SmolLM2 has the layer of CosyVoice3 and YuE2, less the QKV bias and the head nor
 
 from typing import NamedTuple
 
+import gguf
 import jax
 import numpy as np
 import pytest
@@ -17,6 +18,7 @@ from jaxaudio.nn.block import Heads
 from jaxaudio.nn.freeze import Storage
 from jaxaudio.nn.norms import RMSNorm
 from jaxaudio.nn.qwen import QwenShape, qwen_block
+from jaxaudio.nn.target import Target, tracing_for
 from jaxaudio.nn.transformer import Transformer
 from jaxaudio.runtime.ladder import stacked
 from jaxaudio.runtime.snr import snr_db
@@ -125,18 +127,18 @@ def reference():
 def decoded(reference, storage):
     """As the engine does it on a CPU: a padded prefill for each row, then steps of all the rows together."""
     body = storage.freeze(Body(Weights.abstract()))
-    run = jax.jit(Body.cached, donate_argnums=2)
+    run = jax.jit(lambda *arguments: Body.cached(*arguments), donate_argnums=2)  # traced anew for each platform
     starts = np.array([len(x) - STEPS for x in reference.inputs], np.int32)
     rows, caches = [], []
     for x, count in zip(reference.inputs, starts, strict=True):
         blank = body.transformer.blank_cache(1, CAPACITY)
         hidden, cache = run(body, stacked([x[:count]], 1, PREFILL), blank, np.zeros(1, np.int32))
-        rows.append([np.asarray(hidden)[0, :count]])
+        rows.append([np.asarray(hidden, np.float32)[0, :count]])
         caches.append(cache)
     cache = jax.tree.map(lambda *leaves: jax.device_put(np.concatenate(leaves)), *caches)
     for step in range(STEPS):
         hidden, cache = run(body, np.stack([x[step - STEPS, None] for x in reference.inputs]), cache, starts + step)
-        for row, new in zip(rows, np.asarray(hidden), strict=True):
+        for row, new in zip(rows, np.asarray(hidden, np.float32), strict=True):
             row.append(new)
     return reference.logits_of(list(map(np.concatenate, rows)))
 
@@ -167,3 +169,23 @@ def test_cached_and_batched_decoding(reference):
 def test_batched_int8(reference):
     # Where two tokens are nearly tied, the rounding of the weights picks the other. Plain rows of int8 reach 94.8%.
     assert_agree(reference.logits, decoded(reference, Storage("int8", reference.read)), 33, 0.958)
+
+
+@pytest.fixture(scope="module")
+def q4_0(reference):
+    """The SNR and the top-1 agreement with the same matrices in llama.cpp's format, which also takes 4.5 bits."""
+
+    def read(tensor):
+        values, kind = reference.read(tensor), gguf.GGMLQuantizationType.Q4_0
+        return gguf.dequantize(gguf.quantize(values, kind), kind) if values.ndim == 2 else values
+
+    logits = whole(reference, read)
+    figures = snr_db(reference.logits, logits), np.mean(logits.argmax(-1) == reference.logits.argmax(-1))
+    print("Q4_0: {:.1f} dB, and {:.1%} top-1".format(*figures))
+    return figures
+
+
+@pytest.mark.parametrize("platform", ["cpu", "gpu"])
+def test_batched_int4_is_closer_than_q4_0(reference, q4_0, platform):
+    with tracing_for(Target(platform)):
+        assert_agree(reference.logits, decoded(reference, Storage("int4", reference.read)), *q4_0)
