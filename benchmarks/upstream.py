@@ -14,10 +14,10 @@ from pocket_cpu import ask, official, serve, summary
 
 
 def _measure(python: str, device: str, weights: str, runs: int) -> dict:
-    from jaxaudio.study.bench.host import host
     from peer_checkpoint import TEXT, write_checkpoint
 
     from jaxaudio.models.speech import WORKLOAD_SECONDS
+    from jaxaudio.runtime.devices import host_cpu
 
     with tempfile.TemporaryDirectory() as folder:
         config = write_checkpoint(Path(folder))
@@ -29,7 +29,8 @@ def _measure(python: str, device: str, weights: str, runs: int) -> dict:
                 raise SystemExit(f"The official package did not run under {python}. Its error is above.") from None
     if any(run["audio_seconds"] != WORKLOAD_SECONDS for run in timed):
         raise SystemExit(f"The official package did not make the workload's {WORKLOAD_SECONDS:g} s: {timed}")
-    return {"device": device, "host": host(), "weights": weights, "runs": runs, **summary(timed)}
+    host = dict(zip(("cpu", "cores"), host_cpu(), strict=True))
+    return {"device": device, "host": host, "weights": weights, "runs": runs, **summary(timed)}
 
 
 def main() -> None:

@@ -110,8 +110,8 @@ def open_model(model: PathLike = DEFAULT_MODEL, **options: Any) -> Model:
 def load(model: PathLike = DEFAULT_MODEL, *, networks: Any = None, **options: Any) -> Any:
     """Load a model by name, hub id or folder.
 
-    Every model takes `weights`, `codec_weights`, `device`, `batch_size`, `memory` and `rungs`. The weights in
-    `networks`, from `load_networks`, take the place of the checkpoint's.
+    Every model takes `weights`, `codec_weights`, `override`, `device`, `batch_size`, `memory` and `rungs`. The weights
+    in `networks`, from `load_networks`, take the place of the checkpoint's.
     """
     loaded = open_model(model, **options).load(networks)
     loaded.warn_if_noise()

@@ -140,9 +140,8 @@ def _attend_beside(
 ) -> tuple[jax.Array, None]:
     def joined(old: jax.Array, new: jax.Array) -> jax.Array:
         """The real keys come first and without a gap, so that one length hides all the padding."""
-        new = new.astype(old.dtype)
-        both = jnp.concatenate([old.swapaxes(0, 1)[None], new], axis=1)
-        return jax.lax.dynamic_update_slice_in_dim(both, new, cached, axis=1)
+        both = jnp.pad(old.swapaxes(0, 1), ((0, new.shape[1]), (0, 0), (0, 0)))[None]
+        return jax.lax.dynamic_update_slice_in_dim(both, new.astype(old.dtype), cached, axis=1)
 
     keys, values = joined(memory.keys, keys), joined(memory.values, values)
     return attend_whole(queries, keys, values, (cached + rows)[None], flash, tile_rows), None
