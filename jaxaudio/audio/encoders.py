@@ -11,7 +11,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from jaxaudio.errors import JaxAudioError, check_choice
+from jaxaudio.errors import JaxAudioError, check_choice, warn
 
 # FFmpeg's container and codec for each format that is not plain 16-bit samples.
 _CODECS = {
@@ -19,8 +19,11 @@ _CODECS = {
     "mp3": ("mp3", "libmp3lame"),
     "opus": ("ogg", "libopus"),
     "aac": ("adts", "aac"),
+    "ulaw": ("mulaw", "pcm_mulaw"),
+    "alaw": ("alaw", "pcm_alaw"),
 }
 FORMATS = ("wav", "pcm", *_CODECS)
+G711 = ("ulaw", "alaw")
 _UNKNOWN_SIZE = 0xFFFFFFFF
 
 
@@ -29,6 +32,19 @@ def format_of(path: Path) -> str:
     if ending not in FORMATS:
         raise JaxAudioError(f"Cannot tell an audio format from {path.name!r}. End it in .{', .'.join(FORMATS)}.")
     return ending
+
+
+def rates_of(format: str) -> list[int]:
+    """The sample rates that the format can hold; empty if it holds any."""
+    if format not in _CODECS:
+        return []
+    import av
+
+    return sorted(av.Codec(_CODECS[format][1], "w").audio_rates or ())
+
+
+def channels_of(samples: np.ndarray) -> int:
+    return 1 if samples.ndim == 1 else samples.shape[1]
 
 
 def to_int16(samples: np.ndarray) -> np.ndarray:
@@ -54,11 +70,13 @@ class _Compressor:
         if container == "ogg":
             options["page_duration"] = "100000"  # microseconds: short pages, so that a stream starts at once
         self._container = av.open(sink, "w", format=container, options=options)
-        supported = av.Codec(codec, "w").audio_rates or [rate]
-        stream = self._container.add_stream(codec, rate if rate in supported else 48000, layout=self._layout)
+        if rate not in (rates_of(format) or [rate]):
+            warn(f"{format} cannot hold {rate} Hz, so the audio is written at 48000 Hz.")
+            rate = 48000
+        stream = self._container.add_stream(codec, rate, layout=self._layout)
         assert isinstance(stream, av.AudioStream)
         self._stream = stream
-        if format != "flac":
+        if format not in ("flac", *G711):
             stream.codec_context.bit_rate = 96_000 * channels
 
     def write(self, samples: np.ndarray) -> None:
@@ -112,7 +130,7 @@ def encode_into(file: IO[bytes], pieces: Iterable[np.ndarray], rate: int, format
 def encode(samples: np.ndarray, rate: int, format: str) -> bytes:
     """A whole file, with exact sizes in its header."""
     file = io.BytesIO()
-    encode_into(file, [samples], rate, format, 1 if samples.ndim == 1 else samples.shape[1])
+    encode_into(file, [samples], rate, format, channels_of(samples))
     return file.getvalue()
 
 

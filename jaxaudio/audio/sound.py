@@ -1,11 +1,12 @@
 """The audio that models return."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
-from jaxaudio.audio.encoders import encode, format_of
+from jaxaudio.audio.encoders import channels_of, format_of
+from jaxaudio.audio.shaping import Shaping
 from jaxaudio.errors import JaxAudioError
 from jaxaudio.files import PathLike, write_bytes
 
@@ -32,12 +33,31 @@ class Audio:
     def seconds(self) -> float:
         return len(self.samples) / self.sample_rate
 
-    def encode(self, format: str = "wav") -> bytes:
-        return encode(self.samples, self.sample_rate, format)
+    def resample(self, sample_rate: int) -> "Audio":
+        return self._shaped(Shaping(sample_rate=sample_rate))
 
-    def save(self, path: PathLike, format: str | None = None) -> None:
+    def with_loudness(self, loudness: float) -> "Audio":
+        """At `loudness` LUFS, with peaks limited to 1 dB under full scale. Warns if that falls short."""
+        return self._shaped(Shaping(loudness=loudness))
+
+    def _shaped(self, shaping: Shaping) -> "Audio":
+        pieces = shaping.shape([self.samples], self.sample_rate, channels_of(self.samples))
+        samples = np.concatenate([*pieces] or [self.samples]).reshape(-1, *self.samples.shape[1:])
+        return replace(self, samples=samples, sample_rate=shaping.rate_for(self.sample_rate))
+
+    def encode(self, format: str = "wav", *, sample_rate: int | None = None, loudness: float | None = None) -> bytes:
+        return Shaping(format, sample_rate, loudness).encode(self.samples, self.sample_rate)
+
+    def save(
+        self,
+        path: PathLike,
+        format: str | None = None,
+        *,
+        sample_rate: int | None = None,
+        loudness: float | None = None,
+    ) -> None:
         """Write the file whole or not at all. The format defaults to the name's ending."""
-        write_bytes(path, self.encode(format or format_of(Path(path))))
+        write_bytes(path, self.encode(format or format_of(Path(path)), sample_rate=sample_rate, loudness=loudness))
 
 
 def check_finite(samples: np.ndarray) -> None:

@@ -44,6 +44,8 @@ err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr
 ModelName = Annotated[str, typer.Option("--model", "-m", help="A name (see `info`), a hub id or a folder.")]
 Seed = Annotated[int | None, typer.Option(help="Fixes the random draws.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+SampleRate = Annotated[int | None, typer.Option(metavar="HZ", help="Resample; ulaw and alaw default to 8000.")]
+Loudness = Annotated[float | None, typer.Option(metavar="LUFS", help="Bring it to this loudness, such as -16.")]
 LoadOptions = dict[str, Any]
 
 _LOAD_FLAGS: dict[str, tuple[Any, str]] = {
