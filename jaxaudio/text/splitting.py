@@ -15,6 +15,7 @@ _ENDS_IN_MARK = re.compile(f"[.!?…,;:。！？；，、：][{_CLOSERS}]*$")
 _LEADING_MARKS = re.compile(r"^(?:[\s!?…,;:。！？；，、]|\.(?!\d))+")
 _SENTENCE_END = re.compile(f"(?<![.!?…])[.!?…]++[{_CLOSERS}]*+(?: |(?={_CHINESE.pattern}))|[。！？]+[{_CLOSERS}]* ?")
 _CLAUSE_END = re.compile(f"(?:(?<!\\d)[,;:]|[,;:](?!\\d)|[；，、：—]| –)++(?!//)[{_CLOSERS}]* ?")
+_BLANK_LINE = re.compile(r"\n[ \t\r]*+\n")
 _SPACE = re.compile(" ")
 _NUMBER_OR_CHARACTER = re.compile(r"\d+(?:[.,:]\d+)*|.[\u0300-\u036f]*")
 _CHARACTER = re.compile(".")
@@ -132,3 +133,19 @@ def split_text(text: str, size: Callable[[str], int], budget: int) -> list[str]:
         return [text]
     packer.add(text, (_SENTENCE_END, _CLAUSE_END, _SPACE, _NUMBER_OR_CHARACTER, _CHARACTER))
     return [chunk.strip() for chunk in packer.chunks if has_speech(chunk)]
+
+
+def sentence_parts(text: str) -> Iterator[str]:
+    """`text` cut after each sentence and paragraph, with nothing left out."""
+    for paragraph in _cut(text, _BLANK_LINE):
+        yield from _cut(paragraph, _SENTENCE_END)
+
+
+def sentences(text: str) -> list[str]:
+    """The sentences of the cleaned text. Marks that stand alone go with the sentence before them."""
+    found: list[list[str]] = []
+    for part in _cut(clean(text), _SENTENCE_END):
+        if has_speech(part) or not found:
+            found.append([])
+        found[-1].append(part)
+    return ["".join(parts).strip() for parts in found]

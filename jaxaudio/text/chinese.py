@@ -1,0 +1,56 @@
+"""Numbers in Chinese, which `wetext` spells."""
+
+import functools
+import re
+import threading
+from typing import Any
+
+from jaxaudio.errors import JaxAudioError
+
+_lock = threading.Lock()
+# It is given one clause at a time, as its cost grows faster than the text, and only characters that it knows.
+_CLAUSE = re.compile(r"(?:[\u4e00-\u9fffA-Za-z0-9 %$¥£°℃²³/:~+=-]|(?<=\d)[.,](?=\d)){1,200}")
+_NUMBER = re.compile(r"[0-9]+(?:\.[0-9]+)?")
+_SIGNS = {
+    re.compile(r"−(?=\d)"): "-",
+    re.compile(r"(?<=\d)–(?=\d)"): "到",
+    re.compile(r"(?<=\d) ?× ?(?=\d)"): "乘",
+    re.compile(r"(?<=\d) ?÷ ?(?=\d)"): "除以",
+    re.compile(r"±(?=\d)"): "正负",
+    re.compile(r"€ ?(\d+(?:[.,]\d+)*[万亿]?)"): r"\1欧元",
+    re.compile(r"(?<=\d) ?€"): "欧元",
+}
+
+
+@functools.cache
+def _normaliser() -> Any:
+    try:
+        import wetext
+    except ImportError as error:
+        raise JaxAudioError(
+            "This needs wetext: install jaxaudio with its `cosyvoice` extra, or turn `normalize` off."
+        ) from error
+    return wetext.Normalizer()
+
+
+def wetext_normalize(text: str, language: str) -> str:
+    with _lock:
+        return _normaliser().normalize(text, lang=language)
+
+
+def _spelt(match: re.Match[str]) -> str:
+    written = match[0].strip()
+    if not _NUMBER.search(written):
+        return match[0]
+    try:
+        return match[0].replace(written, wetext_normalize(written, "zh") or written)
+    except JaxAudioError:
+        raise
+    except Exception:  # it asserts, and more, on text that its grammar does not cover
+        return match[0] if _NUMBER.fullmatch(written) else _NUMBER.sub(_spelt, match[0])
+
+
+def spell(text: str) -> str:
+    for sign, words in _SIGNS.items():
+        text = sign.sub(words, text)
+    return _CLAUSE.sub(_spelt, text)

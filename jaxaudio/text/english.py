@@ -1,0 +1,339 @@
+"""Chooses how each number in English text is read. What no rule is sure of stays as it was written."""
+
+import re
+import unicodedata
+from collections.abc import Callable, Iterable
+
+from jaxaudio.text.numbers import MAX_DIGITS, digit_by_digit, in_words
+from jaxaudio.text.units import CURRENCIES, MONTH_NAMES, MONTHS, OPERATORS, SCALES, SIGNS_BEFORE, UNITS
+
+Match = re.Match[str]
+Rule = Callable[[Match], str | None]  # None passes the text on to the next rule
+
+
+def _any_of(texts: Iterable[str]) -> str:
+    return "|".join(map(re.escape, sorted(texts, key=len, reverse=True)))
+
+
+_GAP = "[ \xa0\u202f\u2009]"
+_VULGAR = "[¼-¾⅐-⅞]"
+_WHOLE = r"(?:[1-9][0-9]{0,2}(?:[,\u202f\u2009][0-9]{3}){1,4}(?![0-9])|[0-9]++)"
+_NUMBER = rf"(?:(?:{_WHOLE} ?)?{_VULGAR}|{_WHOLE}(?:\.[0-9]++)?|\.[0-9]++)"
+_MONTH = rf"(?:{_any_of(form.title() for form in MONTHS)})\b"
+_DAY = "(?:3[01]|[12][0-9]|0?[1-9])"
+_NTH = "(?:st|nd|rd|th)"
+_YEAR = "(?:1[0-9]|20)[0-9]{2}"
+_CURRENCY = _any_of(CURRENCIES)
+_UNIT = _any_of(UNITS)
+_SCALE = rf"(?:{_any_of(SCALES)}| (?:thousand|million|billion|trillion))\b"
+_CLOCK = r"(?:2[0-4]|[01]?[0-9])(?:[:.][0-5][0-9])?"
+_HALF_DAY = r"(?:[ap]\.m\b\.?|[AP]\.M\b\.?|[ap]m\b|[AP]M\b)"
+# A number must not be part of a name, or of a longer run of digits and marks.
+_START = r"(?<![\w$€£¥₹@\\^])(?<![0-9][.,:/])(?<![A-Za-z]\.)"
+_END = r"(?![\w@^⁻]|[.,:/][0-9]|\.[a-z]{2})"
+
+_WORD_BEFORE = re.compile(r"([A-Za-z]+)[.,:]?\s\Z")
+_WORD_AFTER = re.compile(r"[ -]([a-z]+)")
+_NEW_SENTENCE = re.compile(r"\s*+\Z|\s++(?!(?:Mon|Tues|Wednes|Thurs|Fri|Satur|Sun)day|[A-Z]{2}|Eastern|Pacific)[A-Z]")
+_BEFORE_A_YEAR = {*MONTHS, "in", "since", "by", "from", "until", "of", "year", "the"}
+_BEFORE_A_CODE = {"call", "dial", "code", "pin", "zip", "extension", "ext", "phone"}
+_NOT_A_NOUN = re.compile(
+    "a|an|the|and|or|but|if|so|as|at|in|on|of|to|for|by|from|with|is|was|has|are|were|will|per|each|every|this|that|it|i"
+    "|we|you|he|she|they|off|more|less|last|next|now|today|yesterday|when|after|before|plus|its|his|us|does"
+)
+_RULES: list[tuple[re.Pattern[str], Rule]] = []
+
+
+def _rule(pattern: str, end: str = _END) -> Callable[[Rule], Rule]:
+    def add(rule: Rule) -> Rule:
+        _RULES.append((re.compile(f"{_START}(?:{pattern}){end}"), rule))
+        return rule
+
+    return add
+
+
+def _before(match: Match) -> str:
+    word = _WORD_BEFORE.search(match.string, max(0, match.start() - 14), match.start())
+    return word[1].lower() if word else ""
+
+
+def _after(match: Match) -> str:
+    word = _WORD_AFTER.match(match.string, match.end())
+    return word[1] if word else ""
+
+
+def _ordinal(digits: str) -> str:
+    return in_words(int(re.sub(r"\D", "", digits)), kind="ordinal")
+
+
+def _year(digits: str) -> str:
+    return in_words(int(digits), kind="numbering-year").replace("oh-", "oh ")
+
+
+def _fraction(top: int, bottom: int, whole: str = "") -> str:
+    name = {2: "half", 4: "quarter"}.get(bottom) or in_words(bottom, kind="ordinal").removeprefix("one ")
+    count = ("an" if name[0] == "e" else "a") if whole and top == 1 else in_words(top)
+    return (f"{_number(whole)} and " if whole else "") + f"{count} {name}{'s' * (top > 1)}"
+
+
+def _number(written: str) -> str:
+    if not written[-1].isdigit():
+        top, bottom = unicodedata.normalize("NFKC", written[-1]).split("⁄")
+        return _fraction(int(top), int(bottom), written[:-1].strip())
+    whole, point, part = written.partition(".")
+    digits = re.sub(r"\D", "", whole)
+    is_code = len(digits) > MAX_DIGITS or digits.startswith("0") or not digits
+    words = digit_by_digit(digits) if is_code else in_words(int(digits))
+    return f"{words} point {digit_by_digit(part)}".lstrip() if point else words
+
+
+def _is_adjective(match: Match) -> bool:
+    """As in "a $5 bill" and "a 10 km walk", where the unit is singular."""
+    after = _after(match)
+    return _before(match) in ("a", "an") and bool(after) and not _NOT_A_NOUN.fullmatch(after)
+
+
+@_rule(r"(?P<year>[12][0-9]{3})(?P<mark>[-/])(?P<month>1[0-2]|0[1-9])(?P=mark)(?P<day>3[01]|[12][0-9]|0[1-9])")
+def _iso_date(match: Match) -> str:
+    return f"{MONTH_NAMES[int(match['month']) - 1]} {_ordinal(match['day'])}, {_year(match['year'])}"
+
+
+@_rule(rf"({_DAY})([/.-])({_DAY})\2({_YEAR})")
+def _date_in_digits(match: Match) -> str:
+    """In the order written, as 3/4 is March to some and April to others."""
+    return f"{in_words(int(match[1]))}, {in_words(int(match[3]))}, {_year(match[4])}"
+
+
+@_rule(rf"({_MONTH})(\.?) ({_DAY}){_NTH}?(?:[-–]({_DAY}){_NTH}?)?(?:(,? )({_YEAR}))?", rf"{_END}(?! ?%)")
+def _month_then_day(match: Match) -> str | None:
+    month = MONTHS[match[1].lower()]
+    if match[2] and month == match[1]:  # the full stop ends a sentence
+        return None
+    days = " to ".join(map(_ordinal, filter(None, match.group(3, 4))))
+    return f"{month} {days}" + (match[5] + _year(match[6]) if match[6] else "")
+
+
+@_rule(rf"({_DAY}){_NTH}?(?:[-–]({_DAY}){_NTH}?)? (?:of )?({_MONTH})(?:\.?(,? )({_YEAR}))?")
+def _day_then_month(match: Match) -> str:
+    days = " to ".join(map(_ordinal, filter(None, match.group(1, 2))))
+    article = "" if _before(match) == "the" else "the "
+    return f"{article}{days} of {MONTHS[match[3].lower()]}" + (match[4] + _year(match[5]) if match[5] else "")
+
+
+def _clock(written: str, half_day: str | None) -> str:
+    hour, minute = map(int, [*re.split("[:.]", written), "0"][:2])
+    if minute:
+        minutes = f" {'oh ' * (minute < 10)}{in_words(minute)}"
+    else:
+        minutes = "" if half_day or written.isdigit() else " o'clock" if 0 < hour <= 12 else " hundred"
+    return in_words(hour) + minutes + (f" {half_day[0].upper()}M" if half_day else "")
+
+
+@_rule(rf"(?:({_CLOCK})(?:{_GAP}?({_HALF_DAY}))?(?:-| ?– ?))?({_CLOCK})(?:{_GAP}?({_HALF_DAY}))?")
+def _time(match: Match) -> str | None:
+    if not match[4] and ":" not in match[3]:
+        return None
+    ends_sentence = match[0].endswith(".") and _NEW_SENTENCE.match(match.string, match.end())
+    start = f"{_clock(match[1], match[2])} to " if match[1] else ""
+    return start + _clock(match[3], match[4]) + "." * bool(ends_sentence)
+
+
+@_rule(r"([0-9]{1,2}):([0-5][0-9]):([0-5][0-9])")
+def _time_with_seconds(match: Match) -> str:
+    counts = zip(map(int, match.groups()), ("hour", "minute", "second"), strict=True)
+    return " ".join(f"{in_words(count)} {unit}{'s' * (count != 1)}" for count, unit in counts)
+
+
+@_rule(r"([0-9]{1,3}):([0-9]{1,3})")
+def _ratio(match: Match) -> str:
+    is_ratio = len(match[2]) == 1 and len(match[1]) <= 2
+    return (" to " if is_ratio else " ").join(map(_number, match.groups()))
+
+
+@_rule(
+    r"\+[0-9]{1,3}(?:[ .-]\(?[0-9]{1,4}\)?){2,5}|\+[0-9]{8,15}|(?:1[-.])?(?:\([0-9]{3}\) ?|[0-9]{3}[-.])[0-9]{3}[-.][0-9]{4}"
+    r"|(?P<short>[0-9]{3}-[0-9]{4})|0[0-9]{2,4}(?: [0-9]{3,6}){1,2}|(?=[0-9-]{9})[0-9]{1,6}(?:-[0-9]{1,7}){2,6}"
+)
+def _telephone(match: Match) -> str | None:
+    if match["short"] and re.fullmatch("[0-9]{2}0-[1-9][0-9]00", match[0]) and _before(match) not in _BEFORE_A_CODE:
+        return None  # 500-1000
+    return "plus " * match[0].startswith("+") + ", ".join(map(digit_by_digit, re.findall("[0-9]+", match[0])))
+
+
+@_rule(r"([vV])([0-9]++(?:\.[0-9]++)*+)|[0-9]++(?:\.[0-9]++){2,}+")
+def _version(match: Match) -> str:
+    word = "version " if match[1] and _before(match) != "version" else ""
+    return word + " point ".join(map(_number, (match[2] or match[0]).split(".")))
+
+
+@_rule(rf"({_YEAR})['’]?s|['’]?([1-9]0)['’]?s")
+def _decade(match: Match) -> str | None:
+    if (
+        match[2]
+        and match[0][0].isdigit()
+        and _before(match) in ("for", "in", "after", "every", "takes", "took", "wait")
+    ):
+        return f"{_number(match[2])} seconds"
+    if not (match[1] or match[2]).endswith("0"):
+        return f"{_year(match[1])}'s"
+    return re.sub("y$", "ie", _year(match[1]) if match[1] else _number(match[2])) + "s"
+
+
+@_rule(rf"({_WHOLE})(?i:{_NTH})(?:[-–]([0-9]{{1,3}}){_NTH})?")
+def _nth(match: Match) -> str | None:
+    return " to ".join(map(_ordinal, filter(None, match.groups()))) if len(match[1]) <= MAX_DIGITS else None
+
+
+@_rule(r"(?:([1-9][0-9]?)[ -])?([0-9]{1,4})[/⁄]([0-9]{1,4})")
+def _slash(match: Match) -> str | None:
+    top, bottom = int(match[2]), int(match[3])
+    may_be_date = _before(match) in ("on", "by", "until", "due", "since", "from") and _after(match) != "of"
+    is_usual = bottom in (2, 3, 4, 5, 6, 8, 16, 32, 64) or (match[3] in ("7", "9", "10", "100") and _after(match) == "of")
+    if 0 < top < bottom and is_usual and not may_be_date and "0" not in (match[2][0], match[3][0]):
+        return _fraction(top, bottom, match[1] or "")
+    if match[1]:
+        return None
+    if top <= bottom and bottom in (5, 10, 100) and not may_be_date:
+        return f"{in_words(top)} out of {in_words(bottom)}"
+    if match[0] in ("24/7", "50/50", "20/20", "9/11"):
+        return f"{in_words(top)} {in_words(bottom)}"
+    return " slash ".join((_year if re.fullmatch(_YEAR, side) else _number)(side) for side in match.group(2, 3))
+
+
+@_rule(
+    rf"({_YEAR})(?:(?:-| ?– ?)({_YEAR}|[0-9]{{2}}))?", rf"{_END}(?!{_GAP}?(?:{_UNIT}|{_CURRENCY})(?!\w)|[-–][0-9]|\+)"
+)
+def _years(match: Match) -> str | None:
+    before, after = _before(match), _after(match)
+    counts = (after.endswith("s") or after in ("people", "men", "feet")) and not _NOT_A_NOUN.fullmatch(after)
+    if before in _BEFORE_A_CODE or (counts and before not in _BEFORE_A_YEAR) or after in ("years", "days", "hours"):
+        return None
+    if match.string[max(0, match.start() - 1) : match.start()] == "#":
+        return None
+    if not match[2]:
+        return _year(match[1]) if int(match[1]) > 1050 else None
+    if len(match[2]) == 2 and match[2] <= match[1][2:]:  # a year and a month
+        return f"{_year(match[1])} {_number(match[2])}"
+    return f"{_year(match[1])} to {(_year if len(match[2]) == 4 else _number)(match[2])}"
+
+
+def _money(amount: str, names: tuple[str, ...], is_adjective: bool) -> str:
+    whole, _, cents = amount.partition(".")
+    if len(cents) != 2 or len(names) == 2:
+        return f"{_number(amount)} {names[amount != '1' and not is_adjective]}"
+    parts = []
+    if whole.strip("0") or cents == "00":
+        parts.append(f"{_number(whole or '0')} {names[whole != '1' and not is_adjective]}")
+    if cents != "00":
+        parts.append(f"{in_words(int(cents))} {names[2 + (cents != '01' and not is_adjective)]}")
+    return " and ".join(parts)
+
+
+def _scaled(number: str, scale: str | None) -> str:
+    return f"{_number(number)} {SCALES.get(scale, scale.strip())}" if scale else _number(number)
+
+
+def _per(match: Match) -> str:
+    return (
+        f" per {UNITS.get(match['per'], ['month' if match['per'] == 'mo' else match['per']])[0]}"
+        if match["per"]
+        else ""
+    )
+
+
+_PER = r"(?:/(?P<per>[A-Za-z]{1,9}))?"
+
+
+@_rule(
+    rf"(?P<sign>{_CURRENCY}){_GAP}?(?P<minus>[-−])?(?:(?P<low>{_NUMBER})(?P<low_scale>{_SCALE})?(?:-| ?– ?)(?P=sign)?)?"
+    rf"(?P<high>{_NUMBER})(?P<scale>{_SCALE})?(?: (?:dollars?|euros?|pounds?)\b)?{_PER}"
+)
+@_rule(
+    rf"(?P<minus>(?!))?(?:(?P<low>{_NUMBER})(?P<low_scale>{_SCALE})?[-–])?(?P<high>{_NUMBER})(?P<scale>{_SCALE})?"
+    rf"{_GAP}?(?P<sign>{_CURRENCY}){_PER}"
+)
+def _price(match: Match) -> str:
+    names, low = CURRENCIES[match["sign"]], match["low"]
+    if match["scale"] or (low and "." not in low + match["high"]):
+        words = f"{_scaled(match['high'], match['scale'])} {names[not _is_adjective(match)]}"
+        start = low and _scaled(low, match["low_scale"])
+    else:
+        words = _money(match["high"], names, _is_adjective(match))
+        start = low and (_scaled(low, match["low_scale"]) if match["low_scale"] else _money(low, names, False))
+    return "minus " * bool(match["minus"]) + (f"{start} to " if start else "") + words + _per(match)
+
+
+@_rule(r"([0-9])['′] ?([0-9]{1,2})[\"″]")
+def _height(match: Match) -> str:
+    return f"{_number(match[1])} foot {_number(match[2])}"
+
+
+@_rule(
+    rf"(?:(?P<low>{_NUMBER})(?P<low_unit>[%°])?(?P<link>-| ?[–~x×] ?)(?P<minus>−)?)?(?P<high>{_NUMBER})"
+    rf"(?:(?P<gap>{_GAP}|-)?(?P<unit>{_UNIT})(?P<power>[²³])?(?![-'’][A-Za-z]|\.[A-Za-z]){_PER}"
+    r"|(?P<suffix>[kMB]|bn|[x×]|\+(?![0-9])|[²³]))?"
+)
+def _quantity(match: Match) -> str | None:
+    low, high, unit, suffix = match.group("low", "high", "unit", "suffix")
+    is_code = not low and _before(match) in _BEFORE_A_CODE and high.isdigit() and len(high) > 2
+    words = digit_by_digit(high) if is_code and not unit else _number(high)
+    if low:
+        if low + match["link"] == "0x":
+            return None
+        link = {"x": " by ", "×": " by " if unit else " times "}.get(match["link"].strip(), " to ")
+        words = _number(low) + link + "minus " * bool(match["minus"]) + words
+    if unit:
+        if not match["gap"] and ((unit in ("s", "l", "L") and "." not in high) or (unit == "m" and not match["per"])):
+            return f"{words} {unit}" if unit != "s" else None  # 5m is meters, minutes or millions
+        is_one = (high == "1" and not low) or match["gap"] == "-" or _is_adjective(match) or re.fullmatch(_VULGAR, high)
+        power = {"²": "square ", "³": "cubic ", None: ""}[match["power"]]
+        return f"{words} {power}{UNITS[unit][not is_one]}{_per(match)}"
+    if suffix == "B" and "." not in high:  # seat 12B
+        return None
+    names = {**SCALES, "x": "times", "×": "times", "+": "plus", "²": "squared", "³": "cubed", "k": "K"}
+    return f"{words} {names[suffix]}" if suffix else words
+
+
+@_rule(r"([0-9]{1,4})([A-Z])|([A-Z]{1,4})([0-9]{1,2})")
+def _label(match: Match) -> str:
+    """Such as 12B, 3D, A4 and MP3."""
+    return f"{_number(match[1])} {match[2]}" if match[1] else f"{match[3]} {_number(match[4])}"
+
+
+_ADDRESS = r"(?<![^\s(<\"'])(?:https?://|www\.|[\w.+-]++@|[~.]{0,2}/(?=[A-Za-z]))\S++"
+_CANDIDATE = re.compile(
+    rf"(?P<address>{_ADDRESS})|{_START}(?:[0-9]|{_VULGAR}|(?:{_CURRENCY}){_GAP}?[-−.]?[0-9]|[.+('’vV][0-9]"
+    rf"|[A-Z]{{1,4}}[0-9]|{_MONTH}\.? [0-9])"
+)
+_SIGN = re.compile(
+    rf"(?P<address>{_ADDRESS})"
+    rf"|(?<![^\s(\[\"“=:,~≈])(?P<sign>{_any_of(SIGNS_BEFORE)})(?:(?<=[§№±≈~]){_GAP})?(?=[-−]?(?:{_CURRENCY})?\.?[0-9])"
+    r"(?!(?<=\+)(?:[0-9]{8}|[0-9]{1,3}(?:[ .-]\(?[0-9]{1,4}\)?){2})|(?<=#)[0-9]*+[A-Za-z])"
+    rf"|(?<=[0-9]){_GAP}?(?P<operator>[÷±≈≤≥≠+=−]){_GAP}?(?=[-−]?[0-9])|(?<= )(?P<spaced>[÷±≈≤≥≠&])(?= )"
+    r"|\b(?P<number>Nos?)\. ?(?=[0-9])"
+)
+
+
+def _sign(match: Match) -> str:
+    if match["sign"]:
+        word = SIGNS_BEFORE[match["sign"]]
+        return "" if word == _before(match) != "minus" else f"{word} "
+    if match["operator"]:
+        return f" {OPERATORS[match['operator']]} "
+    if match["number"]:
+        starts_sentence = not re.search(r"[\w,] \Z", match.string[max(0, match.start() - 2) : match.start()])
+        return match[0] if starts_sentence else f"number{match['number'][2:]} "  # "No. 5 were left."
+    return match[0] if match["address"] else OPERATORS.get(match["spaced"], "and")
+
+
+def spell(text: str) -> str:
+    text = _SIGN.sub(_sign, text)
+    parts, start, position = [], 0, 0
+    while candidate := _CANDIDATE.search(text, position):
+        position = candidate.end() if candidate["address"] else candidate.start() + 1
+        for pattern, rule in () if candidate["address"] else _RULES:
+            if (match := pattern.match(text, candidate.start())) and (words := rule(match)):
+                parts += [text[start : match.start()], words]
+                start = position = match.end()
+                break
+    return "".join([*parts, text[start:]])

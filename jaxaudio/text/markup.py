@@ -1,0 +1,171 @@
+"""The words that Markdown, HTML and SSML show. Whatever only looks like markup stays as it was written."""
+
+import functools
+import re
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from jaxaudio.text.tags import Tags
+
+if TYPE_CHECKING:
+    from markdown_it import MarkdownIt
+    from markdown_it.rules_block import StateBlock
+    from markdown_it.rules_inline import StateInline
+    from markdown_it.token import Token
+
+_DEEPEST = 12  # levels of lists and their items; the parser drops whatever lies past its own limit of 20
+_END = "\n\n"
+_MAY_BE_MARKUP = re.compile(r"[*_`<|\\]|~~|&#?\w+;|\][(:]|(?:^|[\r\n])[ \t]*+(?:[-+#>=•◦▪‣]|[0-9]++[.)]\s)")
+
+_BLOCK_TAGS = (
+    "address|article|aside|blockquote|body|caption|dd|details|div|dl|dt|figcaption|figure|footer|form|h[1-6]|header|hr"
+    "|html|li|main|nav|ol|option|p|pre|section|summary|table|tbody|tfoot|thead|title|tr|ul|speak"
+)
+_SPACE_TAGS = "br|td|th|s|img|input|button|label|select|sup|audio|video|source|iframe|meta|link|voice|token|w"
+_INLINE_TAGS = (
+    "a|abbr|b|bdi|big|center|cite|code|col|colgroup|del|dfn|em|font|i|ins|kbd|mark|q|samp|small|span|strike|strong|sub"
+    "|time|tt|u|var|wbr|break|desc|emphasis|lang|lexicon|lookup|phoneme|prosody|say-as"
+)
+# Attributes must have values, or "a<b and c>d" would be a tag.
+_ATTRIBUTES = (
+    r"""(?:\s++(?:[\w:.-]++\s*+=\s*+(?:"[^"]*+"|'[^']*+'|[^\s<>]++)"""
+    r"|allowfullscreen|autoplay|checked|controls|disabled|download|hidden|open|required|selected))*+\s*+/?>"
+)
+_TAG = re.compile(
+    rf"</?(?:(?P<block>{_BLOCK_TAGS})|(?P<space>{_SPACE_TAGS})|{_INLINE_TAGS}){_ATTRIBUTES}|<!doctype|<\?xml", re.I
+)
+_VENDOR_TAG = re.compile(rf"</?(?:amazon|google|mstts|o):[\w-]++{_ATTRIBUTES}")  # CommonMark has no colons in tags
+_UNSEEN = re.compile(r"(?<!`)<(?:!--|(script|style|head)(?:\s[^<>]*+)?>)", re.I)
+_SENTENCE_TAGS = re.compile(r"</s>\s*+<s>")
+_RAISED = re.compile(r"(?<=\w)<sup>(-?[0-9]{1,3}|st|nd|rd|th)</sup>")
+_SUPERSCRIPTS = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
+_QUOTE_MARKS = re.compile(r"^(?:[ \t]*+>(?![=\d]))++", re.MULTILINE)
+_BULLET = re.compile(r"^([ \t]*+)[•◦▪‣][ \t]*+", re.MULTILINE)
+_DEEP_MARKS = re.compile(r"^(?:[ \t]*+(?:[-+*>]|#{1,6})(?=[ \t]))++", re.MULTILINE)
+_ITEM_MARKS = re.compile(r"\[[ xX]\] |(?:> )++")
+_DEFINITION = re.compile(r"\[[^\[\]]++\]:\s*+<?(?:https?://|mailto:|www\.|\.{0,2}/|#)")
+_TABLE_RULE = re.compile(r"^(?=[^\n|]*+\|)(?=[^\n-]*+-)[-|: \t]++$", re.MULTILINE)
+_CELL_END = re.compile(r"(?<!\\)\|")
+# Emphasis that a pause cut in two, or that CommonMark refuses, as it does in **注意：**请.
+_STRAY_MARKS = re.compile(
+    r"(?<![*A-Za-z0-9)])\*++(?=[^\W\d])|(?<![*\w)])\*{2,}+(?=\S)|(?<=[^\s*])\*{2,}+(?![A-Za-z0-9(])"
+    r"|(?<=[a-z.!?,])\*(?![\w(*])"
+)
+_ENDS_IN_OPERAND = re.compile(r"[A-Za-z0-9)]")
+
+
+def _model_tag(state: "StateInline", silent: bool) -> bool:
+    keep = state.env["keep"]
+    if silent or not keep or not (tag := keep.match(state.src, state.pos, state.posMax)):
+        return False
+    state.push("text_special", "", 0).content = tag[0]
+    state.pos = tag.end()
+    return True
+
+
+@functools.cache
+def _parser() -> "MarkdownIt":
+    from markdown_it import MarkdownIt, rules_block
+
+    def too_deep(state: "StateBlock", start: int, end: int, silent: bool) -> bool:
+        if state.level < _DEEPEST:
+            return False
+        rules_block.paragraph(state, start, end, silent)
+        state.tokens[-2].content = _DEEP_MARKS.sub("", state.tokens[-2].content)
+        return True
+
+    def definition(state: "StateBlock", start: int, end: int, silent: bool) -> bool:
+        """Only of an address: "[Ann]: Hello" is a line of a play."""
+        line = state.src[state.bMarks[start] + state.tShift[start] : state.eMarks[start]]
+        return bool(_DEFINITION.match(line)) and rules_block.reference(state, start, end, silent)
+
+    # Indented text is prose. The parser's quotations take quadratic time, and its tables drop surplus cells.
+    parser = MarkdownIt("commonmark").enable("strikethrough")
+    parser.disable(["code", "html_block", "blockquote", "inline", "text_join"])
+    parser.block.ruler.before("fence", "too_deep", too_deep)
+    parser.block.ruler.at("reference", definition)
+    parser.inline.ruler.after("text", "model_tag", _model_tag)
+    parser.validateLink = lambda url: True  # type: ignore[method-assign]  # no address is followed
+    parser.parse("a", {})  # it lists its rules on first use, which two threads must not do at once
+    parser.inline.ruler.getRules(""), parser.inline.ruler2.getRules("")
+    return parser
+
+
+def _without_unseen(text: str) -> str:
+    """Comments, scripts and styles go. One that is never closed stays, as it would take the whole text with it."""
+    parts, start, unclosed = [], 0, set()
+    for opening in _UNSEEN.finditer(text):
+        closer = f"</{opening[1].lower()}>" if opening[1] else "-->"
+        if opening.start() < start or closer in unclosed:
+            continue
+        if closing := re.compile(closer, re.I).search(text, opening.end()):
+            parts.append(text[start : opening.start()])
+            start = closing.end()
+        else:
+            unclosed.add(closer)
+    return "".join([*parts, text[start:]])
+
+
+def _shown(tokens: "list[Token]") -> Iterator[str]:
+    last, is_product = "", []
+    for token in tokens:
+        if token.type == "image":
+            text = "".join(_shown(token.children or []))
+        elif token.type in ("softbreak", "hardbreak"):
+            text = "\n"
+        elif token.type == "html_inline" and (tag := _TAG.match(token.content)):
+            text = _END if tag["block"] else " " if tag["space"] else ""
+        elif token.markup.startswith("*"):  # 2*3*4 is no emphasis
+            if token.nesting == 1:
+                is_product.append(bool(_ENDS_IN_OPERAND.match(last)))
+            text = token.markup * (is_product[-1] if token.nesting == 1 else is_product.pop())
+        elif token.type == "text":
+            text = _STRAY_MARKS.sub("", token.content)
+        else:
+            text = token.content
+        last = text[-1:] or last
+        yield text
+
+
+def _inline(source: str, env: dict[str, Any]) -> str:
+    if _TABLE_RULE.search(source):
+        rows = (_CELL_END.split(row) for row in _TABLE_RULE.sub("", source).split("\n"))
+        cells = ((_inline_words(cell, env).strip() for cell in row) for row in rows)
+        return _END.join(filter(None, (", ".join(filter(None, row)) for row in cells)))
+    return _inline_words(source, env)
+
+
+def _inline_words(source: str, env: dict[str, Any]) -> str:
+    tokens: list[Token] = []
+    _parser().inline.parse(source, _parser(), env, tokens)
+    return "".join(_shown(tokens))
+
+
+def _blocks(text: str, keep: Tags) -> Iterator[str]:
+    env, number, opens_item = {"keep": keep}, "", False
+    for token in _parser().parse(text, env):
+        if token.type == "list_item_open":
+            number += f"{token.info}{token.markup} " if token.info else ""  # it is seen, and may be a year
+            opens_item = True
+        elif token.type == "inline":
+            marks = _ITEM_MARKS.match(token.content) if opens_item else None
+            yield number + _inline(token.content[marks.end() if marks else 0 :], env)
+            number, opens_item = "", False
+        elif token.type == "fence":
+            is_language = len(token.info.split()) == 1 and token.content and not token.info.istitle()
+            yield from (number, "" if is_language else token.info.strip("~ "), token.content)
+            number = ""
+    yield number
+
+
+def without_markup(text: str, keep: Tags = None) -> str:
+    """A blank line follows each heading, list item, table row and paragraph. White space at the ends is kept."""
+    if not _MAY_BE_MARKUP.search(text) or not (source := text.strip()):
+        return text
+    before, after = text[: len(text) - len(text.lstrip())], text[len(text.rstrip()) :]
+    source = source.replace("\r\n", "\n").replace("\r", "\n").replace("\0", "")
+    if "<" in source:
+        source = _SENTENCE_TAGS.sub(_END, _VENDOR_TAG.sub("", _without_unseen(source)))
+        source = _RAISED.sub(lambda raised: raised[1].translate(_SUPERSCRIPTS), source)
+    source = _BULLET.sub(r"\1- ", _QUOTE_MARKS.sub("", source))
+    return before + _END.join(filter(None, _blocks(source, keep))) + after
