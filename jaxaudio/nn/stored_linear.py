@@ -83,9 +83,9 @@ def _product(x: jax.Array, weight: Matrix | PackedMatrix) -> jax.Array:
     """[rows, in] to [rows, out], before the int8 scale."""
     if target().platform == "cpu":
         x = x.astype(jnp.float32)
-        # Where the program has the options for them, JAX 0.12's fused loops beat a dot in float32 too.
+        # Where the program has the options for them, fast loops beat a dot in float32 too.
         is_fused = len(x) == 1 and target().has_fused_matvec and not target().has_narrow_matmul
-        is_dot = weight.storage == "f32" and not (is_fused and jax.__version_info__ >= (0, 12))
+        is_dot = weight.storage == "f32" and not (is_fused and target().fast_loops)
         return cpu_product(x, weight.values) if is_dot else _narrow_cpu_product(x, weight)
     if len(x) == 1:
         return (x.astype(jnp.float32) * weight.unscaled().astype(jnp.float32)).sum(-1)[None]

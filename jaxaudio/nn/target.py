@@ -20,6 +20,7 @@ class Target:
     kernels: Literal["compiled", "interpreted"] | None = None  # whether the Pallas kernels serve decode steps
     flash_attention: bool = False  # whether the card has cuDNN's fused attention
     multiprocessors: int = 132
+    fast_loops: bool = False  # see `Backend.fast_loops`
     # Set while tracing. On the CPU the two forms of product over narrow weights need opposite compiler options.
     has_fused_matvec: bool = False
     has_narrow_matmul: bool = False

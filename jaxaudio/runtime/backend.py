@@ -10,7 +10,7 @@ from jaxaudio.errors import check_choice
 from jaxaudio.nn.attention import fits_flash
 from jaxaudio.nn.storage import compute_type
 from jaxaudio.nn.target import ProbeSink, Target
-from jaxaudio.runtime.devices import is_ampere_or_later, kernels_available
+from jaxaudio.runtime.devices import host_cpu, is_ampere_or_later, kernels_available
 
 T = TypeVar("T")
 
@@ -53,6 +53,14 @@ class Backend:
         return self.platform == "tpu"
 
     @property
+    def fast_loops(self) -> bool:
+        """Whether a fused loop on one CPU core reads weights about as fast as a dot does on two.
+
+        So it is with JAX 0.12 on an EPYC. On a Xeon, the same forms lose a third of the speed.
+        """
+        return self.platform == "cpu" and jax.__version_info__ >= (0, 12) and "EPYC" in host_cpu()[0]
+
+    @property
     def compiles_ahead(self) -> bool:
         """Whether the host's cores are free to compile programs that are only likely to be needed."""
         return self.device is not None and self.device.platform != "cpu"
@@ -69,6 +77,5 @@ class Backend:
 
     def target(self, probe_sink: ProbeSink | None = None, kernels: bool = False) -> Target:
         """What layers read while one program is traced."""
-        return Target(
-            self.platform, probe_sink, self.kernels if kernels else None, self.flash_attention, self.multiprocessors
-        )
+        used = self.kernels if kernels else None
+        return Target(self.platform, probe_sink, used, self.flash_attention, self.multiprocessors, self.fast_loops)

@@ -174,8 +174,7 @@ def _compiler_options(target: Target, is_tuned: bool, is_overlapped: bool) -> di
         return (_GPU_ODE_OPTIONS if target.has_flash_attention else {}) | ({} if is_tuned else _GPU_UNTUNED_OPTIONS)
     if target.has_narrow_matmul or not target.has_fused_matvec:
         return {}
-    # JAX 0.10's loops are slower, so there the step is the longer stage by far.
-    leaves_a_core = is_overlapped and host_cpu()[1] <= 2 and jax.__version_info__ >= (0, 12)
+    leaves_a_core = is_overlapped and target.fast_loops and host_cpu()[1] <= 2
     return _CPU_MATVEC_OPTIONS | (_CPU_ONE_THREAD_OPTIONS if leaves_a_core else {})
 
 
@@ -206,7 +205,7 @@ class Programs:
 
         `donate` counts the arguments after that. A program that runs for most of a request `is_tuned`: on a GPU, XLA
         then compiles and times dozens of kernels for each of its products and sums, and keeps the fastest. One that
-        runs beside another stage's thread `is_overlapped`: on two CPU cores, its fused loops keep to one of them.
+        runs beside another stage's thread `is_overlapped`: on two fast CPU cores, its fused loops keep to one.
         """
         self._programs.append(program := Program(self, name, function, part, donate, is_tuned, is_overlapped))
         if part:

@@ -8,6 +8,7 @@ import pytest
 
 from jaxaudio.nn.rope import Rotation, rope_frequencies
 from jaxaudio.nn.stored_linear import StoredLinear
+from jaxaudio.runtime import backend
 from jaxaudio.runtime import program as program_module
 from tests.runtime.support import programs_for
 
@@ -16,11 +17,15 @@ pytestmark = pytest.mark.skipif(
 )
 
 
-@pytest.mark.parametrize(("is_overlapped", "cores", "is_split"), [(True, 2, False), (True, 8, True), (False, 2, True)])
-def test_an_overlapped_step_keeps_to_one_of_two_cores(monkeypatch, is_overlapped, cores, is_split):
+@pytest.mark.parametrize(
+    ("is_overlapped", "processor", "is_split"),
+    [(True, ("EPYC", 2), False), (True, ("Xeon", 2), True), (True, ("EPYC", 8), True), (False, ("EPYC", 2), True)],
+)
+def test_an_overlapped_step_keeps_to_one_of_two_fast_cores(monkeypatch, is_overlapped, processor, is_split):
     if program_module.host_cpu()[1] < 2:
         pytest.skip("XLA splits nothing on one core")
-    monkeypatch.setattr(program_module, "host_cpu", lambda: ("processor", cores))
+    for module in (program_module, backend):
+        monkeypatch.setattr(module, "host_cpu", lambda: processor)
     programs = programs_for(layer=StoredLinear(np.ones((4096, 1024), np.float32), None, "int8"))
     program = programs.add("step", StoredLinear.__call__, "layer", is_overlapped=is_overlapped)
     text = program.compile(np.ones((1, 1024), np.float32)).compiled.as_text()
