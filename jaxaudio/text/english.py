@@ -151,7 +151,8 @@ def _ratio(match: Match) -> str:
 
 
 @_rule(
-    r"\+[0-9]{1,3}(?:[ .-]\(?[0-9]{1,4}\)?){2,5}|\+[0-9]{8,15}|(?:1[-.])?(?:\([0-9]{3}\) ?|[0-9]{3}[-.])[0-9]{3}[-.][0-9]{4}"
+    r"\+[0-9]{1,3}(?:[ .-]\(?[0-9]{1,4}\)?){2,5}|\+[0-9]{8,15}"
+    r"|(?:1[-.])?(?:\([0-9]{3}\) ?|[0-9]{3}[-.])[0-9]{3}[-.][0-9]{4}"
     r"|(?P<short>[0-9]{3}-[0-9]{4})|0[0-9]{2,4}(?: [0-9]{3,6}){1,2}|(?=[0-9-]{9})[0-9]{1,6}(?:-[0-9]{1,7}){2,6}"
 )
 def _telephone(match: Match) -> str | None:
@@ -188,7 +189,9 @@ def _nth(match: Match) -> str | None:
 def _slash(match: Match) -> str | None:
     top, bottom = int(match[2]), int(match[3])
     may_be_date = _before(match) in ("on", "by", "until", "due", "since", "from") and _after(match) != "of"
-    is_usual = bottom in (2, 3, 4, 5, 6, 8, 16, 32, 64) or (match[3] in ("7", "9", "10", "100") and _after(match) == "of")
+    is_usual = bottom in (2, 3, 4, 5, 6, 8, 16, 32, 64) or (
+        match[3] in ("7", "9", "10", "100") and _after(match) == "of"
+    )
     if 0 < top < bottom and is_usual and not may_be_date and "0" not in (match[2][0], match[3][0]):
         return _fraction(top, bottom, match[1] or "")
     if match[1]:
@@ -280,7 +283,7 @@ def _quantity(match: Match) -> str | None:
     if low:
         if low + match["link"] == "0x":
             return None
-        link = {"x": " by ", "×": " by " if unit else " times "}.get(match["link"].strip(), " to ")
+        link = " by " if match["link"].strip() in "x×" else " to "
         words = _number(low) + link + "minus " * bool(match["minus"]) + words
     if unit:
         if not match["gap"] and ((unit in ("s", "l", "L") and "." not in high) or (unit == "m" and not match["per"])):
@@ -310,6 +313,7 @@ _SIGN = re.compile(
     rf"|(?<![^\s(\[\"“=:,~≈])(?P<sign>{_any_of(SIGNS_BEFORE)})(?:(?<=[§№±≈~]){_GAP})?(?=[-−]?(?:{_CURRENCY})?\.?[0-9])"
     r"(?!(?<=\+)(?:[0-9]{8}|[0-9]{1,3}(?:[ .-]\(?[0-9]{1,4}\)?){2})|(?<=#)[0-9]*+[A-Za-z])"
     rf"|(?<=[0-9]){_GAP}?(?P<operator>[÷±≈≤≥≠+=−]){_GAP}?(?=[-−]?[0-9])|(?<= )(?P<spaced>[÷±≈≤≥≠&])(?= )"
+    rf"|(?<=[0-9]){_GAP}?(?P<times>×){_GAP}?(?=[0-9])(?!{_NUMBER}{_GAP}?(?:{_UNIT})\b)"
     r"|\b(?P<number>Nos?)\. ?(?=[0-9])"
 )
 
@@ -318,8 +322,8 @@ def _sign(match: Match) -> str:
     if match["sign"]:
         word = SIGNS_BEFORE[match["sign"]]
         return "" if word == _before(match) != "minus" else f"{word} "
-    if match["operator"]:
-        return f" {OPERATORS[match['operator']]} "
+    if operator := match["operator"] or match["times"]:
+        return f" {OPERATORS[operator]} "
     if match["number"]:
         starts_sentence = not re.search(r"[\w,] \Z", match.string[max(0, match.start() - 2) : match.start()])
         return match[0] if starts_sentence else f"number{match['number'][2:]} "  # "No. 5 were left."

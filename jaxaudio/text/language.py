@@ -3,6 +3,7 @@
 import re
 
 _HAN = re.compile("[\u4e00-\u9fff]")
+_CHINESE_MARK = re.compile("[。！？，：、]")
 _KANA_OR_HANGUL = re.compile("[\u3041-\u30fa\uac00-\ud7af]")
 _WORD = re.compile(r"(?<![\d°])[^\W\d_²³¼-¾⅐-⅞\u4e00-\u9fff]++")
 _ENGLISH = re.compile(
@@ -23,12 +24,12 @@ def language_of(text: str, otherwise: str | None) -> str | None:
         return None
     words = _WORD.findall(text.lower())
     english = sum(bool(_ENGLISH.fullmatch(word)) for word in words)
-    if characters := len(_HAN.findall(text)):
-        # Chinese borrows English names and terms, but not English grammar.
-        if characters > (2 * len(words) if english else len(words) / 2):
-            return "zh"
-    other = sum(bool(_OTHER.fullmatch(word)) or (len(word) > 1 and not word.isascii()) for word in words)
-    if other > english:
-        is_loan = other == 1 and len(words) > 2 and all(word.isascii() or word == "café" for word in words)
-        return otherwise if is_loan and otherwise == "en" else None
-    return "en" if english or (otherwise == "zh" and len(words) > 1) else otherwise
+    # Chinese borrows English names and terms, but not English grammar.
+    if len(_HAN.findall(text)) > (2 * len(words) if english else len(words) / 2):
+        return "zh"
+    # A name or a loanword, such as Zoë or café, is a weaker sign than a word of grammar.
+    other = sum(bool(_OTHER.fullmatch(word)) for word in words)
+    accented = sum(not word.isascii() and word not in ("µm", "μm", "µg", "μg", "µs", "μs", "ω") for word in words)
+    if other + accented / 2 > english:
+        return None
+    return "en" if english or (otherwise == "zh" and words and not _CHINESE_MARK.search(text)) else otherwise

@@ -17,6 +17,19 @@ _SOFT_BREAK = re.compile("[\xad\ufffe](?:[ \t]*+(?:\r\n?|\n)[ \t]*+)?|[\u200b\u2
 _HYPHEN_BREAK = re.compile(r"(?<![^\W\d_])([^\W\d_]++)[-‐][ \t]*+(?:\r\n?|\n)[ \t]*+(?=([^\W\d_]++))")
 _LINE_ENDS_IN_HYPHEN = re.compile(r"[-‐][ \t]*+[\r\n]")
 _AFTER_A_HANGING_HYPHEN = {"and", "or", "und", "oder"}  # "pre- and post-war"
+_BEGINS_A_COMPOUND = {
+    "well",
+    "self",
+    "half",
+    "twenty",
+    "thirty",
+    "forty",
+    "fifty",
+    "sixty",
+    "seventy",
+    "eighty",
+    "ninety",
+}
 
 
 @functools.cache
@@ -38,7 +51,12 @@ def _joined(match: re.Match[str]) -> str:
     before, after = match.groups()
     if after in _AFTER_A_HANGING_HYPHEN:
         return match[0]
-    is_compound = len(before) == 1 or before.isupper() != after.isupper() or after.istitle()  # e-mail, Anglo-Saxon
+    is_compound = (
+        len(before) == 1
+        or before.lower() in _BEGINS_A_COMPOUND
+        or before.isupper() != after.isupper()
+        or after.istitle()
+    )  # e-mail, Anglo-Saxon
     return before + "-" * is_compound
 
 

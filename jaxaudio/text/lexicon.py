@@ -156,30 +156,36 @@ def _rows(content: str, separator: str, path: str) -> Iterator[tuple[str, list[s
         raise JaxAudioError(f"Cannot read line {line} of {path}: {error}.") from error
 
 
-def _is_header(cells: list[str]) -> bool:
-    names = (re.sub(r"[\s_-]+(as|with|form)$", "", cell.lower()) for cell in cells)
-    return len(cells) == 2 and all(map(re.fullmatch, _HEADINGS, names))
+def _header_columns(cells: list[str]) -> tuple[int, int] | None:
+    """If the row is a header, the columns of the terms and of their spellings."""
+    names = [re.sub(r"[\s_-]+(as|with|form)$", "", cell.lower()) for cell in cells[:20]]
+    terms, spellings = ([at for at, name in enumerate(names) if re.fullmatch(known, name)] for known in _HEADINGS)
+    return next(((term, spelling) for term in terms for spelling in spellings if term != spelling), None)
 
 
 @functools.lru_cache(8)
 def _from_table(content: str, path: str) -> Lexicon:
     lines = [re.sub('"[^"]*"', "", line) for line in content.split("\n", 200)[:200]]
-    separator = max("\t,;|=", key=lambda mark: sum((mark in line) + (line.count(mark) == 1) for line in lines))
+    separator = max("\t;,|=", key=lambda mark: sum((mark in line) + (line.count(mark) == 1) for line in lines))
     rows = [row for row in _rows(content, separator, path) if not row[1][0].startswith(("# ", "sep="))]
-    for index, (_, cells) in enumerate(rows[:10]):
-        unnamed = next(column for column, cell in enumerate(cells) if cell)  # pandas and R number the rows there
-        if _is_header(cells[unnamed : unnamed + 2]):  # above it is a title, and further columns are notes
-            end = unnamed + 2 if len(cells) > unnamed + 2 else None
-            rows = [(place, row[unnamed:end]) for place, row in rows[index + 1 :] if row != cells]
+    for index, (_, header) in enumerate(rows[:10]):
+        if columns := _header_columns(header):
+            body = [row for row in rows[index + 1 :] if row[1] != header]
+            rows = [(place, _chosen(cells, columns, len(header))) for place, cells in body]
             break
-        if len(cells) == 2 and index + 1 < len(rows) and len(rows[index + 1][1]) == 2 and index > 2:
+        if len(header) == 2:  # an entry, not a title
             break
     for place, cells in rows:
         if len(cells) != 2:
             raise JaxAudioError(
                 f"{place} must have two cells, a term and what to say for it, but has {len(cells)}. Put a cell that "
-                f"holds {separator!r} in quotation marks. A title or notes need a header, such as word{separator}spoken."
+                f"holds {separator!r} in quotation marks. With a title or notes, add the header word{separator}spoken."
             )
     if not rows:
         raise JaxAudioError(f"{path} has no entries. Each row needs a term and what to say for it.")
     return _checked([(place, term, spelling) for place, (term, spelling) in rows])
+
+
+def _chosen(cells: list[str], columns: tuple[int, int], width: int) -> list[str]:
+    """A row that is wider than the header is left whole, and so refused."""
+    return cells if len(cells) > width else [cells[column] if column < len(cells) else "" for column in columns]

@@ -41,7 +41,7 @@ _RAISED = re.compile(r"(?<=\w)<sup>(-?[0-9]{1,3}|st|nd|rd|th)</sup>")
 _SUPERSCRIPTS = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
 _QUOTE_MARKS = re.compile(r"^(?:[ \t]*+>(?![=\d]))++", re.MULTILINE)
 _BULLET = re.compile(r"^([ \t]*+)[•◦▪‣][ \t]*+", re.MULTILINE)
-_DEEP_MARKS = re.compile(r"^(?:[ \t]*+(?:[-+*>]|#{1,6})(?=[ \t]))++", re.MULTILINE)
+_DEEP_MARKS = re.compile(r"^(?:[ \t]*+(?:[-+*>]|#{1,6})(?=[ \t]))++[ \t]*+", re.MULTILINE)
 _ITEM_MARKS = re.compile(r"\[[ xX]\] |(?:> )++")
 _DEFINITION = re.compile(r"\[[^\[\]]++\]:\s*+<?(?:https?://|mailto:|www\.|\.{0,2}/|#)")
 _TABLE_RULE = re.compile(r"^(?=[^\n|]*+\|)(?=[^\n-]*+-)[-|: \t]++$", re.MULTILINE)
@@ -71,7 +71,7 @@ def _parser() -> "MarkdownIt":
         if state.level < _DEEPEST:
             return False
         rules_block.paragraph(state, start, end, silent)
-        state.tokens[-2].content = _DEEP_MARKS.sub("", state.tokens[-2].content)
+        state.tokens[-2].content = _DEEP_MARKS.sub("\n", state.tokens[-2].content).lstrip()
         return True
 
     def definition(state: "StateBlock", start: int, end: int, silent: bool) -> bool:

@@ -1,5 +1,6 @@
 """From text as it was written to text as a person would read it aloud, in two stages."""
 
+import itertools
 import re
 
 from jaxaudio.text import chinese, english, numbers
@@ -28,10 +29,11 @@ def _spelt(text: str, language: str | None, keep: Tags) -> str:
     return text
 
 
-def spell(text: str, language: str | None, lexicon: Lexicon | None = None, keep: Tags = None) -> str:
+def spell(text: str, language: str | None, lexicon: Lexicon | None = None, keep: Tags = None, before: str = "") -> str:
     """Visible text with the lexicon's spellings, and with words for numbers, signs and units.
 
-    With no `language`, each sentence is spelt in its own. One that has no rules keeps its digits.
+    With no `language`, each sentence is spelt in its own, which the text that came `before` helps to tell.
+    A language that has no rules keeps its digits.
     """
     if lexicon:
         text = lexicon.apply(text, keep)
@@ -39,14 +41,16 @@ def spell(text: str, language: str | None, lexicon: Lexicon | None = None, keep:
         return text
     if language:
         return _spelt(text, language, keep)
-    whole = language_of(keep.sub(" ", text) if keep else text, "en")
-    runs: list[tuple[str | None, list[str]]] = []
-    for sentence in sentence_parts(text):
-        own = language_of(keep.sub(" ", sentence) if keep else sentence, whole)
-        if not runs or runs[-1][0] != own:
-            runs.append((own, []))
-        runs[-1][1].append(sentence)
-    return "".join(_spelt("".join(run), own, keep) for own, run in runs)
+
+    def language_in(part: str, otherwise: str | None) -> str | None:
+        return language_of(keep.sub(" ", part) if keep else part, otherwise)
+
+    whole = language_in(f"{before} {text}", "en")
+    unfinished = sentence_parts(f"{before} x")[-1][:-1]
+    parts = sentence_parts(text)
+    languages = [language_in(part, whole) for part in [unfinished + parts[0], *parts[1:]]]
+    runs = itertools.groupby(zip(languages, parts, strict=True), key=lambda pair: pair[0])
+    return "".join(_spelt("".join(part for _, part in run), own, keep) for own, run in runs)
 
 
 def as_spoken(text: str, language: str | None, lexicon: Lexicon | None = None, keep: Tags = None) -> str:

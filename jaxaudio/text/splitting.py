@@ -24,6 +24,7 @@ _TITLES = (
 )
 # A title, an initial, or the last letter of something like "p.m" or "U.S.A".
 _ABBREVIATION = re.compile(f"(?<![\\w'’])(?:(?i:{_TITLES})|[A-HJ-Z]|(?<=\\.)[A-Za-z])$")
+_BEFORE_A_NUMBER = re.compile(r"\b(?:Nos?|Jan|Feb|Mar|Apr|Ju[nl]|Aug|Sept?|Oct|Nov|Dec)\. \Z")
 
 
 def has_speech(text: str) -> bool:
@@ -135,17 +136,17 @@ def split_text(text: str, size: Callable[[str], int], budget: int) -> list[str]:
     return [chunk.strip() for chunk in packer.chunks if has_speech(chunk)]
 
 
-def sentence_parts(text: str) -> Iterator[str]:
-    """`text` cut after each sentence and paragraph, with nothing left out."""
+def sentence_parts(text: str) -> list[str]:
+    """`text` cut after each sentence and paragraph, with nothing left out. Lone marks join the sentence before."""
+    found: list[list[str]] = []
     for paragraph in _cut(text, _BLANK_LINE):
-        yield from _cut(paragraph, _SENTENCE_END)
+        for part in _cut(paragraph, _SENTENCE_END):
+            if not found or (has_speech(part) and not (part[0].isdigit() and _BEFORE_A_NUMBER.search(found[-1][-1]))):
+                found.append([])
+            found[-1].append(part)
+    return ["".join(parts) for parts in found]
 
 
 def sentences(text: str) -> list[str]:
-    """The sentences of the cleaned text. Marks that stand alone go with the sentence before them."""
-    found: list[list[str]] = []
-    for part in _cut(clean(text), _SENTENCE_END):
-        if has_speech(part) or not found:
-            found.append([])
-        found[-1].append(part)
-    return ["".join(parts).strip() for parts in found]
+    """The sentences of the cleaned text."""
+    return [part.strip() for part in sentence_parts(clean(text))]
