@@ -31,6 +31,7 @@ from jaxaudio.runtime.program import CompileTask, Programs, compile_ahead, compi
 from jaxaudio.runtime.weight_store import WeightStore
 from jaxaudio.weights.checkpoint import Checkpoint
 from jaxaudio.weights.converted import convert
+from jaxaudio.weights.fingerprint import Fingerprint
 from jaxaudio.weights.loading import Published, Read, Weights, variables_of
 from jaxaudio.weights.weight_file import Edits, WeightFile, edits_in, with_edits
 
@@ -177,6 +178,14 @@ class Model(ABC):
         """`read`, with whatever the options merge into the weights."""
         return read
 
+    def fingerprinted(self) -> Any:
+        """The part of `abstract` whose weights `fingerprint` names."""
+        return None
+
+    @cached_property
+    def fingerprint(self) -> Fingerprint:
+        return Fingerprint(variable.published for variable in variables_of(self.fingerprinted()))
+
     def layers(self) -> dict[str, Any]:
         """Those of `abstract` that can have their own storage, by the names that `capture` gives their outputs."""
         nodes = jax.tree.leaves(self.abstract, is_leaf=lambda node: isinstance(node, Transformer))
@@ -287,7 +296,7 @@ class Model(ABC):
 
     def _build(self, part: str, read: Read, edits: Edits) -> Any:
         with tracing_for(self.backend.target()):
-            return self.freeze(part, self.adapted(with_edits(read, edits)))
+            return self.freeze(part, self.fingerprint.watching(self.adapted(with_edits(read, edits))))
 
     def save(self, folder: PathLike, networks: Any = None) -> None:
         """Write the checkpoint as a conversion, with the weights of `networks` in place."""

@@ -1,11 +1,13 @@
 """Weight files, seen as named tensors that are read one at a time."""
 
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Protocol
 
 import ml_dtypes  # noqa: F401  (teaches NumPy the bfloat16 that safetensors asks it for)
 import numpy as np
+import safetensors.numpy
 from safetensors import SafetensorError, safe_open
 
 from jaxaudio.errors import JaxAudioError
@@ -45,3 +47,21 @@ class SafetensorsFile:
 
 def open_tensors(path: Path) -> TensorFile:
     return TorchFile(path) if path.suffix.lower() == ".pt" else SafetensorsFile(path)
+
+
+def _header_end(content: bytes) -> int:
+    return 8 + int.from_bytes(content[:8], "little")
+
+
+def metadata_of(content: bytes) -> dict[str, str]:
+    """Of a safetensors file that the library has accepted. The library itself gives it only for a path."""
+    return json.loads(content[8 : _header_end(content)]).get("__metadata__") or {}
+
+
+def safetensors_bytes(tensors: dict[str, np.ndarray], metadata: dict[str, str]) -> bytes:
+    """The same bytes each time, which the library does not give: it writes metadata in a random order."""
+    content = safetensors.numpy.save(tensors)
+    end = _header_end(content)
+    header = json.dumps({"__metadata__": metadata, **json.loads(content[8:end])}, separators=(",", ":")).encode()
+    header += b" " * (-len(header) % 8)
+    return len(header).to_bytes(8, "little") + header + content[end:]

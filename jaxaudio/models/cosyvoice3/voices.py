@@ -1,6 +1,5 @@
 """A CosyVoice3 voice: from a recording, through two ONNX graphs; from its file; or from upstream's `spk2info.pt`."""
 
-import json
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -9,7 +8,7 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from jaxaudio.audio.clips import Recording, check_speech, label_of, read_clip
+from jaxaudio.audio.clips import Recording, checked_speech, label_of, read_clip, read_from_speech
 from jaxaudio.audio.features import kaldi_fbank, vocoder_mel, whisper_mel
 from jaxaudio.audio.sinc import resample
 from jaxaudio.audio.sound import Audio
@@ -30,6 +29,7 @@ from jaxaudio.models.cosyvoice3.text import Tokenizer, extra
 from jaxaudio.models.speech import Voice
 from jaxaudio.text.qwen import encodable
 from jaxaudio.weights.checkpoint import Checkpoint
+from jaxaudio.weights.tensors import metadata_of, safetensors_bytes
 from jaxaudio.weights.torch_zip import TorchFile, View
 
 MAX_SECONDS = 30
@@ -56,7 +56,7 @@ class CosyVoice(Voice):
     def save(self, path: PathLike) -> None:
         tensors = {name: np.ascontiguousarray(getattr(self, name)) for name in ("tokens", "mel", "embedding")}
         metadata = {"jaxaudio_voice": str(_VERSION), "family": "cosyvoice3", "text": encodable(self.text)}
-        write_bytes(path, safetensors.numpy.save(tensors, metadata))
+        write_bytes(path, safetensors_bytes(tensors, metadata))
 
 
 def checked(voice: Voice, speech_tokens: int, label: str) -> CosyVoice:
@@ -87,7 +87,7 @@ def is_speakers_file(opening: bytes) -> bool:
 def read_voice_file(content: bytes, label: str) -> CosyVoice:
     try:
         tensors = safetensors.numpy.load(content)
-        metadata = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])["__metadata__"]
+        metadata = metadata_of(content)
         if int(metadata["jaxaudio_voice"]) > _VERSION:
             raise JaxAudioError(f"{label} is from a later release. Upgrade jaxaudio.")
         mel, embedding = tensors["mel"].astype(np.float32), tensors["embedding"].astype(np.float32)
@@ -126,16 +126,14 @@ def prompt_mel(samples: np.ndarray) -> np.ndarray:
     return vocoder_mel(samples, SAMPLE_RATE, MEL_WINDOW, FRAME_SAMPLES, MEL_BINS)
 
 
-def _read(source: Recording, max_seconds: int, remedy: str) -> Audio:
-    clip, label = read_clip(source, max_seconds), label_of(source)
+def _checked(clip: Audio, label: str, max_seconds: int, remedy: str) -> Audio:
     if clip.truncated:
         raise JaxAudioError(f"{label} is over the limit of {max_seconds} s. {remedy}")
     if clip.sample_rate < ENCODER_RATE:
         raise JaxAudioError(
             f"{label} has {clip.sample_rate} samples a second; CosyVoice3 needs {ENCODER_RATE} or more."
         )
-    check_speech(clip, label)
-    return clip
+    return checked_speech(clip, label)
 
 
 def _parts(samples: np.ndarray) -> Iterator[np.ndarray]:
@@ -180,7 +178,8 @@ class VoiceEncoder:
         return self._run(SPEAKER_GRAPH, kaldi_fbank(samples)[None])
 
     def voice(self, source: Recording) -> CosyVoice:
-        clip = _read(source, MAX_SECONDS, "Cut it shorter, and give the transcript of what is left.")
+        remedy = "Cut it shorter, and give the transcript of what is left."
+        clip = _checked(read_from_speech(source, MAX_SECONDS), label_of(source), MAX_SECONDS, remedy)
         heard = resample(clip.samples, clip.sample_rate, ENCODER_RATE)
         mel = prompt_mel(resample(clip.samples, clip.sample_rate, SAMPLE_RATE))
         tokens = self._tokens(heard)
@@ -188,7 +187,8 @@ class VoiceEncoder:
 
     def source_tokens(self, source: Recording) -> list[np.ndarray]:
         """The speech tokens of each part of a recording that is to be converted."""
-        clip = _read(source, MAX_SOURCE_SECONDS, "Convert it in parts.")
+        clip = read_clip(source, MAX_SOURCE_SECONDS)  # with its silences, since the result keeps its timing
+        clip = _checked(clip, label_of(source), MAX_SOURCE_SECONDS, "Convert it in parts.")
         return [self._tokens(part) for part in _parts(resample(clip.samples, clip.sample_rate, ENCODER_RATE))]
 
     def release(self) -> None:

@@ -1,16 +1,18 @@
 """A voice is the language model's cache after reading a recording. Files are in upstream's format."""
 
+import weakref
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax
 import numpy as np
 import safetensors.numpy
 
-from jaxaudio.audio.clips import Recording, check_speech, label_of, read_clip
+from jaxaudio.audio.clips import Recording, checked_speech, label_of, read_from_speech
+from jaxaudio.audio.levels import speech_end, windows_of
 from jaxaudio.audio.sound import Audio, check_finite
 from jaxaudio.errors import JaxAudioError, warn
-from jaxaudio.files import PathLike, write_bytes
+from jaxaudio.files import PathLike, read_bytes, write_bytes
 from jaxaudio.models.pocket_tts.codec import VoiceEncoder
 from jaxaudio.models.pocket_tts.config import BackboneConfig, MimiConfig
 from jaxaudio.models.pocket_tts.networks import LanguageModel
@@ -18,6 +20,8 @@ from jaxaudio.models.speech import Voice
 from jaxaudio.nn.transformer import Cache
 from jaxaudio.runtime.ladder import Ladder, padded
 from jaxaudio.runtime.program import CompileTask, Programs
+from jaxaudio.weights.fingerprint import Fingerprint
+from jaxaudio.weights.tensors import metadata_of, safetensors_bytes
 
 MAX_FILE_BYTES = 512 << 20
 MAX_POSITIONS = 2048
@@ -26,7 +30,7 @@ MAX_SECONDS = 30
 _ENCODER_FRAMES = 16  # per call
 _PROMPT_ROWS = 64
 _CAPACITIES = Ladder([384])  # holds the longest recording, so that cloning is always the same programs
-_SPEECH_RANGE_DB = 35
+_REMAKE = "Make it again with `jaxaudio voice` and this model."
 
 
 def _key(layer: int, name: str) -> str:
@@ -36,6 +40,7 @@ def _key(layer: int, name: str) -> str:
 @dataclass(frozen=True, eq=False)
 class PocketVoice(Voice):
     cache: np.ndarray  # float32 [layers, 2, positions, kv_heads, width]: rotated keys, then values
+    weights: str | None = None  # the fingerprint of those that made it, if that is known
 
     @property
     def length(self) -> int:
@@ -48,7 +53,8 @@ class PocketVoice(Voice):
             tensors[_key(layer, "cache")] = np.ascontiguousarray(cache[:, None])
             tensors[_key(layer, "offset")] = np.array([self.length], np.int64)
             tensors[_key(layer, "pad")] = np.zeros(1, np.int64)
-        write_bytes(path, safetensors.numpy.save(tensors, metadata={"jaxaudio_voice": str(_VERSION)}))
+        metadata = {"jaxaudio_voice": str(_VERSION)} | ({"weights": self.weights} if self.weights else {})
+        write_bytes(path, safetensors_bytes(tensors, metadata))
 
 
 def is_voice_file(opening: bytes) -> bool:
@@ -89,19 +95,47 @@ def voice_from_tensors(tensors: Mapping[str, np.ndarray], label: str) -> PocketV
     return PocketVoice(cache)
 
 
+def read_voice_file(source: PathLike | bytes, label: str) -> PocketVoice:
+    content = read_bytes(source, MAX_FILE_BYTES + 1)
+    tensors, metadata = read_tensors(content, label), metadata_of(content)
+    if metadata.get("jaxaudio_voice", str(_VERSION)) != str(_VERSION):
+        raise JaxAudioError(f"{label} is from a later release. Upgrade jaxaudio.")
+    weights = metadata.get("weights") if "jaxaudio_voice" in metadata else None
+    return replace(voice_from_tensors(tensors, label), weights=weights)
+
+
 def check_fits(voice: Voice, backbone: BackboneConfig, label: str) -> PocketVoice:
     wanted = (backbone.num_layers, 2, backbone.heads.key_values, backbone.heads.width)
     if not isinstance(voice, PocketVoice) or voice.cache.shape[:2] + voice.cache.shape[3:] != wanted:
-        raise JaxAudioError(f"{label} was made for another model. Make it again with `jaxaudio voice` and this model.")
+        raise JaxAudioError(f"{label} was made for another model. {_REMAKE}")
     if voice.length > MAX_POSITIONS:
         raise JaxAudioError(f"{label} has {voice.length} positions, over the limit of {MAX_POSITIONS}.")
     return voice
 
 
+class VoiceFit:
+    """Whether voices belong to one model."""
+
+    def __init__(self, name: str, backbone: BackboneConfig, fingerprint: Fingerprint) -> None:
+        self._name, self._backbone, self._fingerprint = name, backbone, fingerprint
+        self._warned: weakref.WeakSet[PocketVoice] = weakref.WeakSet()  # a batch uses one voice many times
+
+    def own(self, voice: PocketVoice) -> PocketVoice:
+        """A voice that this model made or came with. It names this model's weights, unless it names others."""
+        return voice if voice.weights else replace(voice, weights=self._fingerprint.value)
+
+    def checked(self, voice: Voice, label: str) -> PocketVoice:
+        """Other weights get a warning and not an error, since a lightly tuned model may still speak the voice well."""
+        voice, weights = check_fits(voice, self._backbone, label), self._fingerprint.value
+        if voice.weights and weights and voice.weights != weights and voice not in self._warned:
+            self._warned.add(voice)
+            warn(f"{label} was made with other weights than those of {self._name}, so it may sound wrong. {_REMAKE}")
+        return voice
+
+
 def read_prompt(source: Recording) -> Audio:
     label = label_of(source)
-    clip = read_clip(source, MAX_SECONDS)
-    check_speech(clip, label)
+    clip = checked_speech(read_from_speech(source, MAX_SECONDS), label)
     if clip.truncated:
         warn(f"{label} is longer than {MAX_SECONDS} s; only its start is used.")
     return clip
@@ -112,13 +146,11 @@ def prompt_audio(clip: Audio, rate: int) -> np.ndarray:
     from scipy.signal import resample_poly
 
     samples = clip.samples if clip.sample_rate == rate else resample_poly(clip.samples, rate, clip.sample_rate)
-    window = rate // 50
-    if len(samples) < window:
+    windows = windows_of(samples, rate).astype(np.float32)
+    if not len(windows):
         return samples.astype(np.float32)
-    windows = samples[: len(samples) // window * window].reshape(-1, window).astype(np.float32)
-    levels = 20 * np.log10(np.sqrt((windows**2).mean(axis=1)) + 1e-12)
-    windows = windows[: np.flatnonzero(levels > levels.max() - _SPEECH_RANGE_DB)[-1] + 1]
-    windows[-1] *= np.linspace(1, 0, window, dtype=np.float32)
+    windows = windows[: speech_end(windows)]
+    windows[-1] *= np.linspace(1, 0, windows.shape[1], dtype=np.float32)
     return padded(windows.reshape(-1), windows.size + round(0.08 * rate))
 
 

@@ -1,0 +1,87 @@
+"""Where the speech in a mono recording starts and ends, and its DC offset, judged from levels alone.
+
+Each limit is wide enough that an ordinary recording is treated as upstream treats it.
+"""
+
+import numpy as np
+
+_WINDOWS_PER_SECOND = 50
+_NOTHING_DB = -240.0
+_SILENCE_DB = -70  # of full scale
+_FAINT_DB = -50
+_SPEECH_RANGE_DB = 35  # upstream's: what is this far under the loudest speech is a pause
+_LASTING_WINDOWS = 21  # their median ignores a sound of up to 0.2 s
+_KNOCK_DB = 15  # over the loudest lasting sound
+_STEADY_DB = 6
+_ONSET_DB, _CLEAR_DB = 10, 20  # over the background: where speech starts, and what it must reach
+_USUAL_LEAD_WINDOWS = 3 * _WINDOWS_PER_SECOND
+_MARGIN_WINDOWS = 5
+
+
+def _split(samples: np.ndarray, size: int) -> np.ndarray:
+    return samples[: len(samples) // size * size].reshape(-1, size)
+
+
+def windows_of(samples: np.ndarray, rate: int) -> np.ndarray:
+    """[windows, samples], of 20 ms each. What is left over is dropped."""
+    return _split(samples, rate // _WINDOWS_PER_SECOND)
+
+
+def _decibels(amplitudes: np.ndarray) -> np.ndarray:
+    return 20 * np.log10(amplitudes + 1e-12)
+
+
+def _lasting(levels: np.ndarray) -> np.ndarray:
+    """The levels without knocks and clicks."""
+    from scipy.ndimage import median_filter
+
+    edge = _LASTING_WINDOWS // 2
+    return median_filter(np.pad(levels, edge, constant_values=_NOTHING_DB), _LASTING_WINDOWS)[edge:-edge]
+
+
+def speech_end(windows: np.ndarray) -> int:
+    """How many of the windows come before the closing silence."""
+    levels = _decibels(np.sqrt((windows**2).mean(axis=1)))
+    lasting = _lasting(levels)
+    is_knock = levels > lasting.max() + _KNOCK_DB
+    if lasting.max() > _SILENCE_DB and is_knock.any():
+        levels = np.minimum(levels, lasting)
+    return int(np.flatnonzero(levels > levels.max() - _SPEECH_RANGE_DB)[-1]) + 1
+
+
+class Levels:
+    """Of a recording of at least one window. An offset does not count as sound."""
+
+    def __init__(self, samples: np.ndarray, rate: int) -> None:
+        windows = windows_of(samples, rate)
+        self._window = windows.shape[1]
+        self._levels = _decibels(windows.std(axis=1))
+        self._lasting = _lasting(self._levels)
+
+    @property
+    def is_steady(self) -> bool:
+        """Like silence, hiss or hum, and unlike speech."""
+        return bool(self._lasting.max() < np.median(self._lasting) + _STEADY_DB)
+
+    @property
+    def is_faint(self) -> bool:
+        return bool(self._lasting.max() < _FAINT_DB)
+
+    @property
+    def long_lead(self) -> int:
+        """The samples of silence before the speech, or 0 if there are no more than is usual."""
+        background, speech = np.percentile(self._levels[:_USUAL_LEAD_WINDOWS], 10), self._lasting.max()
+        if speech < max(background + _CLEAR_DB, _SILENCE_DB):
+            return 0
+        threshold = max(background + _ONSET_DB, speech - _SPEECH_RANGE_DB)
+        # A short first word is not a lasting sound, so look for one in the second before.
+        earliest = max(0, int(np.argmax(self._lasting > threshold)) - _WINDOWS_PER_SECOND)
+        onset = earliest + int(np.argmax(self._levels[earliest:] > threshold))
+        return (onset - _MARGIN_WINDOWS) * self._window if onset > _USUAL_LEAD_WINDOWS else 0
+
+
+def without_offset(samples: np.ndarray, rate: int) -> np.ndarray:
+    """Less their DC offset, unless it is as small as sound cards leave. They must last 0.1 s."""
+    offset = np.median(_split(samples, rate // 10).mean(axis=1))  # a knock would move the mean
+    spread = samples.std()
+    return samples - offset if abs(offset) > np.clip(0.01, spread / 10, spread / 2) else samples
