@@ -7,11 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from jaxaudio.errors import warn
-
 MIN_LUFS, MAX_LUFS = -60, 0
-_CEILING_DB = -1  # room for the overshoot of a lossy codec
-_CEILING = 10 ** (_CEILING_DB / 20)
 _AIM, _TOLERANCE = 0.1, 0.5  # LU
 _MAX_MAKE_UP = 24  # dB added for what the limiter takes; more would only raise the noise in the pauses
 _MAX_TRIES = 8
@@ -55,27 +51,29 @@ def _measure(blocks: Blocks, rate: int, channels: int) -> float:
     return _lufs(power[power > power.mean() / 10]) if len(power) else -math.inf
 
 
-def _limit(block: np.ndarray, rate: int) -> np.ndarray:
+def _limit(block: np.ndarray, rate: int, ceiling: float) -> np.ndarray:
     """One gain for all channels, which dips smoothly around each peak, those between samples included."""
     from scipy.ndimage import correlate1d, maximum_filter1d, uniform_filter1d
 
     peaks = np.abs(block).max(axis=0)
-    if peaks.max() < _CEILING / 2:
+    if peaks.max() < ceiling / 2:
         return block
     for taps in _BETWEEN_SAMPLES:
         np.maximum(peaks, np.abs(correlate1d(block, taps, mode="constant")).max(axis=0), out=peaks)
-    held = maximum_filter1d(np.maximum(peaks, _CEILING), 2 * round(_HOLD_SECONDS * rate) + 1)
-    return block * uniform_filter1d(_CEILING / held, 2 * round(_RAMP_SECONDS * rate) + 1)
+    held = maximum_filter1d(np.maximum(peaks, ceiling), 2 * round(_HOLD_SECONDS * rate) + 1)
+    return block * uniform_filter1d(ceiling / held, 2 * round(_RAMP_SECONDS * rate) + 1)
 
 
-def _blocks(read: Callable[[int, int], np.ndarray], length: int, rate: int, decibels: float | None) -> Blocks:
+def _blocks(
+    read: Callable[[int, int], np.ndarray], length: int, rate: int, peak_db: float, decibels: float | None
+) -> Blocks:
     """Amplified and limited, unless `decibels` is None. The limiter sees past a block's ends, so it leaves no seam."""
     margin, size = _hop(rate), _BLOCK_HOPS * _hop(rate)
     for start in range(0, length, size):
         first = max(0, start - margin)
         block = read(first, start + size + margin)
         if decibels is not None:
-            block = _limit(block * 10 ** (decibels / 20), rate)
+            block = _limit(block * 10 ** (decibels / 20), rate, 10 ** (peak_db / 20))
         yield block[:, start - first :][:, :size]
 
 
@@ -91,7 +89,9 @@ def _find_gain(loudness_at: Callable[[float], float], target: float, gain: float
     return gain, reached
 
 
-def at_loudness(pieces: Iterable[np.ndarray], rate: int, channels: int, target: float) -> Iterator[np.ndarray]:
+def at_loudness(
+    pieces: Iterable[np.ndarray], rate: int, channels: int, target: float, peak_db: float, warn: Callable[[str], None]
+) -> Iterator[np.ndarray]:
     """Takes all the pieces before it gives any. Long audio waits in a temporary file."""
     with tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES) as spool:
         for samples in pieces:
@@ -102,13 +102,13 @@ def at_loudness(pieces: Iterable[np.ndarray], rate: int, channels: int, target: 
             spool.seek(start * width)
             return np.frombuffer(spool.read((stop - start) * width), np.float32).reshape(-1, channels).T.copy()
 
-        blocks = partial(_blocks, read, spool.tell() // width, rate)
+        blocks = partial(_blocks, read, spool.tell() // width, rate, peak_db)
         gain, loudness = 0.0, _measure(blocks(None), rate, channels)
         if loudness == -math.inf:
             warn(f"The audio is silent, so it was not brought to {target:g} LUFS.")
         else:
             gain, loudness = _find_gain(lambda gain: _measure(blocks(gain), rate, channels), target, target - loudness)
             if abs(loudness - target) > _TOLERANCE:
-                warn(f"The audio reached {loudness:.1f} LUFS, not {target:g}, with its peaks held to {_CEILING_DB} dB.")
+                warn(f"The audio reached {loudness:.1f} LUFS, not {target:g}, with its peaks held to {peak_db} dB.")
         for block in blocks(gain):
             yield block[0] if channels == 1 else block.T

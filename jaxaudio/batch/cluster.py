@@ -13,6 +13,7 @@ from queue import SimpleQueue
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
+from jaxaudio.audio.shaping import Shaping
 from jaxaudio.batch.dispatch import MAX_LOSSES, Report, describe, gather
 from jaxaudio.batch.fingerprints import model_fingerprint
 from jaxaudio.batch.outputs import Outcome
@@ -63,7 +64,7 @@ class Assignment:
     weights: Weights
     rows: int
     staging: Path
-    format: str | None
+    shaping: Shaping
     working_folder: str
 
 
@@ -80,7 +81,7 @@ class BatchActor:
     def __init__(self, name: str, assignment: Assignment) -> None:
         self._assignment = assignment
         self._reports: SimpleQueue[Report] = SimpleQueue()
-        self._worker = DeviceWorker(name, self._load, assignment.staging, assignment.format, self._reports)
+        self._worker = DeviceWorker(name, self._load, assignment.staging, assignment.shaping, self._reports)
 
     def _load(self) -> Model:
         job = self._assignment

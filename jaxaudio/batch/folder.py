@@ -223,8 +223,8 @@ class OutputFolder:
         facts = {"path": row.path, "seconds": outcome.seconds, "seed": row.request.seed, "truncated": outcome.truncated}
         written = {"bytes": outcome.size, "sha256": outcome.sha256}
         identity = {"fingerprint": row.fingerprint, "revision": row.revision}
-        kept = {"kept": row.kept} if row.kept else {}
-        return _record(row.id, row.line, "ok", **facts, is_noise=self._is_noise, **written, **identity, **kept)
+        notes = {name: note for name, note in (("kept", row.kept), ("warning", outcome.warning)) if note}
+        return _record(row.id, row.line, "ok", **facts, is_noise=self._is_noise, **written, **identity, **notes)
 
     def _move(self, row: Row, outcome: Outcome) -> str | None:
         target = f"{self.root}/{row.path}"

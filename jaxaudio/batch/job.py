@@ -9,22 +9,26 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
+from jaxaudio.audio.encoders import FORMATS
+from jaxaudio.audio.shaping import Shaping
 from jaxaudio.batch import cluster, local
 from jaxaudio.batch.dispatch import Dispatcher, describe
 from jaxaudio.batch.fingerprints import model_fingerprint
 from jaxaudio.batch.folder import OutputFolder, failure_record
 from jaxaudio.batch.manifest import Entry, read_manifest
-from jaxaudio.batch.outputs import FORMATS, Outcome
+from jaxaudio.batch.outputs import Outcome
 from jaxaudio.batch.row_index import RowIndex
 from jaxaudio.batch.rows import Row, RowMaker, id_of
 from jaxaudio.batch.summary import Summary
-from jaxaudio.errors import JaxAudioError, check_choice, check_number
+from jaxaudio.errors import JaxAudioError, check_choice, check_number, warn
 from jaxaudio.files import PathLike, resolved
 from jaxaudio.models.base import Model
 from jaxaudio.models.local_files import model_files
 from jaxaudio.models.registry import DEFAULT_MODEL, open_model
 from jaxaudio.models.speech import SpeechModel
 from jaxaudio.models.speech_request import MAX_SEED
+
+_WARNINGS_SHOWN = 10
 
 
 def run_batch(
@@ -33,8 +37,11 @@ def run_batch(
     model: Model | PathLike = DEFAULT_MODEL,
     *,
     format: str | None = None,
+    sample_rate: int | None = None,
+    loudness: float | None = None,
     seed: int = 0,
     settings: Mapping[str, Any] | None = None,
+    lexicon: PathLike | Mapping[str, str] | None = None,
     shard: str | tuple[int, int] | None = None,
     ray: str | None = None,
     workers: int | None = None,
@@ -59,9 +66,10 @@ def run_batch(
         raise JaxAudioError("Give the folder for the audio, as in: jaxaudio batch rows.csv -o out")
     job = _Job(Path(manifest), _parse_shard(shard), on_progress)
     opened = _without_weights(model, options, on_cluster=ray is not None)
-    format = format or ("wav" if isinstance(opened, SpeechModel) else "flac")
+    shaping = Shaping(format or ("wav" if isinstance(opened, SpeechModel) else "flac"), sample_rate, loudness)
     salt = "" if dry_run else model_fingerprint(opened)
-    maker = RowMaker(opened, job.manifest.absolute().parent, format, seed or 0, settings or {}, salt)
+    settings = {**(settings or {}), **({} if lexicon is None else {"lexicon": lexicon})}
+    maker = RowMaker(opened, job.manifest.absolute().parent, shaping, seed or 0, settings, salt)
     entries = read_manifest(job.manifest, maker.columns)
     job.summary.is_noise = opened.is_noise
     try:
@@ -73,7 +81,7 @@ def run_batch(
             job.summary.results = str(folder.results)
             job.row_index.add_input(manifest, "the manifest")
             for path in maker.shared_files():
-                job.row_index.add_input(path, "the job's own recording or score")
+                job.row_index.add_input(path, "the job's own recording, score or lexicon")
             for file in model_files(opened):
                 job.row_index.add_input(file, "a file of the model")
             stack.enter_context(folder.opened())
@@ -84,11 +92,13 @@ def run_batch(
                 connection = None if ray is None else stack.enter_context(cluster.connected(ray))
                 dispatcher = stack.enter_context(closing(Dispatcher(job.row_index.pending(), count)))
                 if connection is None:
-                    local.start_workers(model, options, count, folder.staging, format, dispatcher.reports)
+                    local.start_workers(model, options, count, folder.staging, shaping, dispatcher.reports)
                 else:
                     assert not isinstance(model, Model)
                     weights = cluster.Weights(salt, cluster.chosen_files(opened))
-                    assignment = cluster.Assignment(model, options, weights, count, folder.staging, format, os.getcwd())
+                    assignment = cluster.Assignment(
+                        model, options, weights, count, folder.staging, shaping, os.getcwd()
+                    )
                     need = opened.plan_for(opened.options.batch_size or opened.ladders["batch"].top).peak
                     stack.enter_context(cluster.staffed(connection, assignment, need, workers, dispatcher.reports))
                 job.make(dispatcher, folder)
@@ -198,6 +208,9 @@ class _Job:
                     summary.made += 1
                     summary.truncated += outcome.truncated
                     summary.audio_seconds += outcome.seconds
+                    summary.warned += bool(outcome.warning)
+                    if outcome.warning and summary.warned <= _WARNINGS_SHOWN:
+                        warn(f"Line {row.line}: {outcome.warning}")
             folder.append(self._failure(row.id, row.line, error, row) for row, error in failures)
             summary.workers = dict(dispatcher.made)
             if self._on_progress:

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 
+from jaxaudio.audio.shaping import Shaping
 from jaxaudio.batch.dispatch import Report
 from jaxaudio.batch.worker import DeviceWorker, load_for_job
 from jaxaudio.files import PathLike
@@ -35,14 +36,14 @@ def start_workers(
     options: dict[str, Any],
     rows: int,
     staging: Path,
-    format: str | None,
+    shaping: Shaping,
     reports: "SimpleQueue[Report]",
 ) -> None:
     """A model that is loaded already works on its own device. One that is named is loaded on each."""
     if isinstance(model, Model):
-        DeviceWorker(_name_of(model.device), lambda: model, staging, format, reports)
+        DeviceWorker(_name_of(model.device), lambda: model, staging, shaping, reports)
         return
     devices = local_devices(options.get("device"))[:rows]
     for device in devices:
         opened = open_model(model, **options | {"device": device})
-        DeviceWorker(_name_of(device), partial(load_for_job, opened, rows // len(devices)), staging, format, reports)
+        DeviceWorker(_name_of(device), partial(load_for_job, opened, rows // len(devices)), staging, shaping, reports)

@@ -6,12 +6,12 @@ import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from jaxaudio.audio.shaping import Shaping
 from jaxaudio.audio.sound import Audio
 from jaxaudio.batch.fingerprints import digest_of_file
 from jaxaudio.errors import JaxAudioError
 from jaxaudio.models.yue2.song import LOCK
 
-FORMATS = ("wav", "flac", "mp3", "opus")
 _NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | getattr(os, "O_BINARY", 0)  # Windows would translate line ends
 
 
@@ -25,6 +25,7 @@ class Outcome(NamedTuple):
     seconds: float = 0.0
     truncated: bool = False
     sha256: str = ""
+    warning: str = ""
 
 
 class CannotWrite(JaxAudioError):
@@ -60,20 +61,28 @@ def _write_file(path: str, content: bytes) -> None:
         os.close(descriptor)
 
 
-def stage(line: int, result: Any, staging: Path, name: str, format: str | None) -> Outcome:
+def song_file(shaping: Shaping) -> str:
+    """The name of the audio that was asked for. A song's own file stays as the model made it."""
+    is_own_name_taken = shaping.format == "flac" and shaping != Shaping("flac")
+    return "audio.shaped.flac" if is_own_name_taken else f"audio.{shaping.format}"
+
+
+def stage(line: int, result: Any, staging: Path, name: str, shaping: Shaping) -> Outcome:
     """`result` is speech, which becomes a file, or a song, which becomes a folder."""
     path = f"{staging}/{name}"
+    warnings: list[str] = []
     try:
         if isinstance(result, Audio):
-            content = result.encode(format or "wav")
+            content = shaping.encode(result.samples, result.sample_rate, warnings.append)
             _write_file(path, content)
-            digest = hashlib.sha256(content).hexdigest()
-            return Outcome(line, None, name, len(content), result.seconds, result.truncated, digest)
-        result.save(path)
-        if result.audio and format not in (None, "flac"):
-            result.audio.save(f"{path}/audio.{format}")
-        seconds = result.audio.seconds if result.audio else 0.0
-        return Outcome(line, None, name, size_of_folder(path), seconds, result.truncated, digest_of_folder(Path(path)))
+            size, seconds, digest = len(content), result.seconds, hashlib.sha256(content).hexdigest()
+        else:
+            result.save(path)
+            if (audio := result.audio) and shaping != Shaping("flac"):
+                content = shaping.encode(audio.samples, audio.sample_rate, warnings.append)
+                _write_file(f"{path}/{song_file(shaping)}", content)
+            size, seconds, digest = size_of_folder(path), audio.seconds if audio else 0.0, digest_of_folder(Path(path))
+        return Outcome(line, None, name, size, seconds, result.truncated, digest, " ".join(warnings))
     except (OSError, JaxAudioError) as error:
         cause = error if isinstance(error, OSError) else error.__cause__
         if isinstance(cause, OSError):

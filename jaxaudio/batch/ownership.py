@@ -10,10 +10,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from jaxaudio.batch.outputs import FORMATS, digest_of_folder, size_of_folder
+from jaxaudio.batch.outputs import digest_of_folder, size_of_folder
 from jaxaudio.models.yue2.song import LOCK, own_files
 
 _STAGED_NAME = re.compile(r"[0-9a-f]{12}-\d+(\.old)?|records")
+_EARLY_COPIES = ("audio.wav", "audio.mp3", "audio.opus")  # what a song whose record has no digest may have beside it
 
 
 def is_untouched(path: Path, record: Mapping[str, Any]) -> bool:
@@ -26,7 +27,7 @@ def is_untouched(path: Path, record: Mapping[str, Any]) -> bool:
             return False
         if "sha256" in record:
             return digest_of_folder(path) == record["sha256"]
-        copies = {path / f"audio.{format}" for format in FORMATS if format != "flac"}
+        copies = {path / name for name in _EARLY_COPIES}
         return size_of_folder(path) == record.get("bytes") and entries - copies == set(own_files(path))
     if not path.is_file() or path.stat().st_size != record.get("bytes"):
         return False

@@ -13,6 +13,7 @@ from jaxaudio.files import PathLike, identity
 from jaxaudio.models.speech import VOICES_KEPT
 
 WINDOW_ROWS = 4096
+_HELD_TOGETHER = 256  # rows in one pickle, which stores what they share, such as a lexicon, once
 _WINDOW_SECONDS = 2_000_000  # of expected audio, which bounds the text that a window holds
 _TABLES = """
     PRAGMA journal_mode = OFF;
@@ -20,7 +21,7 @@ _TABLES = """
     CREATE TABLE ids (key TEXT PRIMARY KEY, line INTEGER);
     CREATE TABLE results (line INTEGER PRIMARY KEY, path TEXT, record TEXT);
     CREATE TABLE inputs (identity TEXT PRIMARY KEY, role TEXT);
-    CREATE TABLE held (row BLOB);
+    CREATE TABLE held (rows BLOB);
     CREATE TABLE windows (rows BLOB);
 """
 
@@ -40,6 +41,7 @@ class RowIndex:
     def __init__(self) -> None:
         self._database = sqlite3.connect("")  # an unnamed file, which not even a kill leaves behind
         self._database.executescript(_TABLES)
+        self._held: list[Row] = []
         self._window: list[Row] = []
         self._window_seconds = 0.0
         self.pending_count = 0
@@ -75,10 +77,14 @@ class RowIndex:
 
     def hold(self, row: Row) -> None:
         """Keep a row that cannot be judged until the whole manifest has been read."""
-        self._database.execute("INSERT INTO held VALUES (?)", [pickle.dumps(row)])
+        self._held.append(row)
+        if len(self._held) == _HELD_TOGETHER:
+            self._database.execute("INSERT INTO held VALUES (?)", [pickle.dumps(self._held)])
+            self._held = []
 
     def held(self) -> Iterator[Row]:
-        return map(pickle.loads, self._column("SELECT row FROM held ORDER BY rowid"))
+        stored = map(pickle.loads, self._column("SELECT rows FROM held ORDER BY rowid"))
+        return itertools.chain(itertools.chain.from_iterable(stored), self._held)
 
     def settle(self, results: Iterable[tuple[int, str | None, str]]) -> None:
         """Each is a line number, the path if there is one, and the record."""

@@ -12,6 +12,7 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
+from jaxaudio.audio.shaping import Shaping
 from jaxaudio.batch.fingerprints import digest_of, digest_of_file, settings_made
 from jaxaudio.batch.manifest import REFERENCE, Entry
 from jaxaudio.batch.tables import MISSING, column_name
@@ -20,6 +21,7 @@ from jaxaudio.files import identity
 from jaxaudio.models.base import Model
 from jaxaudio.models.speech import SpeechModel
 from jaxaudio.runtime.lru import LruCache
+from jaxaudio.text.lexicon import Lexicon
 
 _MAX_NAME_BYTES, _MAX_ID_BYTES = 240, 1000
 _FILE_FIELDS = ("voice", "source")
@@ -96,18 +98,24 @@ class RowMaker:
     """`settings` apply to the rows that leave them out. `salt` is what all the rows' fingerprints share."""
 
     def __init__(
-        self, model: Model, base: Path, format: str | None, seed: int, settings: Mapping[str, Any], salt: str
+        self, model: Model, base: Path, shaping: Shaping, seed: int, settings: Mapping[str, Any], salt: str
     ) -> None:
-        self._model, self._base, self._format, self._seed, self._salt = model, base, format, seed, salt
+        self._model, self._base, self._format, self._seed, self._salt = model, base, shaping.format, seed, salt
+        self._shaped = {name: value for name, value in settings_made(shaping).items() if name != "format"}
         self._speaker = model if isinstance(model, SpeechModel) else None
         self._voice_names = self._speaker.voice_names() if self._speaker else []
         hints = typing.get_type_hints(model.request_type)
         self._types = {field.name: _plain_type(hints[field.name]) for field in fields(model.request_type)}
+        self._types.pop("lexicon", None)  # the job's alone
         self.columns = dict.fromkeys(["id", *self._types, *(() if self._speaker else _SONG_COLUMNS)])
         self._file_digest = functools.lru_cache(4096)(digest_of_file)
         self._identity = functools.lru_cache(4096)(identity)
         self._first_names: LruCache[str] = LruCache(4096)  # of voice files, by identity
-        self._settings = self._read({column_name(name): value for name, value in settings.items()}, Path.cwd())
+        settings = {column_name(name): value for name, value in settings.items()}
+        self._lexicon_source = settings.pop("lexicon", None) if self._speaker else None
+        self._settings = self._read(settings, Path.cwd())
+        if self._lexicon_source is not None:
+            self._settings["lexicon"] = Lexicon.of(self._lexicon_source)
         if self._settings.keys() & {"id", "seed"}:
             raise JaxAudioError("Rows cannot share an id or a seed. Give the job's seed as --seed.")
         self._check_settings()
@@ -119,7 +127,9 @@ class RowMaker:
             SpeechModel.check(self._speaker, replace(trial, voice=trial.voice or b""))
 
     def shared_files(self) -> Iterator[str]:
-        return self.files_named(self._settings)
+        yield from self.files_named(self._settings)
+        if isinstance(self._lexicon_source, str | os.PathLike):
+            yield os.fspath(self._lexicon_source)
 
     def files_named(self, values: Mapping[str, Any]) -> Iterator[str]:
         """Whether or not the row that they are from is good."""
@@ -198,4 +208,6 @@ class RowMaker:
         for name in _FILE_FIELDS:
             if name in made and made[name] not in self._voice_names and os.path.isfile(made[name]):
                 made[name] = self._file_digest(made[name])
-        return digest_of([self._salt, self._format, made])
+        if "lexicon" in made:
+            made["lexicon"] = request.lexicon.digest
+        return digest_of([self._salt, self._format, made | self._shaped])

@@ -21,6 +21,7 @@ class Summary:
     errors: list[str] = field(default_factory=list)  # the first hundred; the results file has them all
     results: str | None = None  # that file's path
     is_noise: bool = False  # the model has random weights
+    warned: int = 0  # of those made, how many have a `warning` in their records
 
     def count_failure(self, error: str) -> None:
         self.failed += 1

@@ -11,6 +11,7 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
 
+from jaxaudio.audio.shaping import Shaping
 from jaxaudio.batch.dispatch import Report, describe
 from jaxaudio.batch.outputs import CannotWrite, Outcome, stage
 from jaxaudio.batch.rows import Row
@@ -49,11 +50,11 @@ class DeviceWorker:
     """Starts at once, calling `load` on its own thread. It posts to `reports` when it is ready, and for every row."""
 
     def __init__(
-        self, name: str, load: Callable[[], Model], staging: Path, format: str | None, reports: "SimpleQueue[Report]"
+        self, name: str, load: Callable[[], Model], staging: Path, shaping: Shaping, reports: "SimpleQueue[Report]"
     ) -> None:
         self.name, self.depth, self.is_local = name, 0, True
         self.usages: list[Usage] = []
-        self._staging, self._format, self._reports = staging, format, reports
+        self._staging, self._shaping, self._reports = staging, shaping, reports
         self._token = uuid.uuid4().hex[:12]  # a worker that is given up for dead may still be writing
         self._lanes: list[SimpleQueue[Row | None]] = [SimpleQueue() for _ in range(_PREPARERS)]
         self._prepared: SimpleQueue[tuple[Row, Job | str] | None] = SimpleQueue()
@@ -183,7 +184,7 @@ class DeviceWorker:
 
     def _write(self, row: Row, result: Any) -> None:
         try:
-            outcome = stage(row.line, result, self._staging, f"{self._token}-{row.line}", self._format)
+            outcome = stage(row.line, result, self._staging, f"{self._token}-{row.line}", self._shaping)
             self._reports.put(Report(self, [outcome]))
         except CannotWrite as error:
             self._reports.put(Report(self, failure=error))

@@ -13,9 +13,19 @@ import jax
 import typer
 from rich.progress import BarColumn, Progress, TextColumn
 
+from jaxaudio.audio.encoders import FORMATS
 from jaxaudio.batch import Summary, run_batch
-from jaxaudio.batch.outputs import FORMATS
-from jaxaudio.cli.common import Json, LoadOptions, ModelName, err, print_json, with_load_flags
+from jaxaudio.cli.common import (
+    Json,
+    LexiconFile,
+    LoadOptions,
+    Loudness,
+    ModelName,
+    SampleRate,
+    err,
+    print_json,
+    with_load_flags,
+)
 from jaxaudio.errors import JaxAudioError
 from jaxaudio.models.registry import DEFAULT_MODEL
 
@@ -73,6 +83,8 @@ def _report(summary: Summary, dry_run: bool) -> None:
         err.print(f"Compute spent on padding: {shares}.")
     if summary.truncated:
         err.print(f"{summary.truncated:,} rows reached a length limit; their records say `truncated`.", style="yellow")
+    if summary.warned:
+        err.print(f"{summary.warned:,} rows missed the loudness; their records have a `warning`.", style="yellow")
 
 
 @with_load_flags
@@ -82,11 +94,14 @@ def batch(
     output: Annotated[Path | None, typer.Option("--output", "-o", help="The folder for audio and results.")] = None,
     model: ModelName = DEFAULT_MODEL,
     format: Annotated[str | None, typer.Option(help=f"{', '.join(FORMATS)}; wav for speech by default.")] = None,
+    sample_rate: SampleRate = None,
+    loudness: Loudness = None,
     seed: Annotated[int, typer.Option(help="With a row's id, gives the seed of each row that has none.")] = 0,
     voice: Annotated[str | None, typer.Option(help="The voice of each row that has none.")] = None,
     assignments: Annotated[
         list[str] | None, typer.Option("--set", metavar="NAME=VALUE", help="A field for each row that lacks it.")
     ] = None,
+    lexicon: LexiconFile = None,
     shard: Annotated[str | None, typer.Option(metavar="I/N", help="Do every Nth row; I counts from 0.")] = None,
     ray: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run on a Ray cluster: HOST:PORT or auto.")] = None,
     workers: Annotated[int | None, typer.Option(help="With --ray: ask for this many, so the cluster can grow.")] = None,
@@ -104,8 +119,11 @@ def batch(
             output,
             model,
             format=format,
+            sample_rate=sample_rate,
+            loudness=loudness,
             seed=seed,
             settings=_settings(voice, assignments or []),
+            lexicon=lexicon,
             shard=shard,
             ray=ray,
             workers=workers,

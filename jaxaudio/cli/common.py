@@ -7,6 +7,7 @@ import math
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -46,6 +47,7 @@ Seed = Annotated[int | None, typer.Option(help="Fixes the random draws.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 SampleRate = Annotated[int | None, typer.Option(metavar="HZ", help="Resample; ulaw and alaw default to 8000.")]
 Loudness = Annotated[float | None, typer.Option(metavar="LUFS", help="Bring it to this loudness, such as -16.")]
+LexiconFile = Annotated[Path | None, typer.Option(help="A table of terms, and what to say for each.")]
 LoadOptions = dict[str, Any]
 
 _LOAD_FLAGS: dict[str, tuple[Any, str]] = {

@@ -5,11 +5,12 @@ from typing import Annotated
 
 import typer
 
-from jaxaudio.cli.common import LoadOptions, with_load_flags
+from jaxaudio.cli.common import LexiconFile, LoadOptions, with_load_flags
 from jaxaudio.errors import JaxAudioError
 from jaxaudio.models.registry import DEFAULT_MODEL
 from jaxaudio.server.model_pool import ModelPool, open_served
 from jaxaudio.server.settings import Settings, default_data_folder
+from jaxaudio.text.lexicon import Lexicon
 
 
 @with_load_flags
@@ -29,6 +30,7 @@ def serve(
         Path | None,
         typer.Option(help="Where voices and songs are kept.", show_default="~/.local/share/jaxaudio/server"),
     ] = None,
+    lexicon: LexiconFile = None,
 ) -> None:
     """Serve models over HTTP: OpenAI's speech protocol, songs as jobs, and a page to try them."""
     settings = Settings(
@@ -39,6 +41,7 @@ def serve(
         max_characters=max_characters,
         max_upload_mib=max_upload_mib,
         data=data or default_data_folder(),
+        lexicon=Lexicon.of(lexicon) if lexicon else None,
     )
     try:
         import python_multipart  # noqa: F401  (FastAPI would miss it only at the first upload)

@@ -10,8 +10,21 @@ from typing import Annotated, Any
 import typer
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from jaxaudio.cli.common import Json, LoadOptions, ModelName, Seed, err, print_json, with_load_flags
-from jaxaudio.cli.song_folders import SongFolder, check_replaceable, new_takes, record, saved_takes
+from jaxaudio.audio.encoders import FORMATS
+from jaxaudio.audio.shaping import Shaping
+from jaxaudio.batch.outputs import song_file
+from jaxaudio.cli.common import (
+    Json,
+    LoadOptions,
+    Loudness,
+    ModelName,
+    SampleRate,
+    Seed,
+    err,
+    print_json,
+    with_load_flags,
+)
+from jaxaudio.cli.song_folders import SongFolder, check_replaceable, new_takes, record, saved_takes, write_shaped
 from jaxaudio.errors import JaxAudioError, warn
 from jaxaudio.files import Inputs, PathLike, read_json, read_text
 from jaxaudio.models.registry import open_model
@@ -74,9 +87,10 @@ def _make(model: YuE2, takes: dict[SongJob, SongFolder]) -> None:
                 err.print(f"{takes[job].path}: saved the {stage} stage ({job.song.timing.get(stage, 0):.1f} s).")
 
 
-def _summary(job: SongJob, take: SongFolder) -> dict[str, Any]:
+def _summary(job: SongJob, take: SongFolder, file: str) -> dict[str, Any]:
     song = job.song
     facts = {name: getattr(song, name) for name in ("stages", "abc_truncated", "semantic_truncated", "is_noise")}
+    facts["audio"] = song.audio and str(take.path / file)
     seconds = song.audio and song.audio.seconds
     return {"path": str(take.path), "id": job.request.id, "seed": job.request.seed, "seconds": seconds, **facts}
 
@@ -104,6 +118,9 @@ def sing(
     count: Annotated[int, typer.Option(help="Make this many takes as one batch, with consecutive seeds.")] = 1,
     stop_after: Annotated[str | None, typer.Option(help="plan, semantic or latents.")] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Continue what the output folder holds.")] = False,
+    format: Annotated[str, typer.Option(help=f"{', '.join(FORMATS)}; written beside audio.flac.")] = "flac",
+    sample_rate: SampleRate = None,
+    loudness: Loudness = None,
     vae: Annotated[str | None, _loading("Another VAE: a folder or hub id.")] = None,
     lora: Annotated[list[str] | None, _loading("An adapter, as FILE or FILE:SCALE; may be repeated.")] = None,
     attention: Annotated[str | None, _loading("Of the acoustic stage: auto, flash or eager.")] = None,
@@ -115,6 +132,8 @@ def sing(
     as_json: Json = False,
 ) -> None:
     """Turn a style and lyrics into a song."""
+    shaping = Shaping(format, sample_rate, loudness)
+    file = song_file(shaping)
     flags = {
         "style": style,
         "lyrics": _lyrics(lyrics, lyrics_file),
@@ -158,12 +177,15 @@ def sing(
             singer.load()
             singer.warn_if_noise()
         _make(singer, jobs)
+        for job, take in jobs.items():
+            if job.song.audio:
+                write_shaped(take.path, shaping)
     for job, take in jobs.items():
         if job.song.truncated:
             warn(f"{take.path}: {TRUNCATED}")
         if audio := job.song.audio:
-            err.print(f"The song is {take.path / 'audio.flac'}: {audio.seconds:.1f} s, seed {job.request.seed}.")
+            err.print(f"The song is {take.path / file}: {audio.seconds:.1f} s, seed {job.request.seed}.")
     if as_json:
-        print_json({"model": singer.name, "songs": [_summary(job, take) for job, take in jobs.items()]})
+        print_json({"model": singer.name, "songs": [_summary(job, take, file) for job, take in jobs.items()]})
     if errors := [job.error for job in jobs if job.error]:
         raise errors[0]

@@ -1,12 +1,16 @@
 """Songs that are made into folders, each stage saved as it finishes, so that stopping loses only the running one."""
 
+import os
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from jaxaudio.errors import JaxAudioError, check_number
-from jaxaudio.files import Inputs, check_writable, identity, locked, reachable
+from jaxaudio.audio.shaping import Shaping
+from jaxaudio.batch.outputs import song_file
+from jaxaudio.batch.ownership import move_aside
+from jaxaudio.errors import JaxAudioError, check_number, warn
+from jaxaudio.files import Inputs, check_writable, identity, locked, reachable, read_bytes, write_bytes
 from jaxaudio.models.speech_request import MAX_SEED
 from jaxaudio.models.yue2.recipe.stages import SongJob
 from jaxaudio.models.yue2.request import SongRequest
@@ -115,3 +119,20 @@ def record(engine: Engine, takes: Mapping[SongJob, SongFolder]) -> Iterator[tupl
                 write_stage(job.song, stage, takes[job].path)
             written[job] += len(stages)
             yield job, stages
+
+
+def write_shaped(folder: Path, shaping: Shaping) -> None:
+    """Beside the song's own file, and from it, so that a resumed run gives the same bytes and changes nothing."""
+    if shaping == Shaping("flac"):
+        return
+    audio, path = SongResult.load(folder).audio, folder / song_file(shaping)
+    assert audio
+    content = shaping.encode(audio.samples, audio.sample_rate, lambda message: warn(f"{path}: {message}"))
+    if path.is_file() and read_bytes(path, len(content) + 1) == content:
+        return
+    if os.path.lexists(path):
+        try:
+            warn(f"{path} held other audio, which is kept as {move_aside(path).name}.")
+        except OSError as error:
+            raise JaxAudioError(f"Cannot write {path}: {error.strerror}.") from error
+    write_bytes(path, content)

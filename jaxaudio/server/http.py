@@ -5,8 +5,9 @@ import json
 import warnings
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar, copy_context
+from dataclasses import replace
 from typing import Annotated, Any, TypeVar
 from urllib.parse import quote
 
@@ -14,6 +15,7 @@ from fastapi import Depends, Request, Response
 from starlette.datastructures import FormData, UploadFile
 from starlette.types import Receive, Scope, Send
 
+from jaxaudio.audio.shaping import Shaping
 from jaxaudio.errors import JaxAudioError, JaxAudioWarning
 from jaxaudio.files import decode_text
 from jaxaudio.server.errors import ApiError, without_paths
@@ -27,7 +29,10 @@ MEDIA_TYPES = {
     "flac": "audio/flac",
     "wav": "audio/wav",
     "pcm": "audio/pcm",
+    "ulaw": "audio/PCMU",
+    "alaw": "audio/PCMA",
 }
+SHAPING = {"sample_rate": int, "loudness": float}
 _long_work = ThreadPoolExecutor(2, "long-work")
 _collected: ContextVar[list[str] | None] = ContextVar("collected", default=None)
 
@@ -89,9 +94,27 @@ def blaming(param: str) -> Iterator[None]:
         raise ApiError(without_paths(error), param=param) from error
 
 
+def read_shaping(format: str, fields: Mapping[str, Any]) -> Shaping:
+    """From JSON, a form or a query. In the last two, numbers come as text."""
+    with blaming("response_format"):
+        shaping = Shaping(format)
+    for name, kind in SHAPING.items():
+        value: Any = fields.get(name)
+        if isinstance(value, str):
+            with suppress(ValueError):
+                value = kind(value) if value else None
+        with blaming(name):
+            shaping = replace(shaping, **{name: value})
+    return shaping
+
+
 def header_text(text: str) -> str:
     """Percent-encoded, so that a user's text can neither end the header nor fail to encode."""
     return quote(text.strip()[:500], safe=" /:,;.'()@", errors="replace").strip()
+
+
+def warning_header(notes: list[str]) -> dict[str, str]:
+    return {"X-Warning": header_text(" ".join(notes))} if notes else {}
 
 
 def json_reply(content: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:

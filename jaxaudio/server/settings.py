@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from jaxaudio.errors import JaxAudioError, check_number
+from jaxaudio.text.lexicon import Lexicon
 
 MAX_JSON_BYTES = 1 << 20
 MAX_NAME_CHARACTERS = 100
@@ -37,6 +38,7 @@ class Settings:
     max_characters: int = 20_000
     max_upload_mib: int = 100
     data: Path = field(default_factory=default_data_folder)
+    lexicon: Lexicon | None = None
 
     def __post_init__(self) -> None:
         check_number("--port", self.port, 0, 65_535, whole=True)

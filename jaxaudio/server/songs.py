@@ -10,14 +10,23 @@ from fastapi import Request, Response
 from fastapi.responses import FileResponse
 from starlette.types import Receive, Scope, Send
 
-from jaxaudio.audio.encoders import FORMATS, encode
-from jaxaudio.errors import check_choice
+from jaxaudio.audio.shaping import Shaping
 from jaxaudio.files import write_bytes
 from jaxaudio.models.yue2.recipe.stages import SongJob
 from jaxaudio.models.yue2.request import SongRequest
 from jaxaudio.models.yue2.song import SongResult
 from jaxaudio.server.errors import ApiError, as_api_error
-from jaxaudio.server.http import MEDIA_TYPES, blaming, json_reply, long_work, read_object, text_field, warnings_into
+from jaxaudio.server.http import (
+    MEDIA_TYPES,
+    SHAPING,
+    json_reply,
+    long_work,
+    read_object,
+    read_shaping,
+    text_field,
+    warning_header,
+    warnings_into,
+)
 from jaxaudio.server.metrics import Metrics
 from jaxaudio.server.model_pool import ModelPool, Served, result_of
 from jaxaudio.server.settings import SONGS_KEPT, Settings
@@ -70,13 +79,16 @@ class Songs:
             raise ApiError("The server makes whole songs. Leave stop_after out.", param="stop_after")
         for name in ("style", "tags", "lyrics"):
             text_field(body, name, self._settings.max_characters)
+        shaping = read_shaping("flac", body)
+        shaped = {name: getattr(shaping, name) for name in SHAPING if body.pop(name, None) is not None}
         notes = [f"{served.name} has random weights, so its audio is noise."] * served.model.is_noise
         with ExitStack() as place:
             place.enter_context(self._pool.admitted(served))
             with warnings_into(notes):
                 wanted = SongRequest.from_json(body, base=None)  # without a base it opens no files
                 await asyncio.to_thread(served.model.check, wanted)
-            song = _Unfinished(self._store.new_record(served.name, object="song", seed=wanted.seed, warnings=notes))
+            record = self._store.new_record(served.name, object="song", seed=wanted.seed, warnings=notes, **shaped)
+            song = _Unfinished(record)
             # On disk a song has failed until it ends otherwise, so that no way of stopping can lose it.
             await asyncio.to_thread(self._store.write, song.record | {"status": "failed", **_INTERRUPTED.body})
             song.making = asyncio.create_task(self._make(served, wanted, song))
@@ -176,19 +188,23 @@ class Songs:
             return Response(song.score.encode(errors="replace"), media_type="text/plain")
         return _HeldFile(self._store, song_id, self._file(song_id, _SCORE), media_type="text/plain")
 
-    async def audio(self, song_id: str, response_format: str = "flac") -> Response:
-        with blaming("response_format"):
-            check_choice("response_format", response_format, FORMATS)
+    async def audio(self, request: Request, song_id: str, response_format: str = "flac") -> Response:
+        """The stored audio is as the model made it. The query's shaping, or else the submission's, is applied now."""
+        shaping = read_shaping(response_format, {**self._state(song_id), **request.query_params})
         path, kind = self._file(song_id, _AUDIO), MEDIA_TYPES[response_format]
         headers = {"Content-Disposition": f'attachment; filename="{song_id}.{response_format}"'}
-        if response_format == "flac":
+        if shaping == Shaping("flac"):
             return _HeldFile(self._store, song_id, path, headers=headers, media_type=kind)
         with self._store.holding(song_id):
-            return Response(await long_work(_converted, path, response_format), headers=headers, media_type=kind)
+            content, facts = await long_work(_converted, path, shaping)
+        return Response(content, headers=headers | facts, media_type=kind)
 
 
-def _converted(path: Path, format: str) -> bytes:
+def _converted(path: Path, shaping: Shaping) -> tuple[bytes, dict[str, str]]:
+    """The content, and the headers that describe it."""
     import soundfile
 
     samples, rate = soundfile.read(path, dtype="float32")
-    return encode(samples, rate, format)
+    notes: list[str] = []
+    content = shaping.encode(samples, rate, notes.append)
+    return content, {"X-Sample-Rate": str(shaping.rate_for(rate))} | warning_header(notes)

@@ -12,7 +12,7 @@ from functools import partial
 import numpy as np
 from fastapi import Request, Response
 
-from jaxaudio.audio.encoders import StreamEncoder
+from jaxaudio.audio.shaping import ShapedStream
 from jaxaudio.models.speech import TRUNCATED, SpeechJob
 from jaxaudio.server.errors import as_api_error
 from jaxaudio.server.http import (
@@ -24,6 +24,7 @@ from jaxaudio.server.http import (
     header_text,
     long_work,
     read_object,
+    warning_header,
     warnings_into,
 )
 from jaxaudio.server.metrics import Metrics
@@ -39,7 +40,7 @@ _PART_BYTES = 1 << 16
 class Speech:
     def __init__(self, pool: ModelPool, voices: Voices, metrics: Metrics, settings: Settings) -> None:
         self._pool, self._voices, self._metrics = pool, voices, metrics
-        self._max_characters = settings.max_characters
+        self._max_characters, self._lexicon = settings.max_characters, settings.lexicon
 
     async def openai(self, request: Request) -> Response:
         call = from_openai(await read_object(request), self._pool, self._voices, self._max_characters)
@@ -49,6 +50,8 @@ class Speech:
         return WhileConnected(partial(self._speak, from_form(form, self._pool, self._voices, self._max_characters)))
 
     async def _speak(self, call: SpeechCall, reply: Reply) -> None:
+        if "lexicon" in call.served.model.settings:
+            call.request = replace(call.request, lexicon=self._lexicon)
         with self._pool.admitted(call.served):
             job = await self._prepare(call)
             with self._metrics.counting_outcome(call.served, job), call.served.running(job) as news:
@@ -73,7 +76,7 @@ class Speech:
     async def _streamed(self, call: SpeechCall, job: SpeechJob, news: asyncio.Event) -> Parts:
         """Pieces stay in the job until the client has taken the last, so a slow reader pauses only its own stream."""
         served = call.served
-        encoder = StreamEncoder(call.format, served.model.sample_rate)
+        encoder = ShapedStream(call.shaping, served.model.sample_rate)
         done = False
         while not done:
             await news.wait()
@@ -94,7 +97,7 @@ class Speech:
         self._metrics.count_audio(call.served, len(audio.samples))
         if audio.truncated:
             call.notes.append(TRUNCATED)
-        yield await long_work(audio.encode, call.format)
+        yield await long_work(call.shaping.encode, audio.samples, audio.sample_rate, call.notes.append)
 
     async def _send(self, call: SpeechCall, job: SpeechJob, parts: Parts, reply: Reply) -> None:
         """The headers wait for the first audio, so that an early failure still gets its own status."""
@@ -120,14 +123,14 @@ def _headers(call: SpeechCall, job: SpeechJob) -> dict[str, str]:
     model = call.served.model
     notes = call.notes + [f"{model.name} has random weights, so its audio is noise."] * model.is_noise
     return {
-        "Content-Type": "text/event-stream" if call.as_events else MEDIA_TYPES[call.format],
+        "Content-Type": "text/event-stream" if call.as_events else MEDIA_TYPES[call.shaping.format],
         "Cache-Control": "no-store",
         "X-Accel-Buffering": "no",  # nginx would hold the stream back
         "X-Model": header_text(call.served.name),
         "X-Voice": header_text(call.voice.id) if isinstance(call.voice, KnownVoice) else "voice_wav",
         "X-Seed": str(job.request.seed),
-        "X-Sample-Rate": str(model.sample_rate),
-    } | ({"X-Warning": header_text(" ".join(notes))} if notes else {})
+        "X-Sample-Rate": str(call.shaping.rate_for(model.sample_rate)),
+    } | warning_header(notes)
 
 
 def _event(content: object) -> bytes:

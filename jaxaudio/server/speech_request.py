@@ -7,10 +7,11 @@ from typing import Any
 from starlette.datastructures import FormData, UploadFile
 
 from jaxaudio.audio.encoders import FORMATS
+from jaxaudio.audio.shaping import Shaping
 from jaxaudio.errors import check_choice, check_number
 from jaxaudio.models.speech_request import SpeechRequest
 from jaxaudio.server.errors import ApiError
-from jaxaudio.server.http import blaming, file_field, required_text, text_field
+from jaxaudio.server.http import SHAPING, blaming, file_field, read_shaping, required_text, text_field
 from jaxaudio.server.model_pool import ModelPool, Served
 from jaxaudio.server.voices import KnownVoice, Voices
 
@@ -39,7 +40,7 @@ class SpeechCall:
     served: Served
     request: SpeechRequest  # without its voice
     voice: KnownVoice | UploadFile
-    format: str = "wav"
+    shaping: Shaping
     as_events: bool = False
     stream: bool = True
     transcript: str | None = None  # of an uploaded recording
@@ -55,7 +56,8 @@ def _choice(body: dict[str, Any], name: str, choices: tuple[str, ...], default: 
 
 def _with_settings(request: SpeechRequest, body: dict[str, Any]) -> SpeechRequest:
     for name in sorted(_WITHHELD & body.keys()):
-        message = f"The server does not take {name}. Beyond OpenAI's fields it takes {', '.join(_SETTINGS[1:])}."
+        ours = ", ".join([*_SETTINGS[1:], *SHAPING])
+        message = f"The server does not take {name}. Beyond OpenAI's fields it takes {ours}."
         raise ApiError(message, code="unsupported_parameter", param=name)
     for name in filter(body.__contains__, _SETTINGS):
         with blaming(name):
@@ -70,14 +72,18 @@ def _with_settings(request: SpeechRequest, body: dict[str, Any]) -> SpeechReques
 def from_openai(body: dict[str, Any], pool: ModelPool, voices: Voices, max_characters: int) -> SpeechCall:
     served = pool.find(body.get("model"), "speech")
     request = _with_settings(SpeechRequest(required_text(body, "input", max_characters)), body)
-    call = SpeechCall(served, request, voices.find(served, body.get("voice"), "voice"))
-    call.format = _choice(body, "response_format", FORMATS, "mp3")
+    voice = voices.find(served, body.get("voice"), "voice")
+    shaping = read_shaping(_choice(body, "response_format", FORMATS, "mp3"), body)
+    call = SpeechCall(served, request, voice, shaping)
     call.as_events = _choice(body, "stream_format", ("audio", "sse"), "audio") == "sse"
     # libsndfile cannot read a FLAC file whose header does not give its length.
-    call.stream = body.get("stream", call.format != "flac" or call.as_events)
+    call.stream = body.get("stream", (shaping.format != "flac" and shaping.loudness is None) or call.as_events)
     if not isinstance(call.stream, bool):
         raise ApiError("stream must be true or false.", param="stream")
-    if call.format == "pcm" and served.model.sample_rate != _PCM_RATE:
+    if call.stream or call.as_events:
+        with blaming("loudness"):
+            shaping.check_streamable()
+    if shaping.format == "pcm" and not shaping.sample_rate and served.model.sample_rate != _PCM_RATE:
         message = f"pcm means {_PCM_RATE} Hz, but {served.name} makes {served.model.sample_rate} Hz. Ask for wav."
         raise ApiError(message, param="response_format")
     if instructions := text_field(body, "instructions", max_characters):
@@ -88,7 +94,7 @@ def from_openai(body: dict[str, Any], pool: ModelPool, voices: Voices, max_chara
             raise ApiError(f"{refusal} Leave them out.", code="unsupported_parameter", param="instructions")
         else:  # a client that asks for OpenAI's models cannot know, and tts-1 ignores them too
             call.notes.append(f"{refusal} They were ignored.")
-    if unknown := body.keys() - {*_PROTOCOL, *_SETTINGS}:
+    if unknown := body.keys() - {*_PROTOCOL, *_SETTINGS, *SHAPING}:
         call.notes.append(f"Unknown fields were ignored: {', '.join(sorted(unknown))}.")
     return call
 
@@ -102,4 +108,5 @@ def from_form(form: FormData, pool: ModelPool, voices: Voices, max_characters: i
     transcript = text_field(form, "transcript", max_characters)
     if transcript and not upload:
         raise ApiError("transcript says what voice_wav holds, and there is no voice_wav.", param="transcript")
-    return SpeechCall(served, request, upload or voices.find(served, name, "voice_url"), transcript=transcript)
+    voice, shaping = upload or voices.find(served, name, "voice_url"), read_shaping("wav", form)
+    return SpeechCall(served, request, voice, shaping, stream=shaping.loudness is None, transcript=transcript)

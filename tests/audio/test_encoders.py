@@ -10,7 +10,7 @@ import soundfile
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxaudio.audio.encoders import FORMATS, StreamEncoder, encode, to_int16
+from jaxaudio.audio.encoders import FORMATS, G711, StreamEncoder, encode, to_int16
 from jaxaudio.errors import JaxAudioError
 
 LOSSY = ("mp3", "opus", "aac")
@@ -65,7 +65,7 @@ def test_where_the_pieces_are_cut_changes_no_byte(format, cuts):
 @pytest.mark.parametrize("format", FORMATS)
 def test_sound_leaves_the_encoder_within_half_a_second(format):
     early = StreamEncoder(format, 24_000).write(chirp(24_000, seconds=0.5))
-    assert len(early) > 2400 if format == "pcm" else len(decoded(early, 24_000, 1)) > 2400
+    assert len(early) > 2400 if format in ("pcm", *G711) else len(decoded(early, 24_000, 1)) > 2400
 
 
 def test_a_wav_stream_has_one_header_without_sizes():

@@ -7,6 +7,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
+import soundfile
 
 from jaxaudio.batch import run_batch
 from tests.batch.jobs import (
@@ -81,9 +82,11 @@ def test_a_killed_workers_rows_are_made_with_the_seeds_of_one_device(head, loopb
 def test_a_job_ends_while_spare_workers_wait_for_machines(head, loopback_only, tmp_path):
     rows, out = short_rows(6), tmp_path / "out"
     arguments = [write_manifest(tmp_path, rows), "-o", out, *TINY_FLAGS, "--ray", head.address, "--workers", 3]
+    arguments += ["--sample-rate", 16_000]
     job = start_command(*arguments, env=loopback_only, stderr=subprocess.PIPE, text=True)
     assert "1 of 3 CPU workers wait" in job.communicate()[1]
     assert_complete(out, rows)
+    assert soundfile.info(out / "r0.wav").samplerate == 16_000
 
 
 def test_an_address_without_a_cluster_is_refused_at_once(loopback_only, tmp_path):

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 from jaxaudio import JaxAudioError
+from jaxaudio.audio.shaping import Shaping
 from jaxaudio.batch import cluster, run_batch
 from jaxaudio.models.pocket_tts.model import PocketTTS
 from tests.batch.jobs import FEW_RUNGS, TINY, short_rows, write_manifest
@@ -80,7 +81,7 @@ def test_workers_beyond_the_machines_wait_and_hold_up_no_rows(ray, run_on_ray, c
 
 
 def test_gpu_workers_can_be_asked_of_a_cluster_that_has_none_yet(ray, tmp_path):
-    assignment = cluster.Assignment(TINY, {"device": "gpu"}, None, 9, tmp_path, "wav", ".")
+    assignment = cluster.Assignment(TINY, {"device": "gpu"}, None, 9, tmp_path, Shaping(), ".")
     with pytest.raises(JaxAudioError, match="--workers"):
         cluster.Cluster(ray, assignment, 0, None, SimpleQueue())
     cluster.Cluster(ray, assignment, 0, 2, reports := SimpleQueue())

@@ -18,7 +18,8 @@ def test_songs_become_folders_that_resume_and_are_replaced_whole(tmp_path):
     (out / "mine" / "notes").mkdir(parents=True)
 
     def run():
-        summary = run_batch(write_manifest(tmp_path, rows), out, model, format="mp3", settings=settings)
+        how = {"format": "mp3", "sample_rate": 44_100, "settings": settings}
+        summary = run_batch(write_manifest(tmp_path, rows), out, model, **how)
         return summary.made, summary.skipped, summary.failed
 
     assert run() == (2, 0, 1)
@@ -27,7 +28,8 @@ def test_songs_become_folders_that_resume_and_are_replaced_whole(tmp_path):
         song = SongResult.load(out / record["path"])
         assert (song.request.seed, song.audio.seconds) == (record["seed"], record["seconds"])
         assert np.array_equal(song.codes, model.run(song.request).codes)
-        assert soundfile.info(out / record["path"] / "audio.mp3").channels == 2
+        copy = soundfile.info(out / record["path"] / "audio.mp3")
+        assert (copy.channels, copy.samplerate, song.audio.sample_rate) == (2, 44_100, 48_000)
     rows[1]["stop_after"] = "semantic"
     assert run() == (1, 1, 1)
     assert SongResult.load(out / "two").stages == ("plan", "semantic")

@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxaudio import JaxAudioError, JaxAudioWarning
+from jaxaudio.audio.shaping import Shaping
 from jaxaudio.batch.manifest import read_manifest
 from jaxaudio.batch.row_index import in_running_order
 from jaxaudio.batch.rows import Row, RowMaker, default_seed
@@ -24,7 +25,7 @@ def read(tmp_path_factory):
 
     def read(name, content, model=starter, **settings):
         (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        maker = RowMaker(model, folder, "wav", 0, settings, "")
+        maker = RowMaker(model, folder, Shaping(), 0, settings, "")
         return [maker.row(entry) for entry in read_manifest(folder / name, maker.columns)]
 
     read.folder = folder

@@ -11,7 +11,9 @@ import soundfile
 
 from jaxaudio.audio.encoders import FORMATS
 from jaxaudio.server import http, warm_up
+from jaxaudio.text.lexicon import Lexicon
 from tests.server.serving import POCKET, YUE, assert_refused, eventually, seconds_in
+from tests.support import run_command
 
 FOUR_SENTENCES = "The tide turned at noon. We hauled in the nets. Nobody said a word. Then the rain came down again."
 LONG_TEXT = "the boat drifts on " * 1000
@@ -33,7 +35,8 @@ def assert_same_sound(first, second):
 @pytest.mark.parametrize("format", FORMATS)
 def test_every_format_decodes_to_the_full_duration(client, format, stream):
     reply = create(client, response_format=format, extra={"stream": stream})
-    seconds = len(reply.content) / 48_000 if format == "pcm" else seconds_in(reply.content)
+    raw_rate = {"pcm": 48_000, "ulaw": 8000, "alaw": 8000}.get(format)  # bytes a second
+    seconds = len(reply.content) / raw_rate if raw_rate else seconds_in(reply.content)
     assert 2 - 1e-9 <= seconds <= 2 + (0.1 if format in ("mp3", "aac") else 1e-9)  # those two pad their frames
     assert ("content-length" in reply.response.headers) != stream
 
@@ -126,7 +129,7 @@ def test_requests_share_steps_and_sound_as_they_do_alone(client):
         ({"seed": -1}, 400, "seed", "whole number"),
         ({"steps": 17}, 400, "steps", "1 to 16"),
         ({"force_seconds": 6, "speed": 4}, 400, "force_seconds", "to 5"),
-        ({"normalize": True}, 400, None, "no setting normalize"),
+        ({"guidance": 1}, 400, None, "no setting guidance"),
         ({"model": POCKET, "instructions": "Whisper."}, 400, "instructions", "takes no instructions"),
     ],
 )
@@ -196,3 +199,19 @@ def test_the_rehearsal_for_accelerators_fills_the_batch_and_leaves_nothing_behin
     monkeypatch.setattr(engine, "step", lambda: seen.append(len(engine.jobs)) or step())
     warm_up.rehearse(served.model, served.worker)
     assert max(seen) == served.model.batch_size and not engine.jobs and not engine.usage.total
+
+
+def test_the_servers_lexicon_is_used_and_a_request_cannot_name_one(serve_stand_ins, monkeypatch):
+    client = serve_stand_ins("a60", lexicon=Lexicon.of({"Go": "Come"}))
+    model, seen = client.server.pool.models["a60"].model, []
+    prepare = model.prepare
+    monkeypatch.setattr(model, "settings", {"lexicon"})
+    monkeypatch.setattr(model, "prepare", lambda request, stream: seen.append(request) or prepare(request, stream))
+    assert client.speak().status_code == client.http.post("/tts", data={"text": "Go."}).status_code == 200
+    assert [request.lexicon.entries for request in seen] == [(("Go", "Come"),)] * 2
+    assert_refused(client.speak(lexicon="words.csv"), 400, "does not take lexicon", param="lexicon")
+
+
+def test_a_bad_lexicon_stops_the_server_from_starting(tmp_path, capsys):
+    assert run_command("serve", "--lexicon", tmp_path / "none.csv", "--model", tmp_path / "no model") == 2
+    assert "none.csv" in capsys.readouterr().err

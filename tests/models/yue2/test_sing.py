@@ -11,6 +11,7 @@ import pytest
 from jaxaudio import JaxAudioError
 from jaxaudio.cli import sing
 from jaxaudio.models.yue2.song import SongResult
+from tests.audio import meters
 from tests.models.yue2.support import TINY, short_song
 from tests.support import assert_equal_to_80_db, cases_of, run_command
 
@@ -112,6 +113,25 @@ def test_a_kill_before_any_file_lands_loses_no_finished_stage(yue, tmp_path, mon
         assert_equal_to_80_db(whole.audio.samples, SongResult.load(folder / "song").audio.samples)
 
 
+@pytest.mark.parametrize(("format", "name"), [("flac", "audio.shaped.flac"), ("wav", "audio.wav")])
+def test_shaped_audio_is_written_beside_the_song_and_replaces_nothing(tmp_path, capsys, format, name):
+    folder = tmp_path / "song"
+
+    def shaped(loudness):
+        flags = ["--force-seconds", 0.48, "--format", format, "--sample-rate", 44_100, "--loudness", loudness]
+        assert run_command("sing", *SHORT, *flags, "-o", tmp_path, "--resume", "--json") == 0
+        assert json.loads(capsys.readouterr().out)["songs"][0]["audio"] == str(folder / name)
+        samples, rate = meters.read(content := (folder / name).read_bytes())
+        assert rate == 44_100 and meters.lufs(samples, rate) == pytest.approx(loudness, abs=0.2)
+        return content
+
+    first = shaped(-20)
+    assert shaped(-20) == first and not list(folder.glob("*.kept-*"))
+    shaped(-30)
+    assert (folder / f"{name}.kept-1").read_bytes() == first
+    assert SongResult.load(folder).audio.sample_rate == 48_000
+
+
 def test_takes_differ_and_windows_files_read_as_clean_ones(yue, tmp_path):
     (tmp_path / "words.txt").write_bytes("\ufeff[Verse]\r\nrain on the road".encode())
     (tmp_path / "tune.abc").write_bytes(b"\xef\xbb\xbfX:1\r\nK:G\r\n")
@@ -135,6 +155,9 @@ def test_takes_differ_and_windows_files_read_as_clean_ones(yue, tmp_path):
         (["--style", "folk", "--lyrics", "wrods.txt"], None, "Cannot read wrods.txt"),
         (["--style", "folk"], None, "needs lyrics"),
         ([*SHORT, "--semantic-sampling", "hot"], None, "temperature=0.8"),
+        (["--resume", "--format", "wma"], None, "one of wav"),
+        (["--resume", "--format", "opus", "--sample-rate", 44_100], None, "cannot hold"),
+        (["--resume", "--loudness", 14], None, "-60 to 0"),
     ],
 )
 def test_mistakes_are_named_and_change_nothing(upstream, capsys, arguments, damaged, message):
