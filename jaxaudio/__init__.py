@@ -1,6 +1,7 @@
 """Pocket TTS, CosyVoice3 and YuE2 in JAX."""
 
-from jaxaudio.audio.sound import Audio
+from jaxaudio.audio.sound import Audio, Timing
+from jaxaudio.audio.subtitles import save_subtitles
 from jaxaudio.batch import run_batch
 from jaxaudio.errors import BatchError, JaxAudioError, JaxAudioWarning
 from jaxaudio.models.networks import load_networks, save_networks
@@ -20,11 +21,13 @@ __all__ = [
     "SongRequest",
     "SongResult",
     "SpeechRequest",
+    "Timing",
     "Voice",
     "capture",
     "load",
     "load_networks",
     "run_batch",
     "save_networks",
+    "save_subtitles",
     "verify",
 ]

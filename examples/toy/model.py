@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from jaxaudio.errors import JaxAudioError
 from jaxaudio.models.base import Defaults
-from jaxaudio.models.speech import SpeechModel
+from jaxaudio.models.script import FrontEnd, Script
+from jaxaudio.models.speech import TEXT_SETTINGS, SpeechModel
 from jaxaudio.models.speech_job import Segments, SpeechJob
 from jaxaudio.models.speech_request import SpeechRequest
 from jaxaudio.nn.storage import size_in_bytes
 from jaxaudio.runtime.memory import MemoryPlan
-from jaxaudio.text.splitting import check_has_speech
+from jaxaudio.text.splitting import split_text
 from jaxaudio.weights.checkpoint import Checkpoint, Synthetic
 from jaxaudio.weights.loading import Weights
 from jaxaudio.weights.weight_file import WeightFile
@@ -22,7 +22,7 @@ RUNGS = {"batch": (1, 4), "capacity": (256,), "codec_rows": (1, 4), "codec_frame
 
 
 class Toy(SpeechModel):
-    family, sample_rate = "toy", SAMPLE_RATE
+    family, sample_rate, settings = "toy", SAMPLE_RATE, TEXT_SETTINGS
     defaults = dict.fromkeys(("cpu", "gpu", "tpu"), Defaults("f32", "f32", RUNGS))
 
     @classmethod
@@ -53,20 +53,25 @@ class Toy(SpeechModel):
     def new_recipe(self) -> ToyRecipe:
         return ToyRecipe(self.programs, self.ladders)
 
+    def script(self, request: SpeechRequest) -> Script:
+        def cut(passage: str) -> list[str]:
+            return split_text(passage, lambda part: len(part.encode()), self.ladders["capacity"].top)
+
+        return FrontEnd(request, "en").script(self._whole_text(request), cut)
+
     def check(self, request: SpeechRequest) -> None:
         super().check(request)
-        if not isinstance(request.text, str):
-            raise JaxAudioError("toy needs its text whole, as one string.")
-        check_has_speech(request.text)
+        self.script(request)
 
     def prepare(self, request: SpeechRequest, stream: bool = False) -> SpeechJob:
-        self.check(request)
+        super().check(request)
         self.voice(request.voice)
-        text, most = np.frombuffer(request.text.encode(), np.uint8), self.ladders["capacity"].top
+        script = self.script(request)
+        parts = [np.frombuffer(chunk.encode(), np.uint8) for chunk in script.chunks]
         if request.force_seconds:
-            text = np.resize(text, max(1, round(request.force_seconds * request.speed * SAMPLE_RATE / FRAME_SAMPLES)))
-        parts = np.split(text, range(most, len(text), most))
-        return SpeechJob(request.seeded(), stream, Segments(parts, len(parts)), SAMPLE_RATE, self.is_noise)
+            frames = request.force_seconds * request.speed * SAMPLE_RATE / FRAME_SAMPLES
+            parts = [np.resize(part, max(1, round(frames / len(parts)))) for part in parts]
+        return SpeechJob(request.seeded(), stream, Segments(parts, len(parts), script), SAMPLE_RATE, self.is_noise)
 
     def workload(self, seed: int, seconds: float | None = None) -> SpeechRequest:
         return SpeechRequest("So we go on.", seed=seed, force_seconds=seconds or 2.0)

@@ -1,9 +1,10 @@
 """jaxaudio speak"""
 
+import itertools
 import os
 import sys
 import time
-from collections.abc import Generator
+from collections.abc import Generator, Iterable
 from contextlib import closing
 from pathlib import Path
 from typing import Annotated
@@ -12,23 +13,29 @@ import numpy as np
 import typer
 from rich.progress import Progress
 
-from jaxaudio.audio.encoders import FORMATS, StreamEncoder, encode_into, format_of
+from jaxaudio.audio import subtitles as subtitle_files
+from jaxaudio.audio.encoders import FORMATS, format_of
+from jaxaudio.audio.shaping import ShapedStream, Shaping
 from jaxaudio.cli.common import (
     Json,
     LoadOptions,
+    Loudness,
     ModelName,
+    SampleRate,
     Seed,
     err,
     open_speech_model,
+    out,
     print_json,
     with_load_flags,
     writing_standard_output,
 )
 from jaxaudio.errors import JaxAudioError, check_choice, warn
-from jaxaudio.files import check_writable, decode_text, read_text, written_whole
+from jaxaudio.files import PathLike, check_writable, decode_text, identity, is_stream, read_text, written_whole
 from jaxaudio.models.local_files import local_files
 from jaxaudio.models.registry import DEFAULT_MODEL
 from jaxaudio.models.speech import TRUNCATED, SpeechModel
+from jaxaudio.models.speech_job import SpeechJob
 from jaxaudio.models.speech_request import MAX_CHARACTERS, SpeechRequest
 
 _STANDARD_STREAM = "-"
@@ -44,18 +51,52 @@ def _text(text: str | None, file: str | None, has_source: bool) -> str:
     return read_text(file) if file else text or ""
 
 
-def _to_standard_output(model: SpeechModel, request: SpeechRequest, format: str) -> None:
-    encoder = StreamEncoder(format, model.sample_rate)
+def _split(split: str, has_subtitles: bool, has_source: bool) -> str:
+    if has_subtitles and has_source:
+        raise JaxAudioError("--subtitles needs a text, and --source has none.")
+    if has_subtitles and split == "upstream":
+        raise JaxAudioError("--subtitles cuts the text at each sentence. Leave out --split upstream.")
+    return "sentences" if has_subtitles and split == "default" else split
+
+
+def _check_outputs(audio: str, subtitles: str | None, inputs: Iterable[PathLike | None]) -> None:
+    """Standard output may be redirected to a file, which the subtitles must not replace either."""
+    for_audio, for_subtitles = itertools.tee(inputs)  # they are listed only if an output exists
+    if audio != _STANDARD_STREAM:
+        check_writable(audio, for_audio)
+    if subtitles is not None:
+        check_writable(subtitles, for_subtitles)
+        audio_file = "/dev/stdout" if audio == _STANDARD_STREAM else audio
+        if identity(subtitles) == identity(audio_file) and not is_stream(subtitles):
+            raise JaxAudioError(f"The audio and the subtitles would both be written to {subtitles}. Give two names.")
+
+
+def _show_chunks(model: SpeechModel, request: SpeechRequest, as_json: bool) -> None:
+    if request.voice is None:  # a model with no voice of its own can still show its chunks
+        model.check_settings(request)
+    else:
+        SpeechModel.check(model, request)
+    script = model.script(request)
+    if as_json:
+        pauses = [{"before_chunk": before, "seconds": seconds} for before, seconds in script.pauses]
+        return print_json({"chunks": script.chunks, "pauses": pauses})
+    breaks = [(before, f'<break time="{seconds:g}s"/>') for before, seconds in script.pauses]
+    for _, line in sorted([*breaks, *enumerate(script.chunks)], key=lambda entry: entry[0]):
+        out.print(line)
+
+
+def _to_standard_output(model: SpeechModel, job: SpeechJob, shaping: Shaping) -> None:
+    encoder = ShapedStream(shaping, model.sample_rate)
     with writing_standard_output():
-        for piece in model.stream(request):
-            sys.stdout.buffer.write(encoder.write(piece.samples))
+        for samples in model.engine.stream(job):
+            sys.stdout.buffer.write(encoder.write(samples))
             sys.stdout.buffer.flush()
         sys.stdout.buffer.write(encoder.close())
 
 
-def _to_file(model: SpeechModel, request: SpeechRequest, output: Path, format: str, as_json: bool) -> None:
+def _to_file(model: SpeechModel, job: SpeechJob, output: Path, shaping: Shaping) -> float:
+    """Returns the seconds written."""
     started, length = time.perf_counter(), 0
-    job = model.prepare(request)
     job.in_pieces = True
 
     def pieces() -> Generator[np.ndarray, None, None]:
@@ -68,28 +109,27 @@ def _to_file(model: SpeechModel, request: SpeechRequest, output: Path, format: s
                 yield samples
 
     with written_whole(output) as temporary, temporary.open("wb") as file, closing(pieces()) as source:
-        encode_into(file, source, model.sample_rate, format)
-    audio, seconds = job.result, length / model.sample_rate
-    if audio.truncated:
-        warn(TRUNCATED)
-    err.print(f"Wrote {output}: {seconds:.1f} s in {time.perf_counter() - started:.1f} s, seed {audio.seed}.")
-    if as_json:
-        facts = {name: getattr(audio, name) for name in ("sample_rate", "seed", "truncated", "is_noise")}
-        print_json({"path": str(output), "model": model.name, "weights": model.weights, "seconds": seconds, **facts})
+        shaping.encode_into(file, source, model.sample_rate)
+    seconds = length / model.sample_rate
+    err.print(f"Wrote {output}: {seconds:.1f} s in {time.perf_counter() - started:.1f} s, seed {job.result.seed}.")
+    return seconds
 
 
 @with_load_flags
 def speak(
     options: LoadOptions,
     text: Annotated[str | None, typer.Argument(help="What to say; - reads standard input.")] = None,
-    output: Annotated[str, typer.Option("--output", "-o", help="The audio file; - streams to standard output.")] = ...,  # type: ignore[assignment]
+    output: Annotated[
+        str | None, typer.Option("--output", "-o", help="The audio file; - streams to standard output.")
+    ] = None,
     file: Annotated[str | None, typer.Option("--file", "-f", help="Read the text from a UTF-8 file.")] = None,
     model: ModelName = DEFAULT_MODEL,
     voice: Annotated[str | None, typer.Option(help="A name, a recording or a voice file.")] = None,
     voice_text: Annotated[str | None, typer.Option(help="CosyVoice3: what the recording says.")] = None,
     instruct: Annotated[str | None, typer.Option(help="CosyVoice3: how to say it.")] = None,
     source: Annotated[str | None, typer.Option(help="CosyVoice3: a recording to convert to the voice.")] = None,
-    normalize: Annotated[bool | None, typer.Option(help="CosyVoice3: spell out numbers and symbols.")] = None,
+    normalize: Annotated[bool | None, typer.Option(help="Read markup, numbers and symbols as words.")] = None,
+    lexicon: Annotated[str | None, typer.Option(help="A table of terms, and what to say for each.")] = None,
     speed: Annotated[float, typer.Option(help="From 0.25 to 4.")] = 1.0,
     seed: Seed = None,
     temperature: Annotated[float | None, typer.Option(help="Pocket TTS: the variance of the noise.")] = None,
@@ -99,9 +139,13 @@ def speak(
     eos_threshold: Annotated[float | None, typer.Option(help="Pocket TTS: the logit that ends speech.")] = None,
     frames_after_eos: Annotated[int | None, typer.Option(help="Pocket TTS: frames kept after the end.")] = None,
     max_tokens: Annotated[int | None, typer.Option(help="Pocket TTS: the most tokens in a chunk.")] = None,
-    split: Annotated[str, typer.Option(help="The rule that cuts long text: default or upstream.")] = "default",
+    split: Annotated[str, typer.Option(help="The rule that cuts text: default, sentences or upstream.")] = "default",
     force_seconds: Annotated[float | None, typer.Option(help="Turn the stop rule off and fix the length.")] = None,
     format: Annotated[str | None, typer.Option(help=f"{', '.join(FORMATS)}; by default from the name.")] = None,
+    sample_rate: SampleRate = None,
+    loudness: Loudness = None,
+    subtitles: Annotated[str | None, typer.Option(help="Also write a .srt or .vtt file, a sentence a cue.")] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the chunks, and speak nothing.")] = False,
     as_json: Json = False,
 ) -> None:
     """Turn text into speech."""
@@ -112,6 +156,7 @@ def speak(
         instruct=instruct,
         source=source,
         normalize=normalize,
+        lexicon=lexicon,
         speed=speed,
         seed=seed,
         temperature=temperature,
@@ -121,23 +166,40 @@ def speak(
         eos_threshold=eos_threshold,
         frames_after_eos=frames_after_eos,
         max_tokens=max_tokens,
-        split=split,
+        split=_split(split, subtitles is not None, source is not None),
         force_seconds=force_seconds,
     )
     check_choice("--format", format, FORMATS)
-    if output != _STANDARD_STREAM:
-        format = format or format_of(Path(output))
-        text_file = "/dev/stdin" if _STANDARD_STREAM in (text, file) else file
-        check_writable(output, (path for path in (text_file, voice, source) if path and os.path.isfile(path)))
-    elif as_json:
-        raise JaxAudioError("--json and -o - both need standard output. Write the audio to a file.")
+    if subtitles is not None:
+        subtitle_files.format_of(subtitles)
+    if dry_run:
+        return _show_chunks(open_speech_model(model, options), request, as_json)
+    if output is None:
+        raise JaxAudioError("Give -o FILE for the audio, -o - for standard output, or --dry-run to see the chunks.")
+    is_streamed = output == _STANDARD_STREAM
+    shaping = Shaping(format or ("wav" if is_streamed else format_of(Path(output))), sample_rate, loudness)
+    if is_streamed:
+        shaping.check_streamable()
+        if as_json:
+            raise JaxAudioError("--json and -o - both need standard output. Write the audio to a file.")
+    inputs = ("/dev/stdin" if _STANDARD_STREAM in (text, file) else file, voice, source, lexicon)
+    _check_outputs(output, subtitles, (path for path in inputs if path and os.path.isfile(path)))
     tts = open_speech_model(model, options)
     tts.check(request)
-    if output != _STANDARD_STREAM:
-        check_writable(output, local_files(tts))
+    _check_outputs(output, subtitles, local_files(tts))
     tts.load()
     tts.warn_if_noise()
-    if output == _STANDARD_STREAM:
-        _to_standard_output(tts, request, format or "wav")
+    job = tts.prepare(request, is_streamed)
+    if is_streamed:
+        _to_standard_output(tts, job, shaping)
     else:
-        _to_file(tts, request, Path(output), format or "wav", as_json)
+        seconds = _to_file(tts, job, Path(output), shaping)
+    audio = job.result
+    if subtitles is not None:
+        subtitle_files.save_subtitles(audio.segments, subtitles)
+    if audio.truncated:
+        warn(TRUNCATED)
+    if as_json:
+        facts = {"path": str(Path(output)), "model": tts.name, "weights": tts.weights, "seconds": seconds}
+        facts |= {"sample_rate": shaping.rate_for(tts.sample_rate), "subtitles": subtitles}
+        print_json(facts | {name: getattr(audio, name) for name in ("seed", "truncated", "is_noise")})

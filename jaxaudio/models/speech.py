@@ -15,6 +15,7 @@ from jaxaudio.audio.sound import Audio
 from jaxaudio.errors import JaxAudioError, warn
 from jaxaudio.files import PathLike
 from jaxaudio.models.base import Model, Options
+from jaxaudio.models.script import Script
 from jaxaudio.models.speech_job import SpeechJob
 from jaxaudio.models.speech_request import SpeechRequest
 from jaxaudio.runtime.lru import LruCache
@@ -25,6 +26,7 @@ WORKLOAD_SECONDS = 10.0
 # The ragged workload: its range of durations, its number of voices, and their lengths as shares of the even one's.
 _RAGGED_SECONDS, _RAGGED_VOICES, _RAGGED_VOICE_SHARES = (2.0, 20.0), 50, (0.6, 1.4)
 TRUNCATED = "The speech reached its length limit before the model ended it, so it may be cut short."
+TEXT_SETTINGS = frozenset({"normalize", "lexicon"})  # of a family that reads its text with a `FrontEnd`
 _COMMON_SETTINGS = {"text", "voice", "seed", "speed", "split", "force_seconds"}
 _SETTINGS = [field.name for field in fields(SpeechRequest)]
 
@@ -65,11 +67,23 @@ class SpeechModel(Model):
     @abstractmethod
     def prepare(self, request: SpeechRequest, stream: bool = False) -> SpeechJob: ...
 
+    def script(self, request: SpeechRequest) -> Script:
+        """The chunks and pauses that a whole text would be spoken as. It needs no weights and no voice."""
+        raise JaxAudioError(f"{self.name} cannot show its chunks.")
+
     def check(self, request: SpeechRequest) -> None:
+        self.check_settings(request)
+        self._check_voice(request.voice)
+
+    def check_settings(self, request: SpeechRequest) -> None:
         for name in _SETTINGS:
             if name not in _COMMON_SETTINGS and name not in self.settings and getattr(request, name) is not None:
                 raise JaxAudioError(f"{self.name} has no setting {name}. Leave it out, or use another model.")
-        self._check_voice(request.voice)
+
+    def _whole_text(self, request: SpeechRequest) -> str:
+        if not isinstance(request.text, str):
+            raise JaxAudioError(f"{self.name} needs its text whole, as one string.")
+        return request.text
 
     def _is_named(self, source: Any) -> bool:
         return source is None or (isinstance(source, str) and source in self.voice_names())
@@ -115,7 +129,8 @@ class SpeechModel(Model):
         """
         if isinstance(requests, str):
             raise JaxAudioError("generate_batch takes a list of texts or requests. For one text, use generate.")
-        _as_request("", settings)  # a bad setting is one mistake, not one for each request
+        shared = _as_request("", settings)  # a bad setting is one mistake, not one for each request
+        settings = {name: getattr(shared, name) for name in settings}  # and a lexicon is read once
         results = self.engine.run_each(requests, lambda request: self.prepare(_as_request(request, settings)))
         if any(audio.truncated for audio in results):
             warn(TRUNCATED)
@@ -126,7 +141,7 @@ class SpeechModel(Model):
         return self._pieces(self.prepare(_as_request(text, settings), stream=True))
 
     def _pieces(self, job: SpeechJob) -> Iterator[Audio]:
-        yield from (job.audio(samples) for samples in self.engine.stream(job))
+        yield from job.timed(self.engine.stream(job))
         if job.truncated:
             warn(TRUNCATED)
 

@@ -3,11 +3,13 @@
 import math
 import os
 import secrets
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
 from jaxaudio.errors import JaxAudioError, check_choice, check_number
+from jaxaudio.files import PathLike
+from jaxaudio.text.lexicon import Lexicon
 
 MAX_CHARACTERS = 5_000_000
 MAX_SEED = 2**63 - 1
@@ -22,9 +24,11 @@ class SpeechRequest:
     voice: Any = None  # a name, the path of a recording or voice file, or what `voice()` returned
     seed: int | None = None
     speed: float = 1.0
-    split: str = "default"
+    split: str = "default"  # or "sentences", for a timing of each, or "upstream"
     force_seconds: float | None = None  # turns the stop rule off and fixes the length
     steps: int | None = None  # of Pocket TTS's sampler for each frame, or of CosyVoice3's flow
+    normalize: bool | None = None  # read markup, numbers and symbols as a person would
+    lexicon: Lexicon | Mapping[str, str] | PathLike | None = None  # your own spellings; a path is read here, once
     # Pocket TTS
     temperature: float | None = None
     noise_clamp: float | None = None
@@ -35,7 +39,6 @@ class SpeechRequest:
     voice_text: str | None = None
     instruct: str | None = None
     source: Any = None
-    normalize: bool | None = None
     guidance: float | None = None  # the strength of the flow's classifier-free guidance; 0 is none
 
     def __post_init__(self) -> None:
@@ -53,7 +56,7 @@ class SpeechRequest:
                 object.__setattr__(self, name, default)
         check_number("seed", self.seed, 0, MAX_SEED, whole=True)
         check_number("speed", self.speed, 0.25, 4.0)
-        check_choice("split", self.split, ("default", "upstream"))
+        check_choice("split", self.split, ("default", "sentences", "upstream"))
         check_number("force_seconds", self.force_seconds, 0.04, 300)
         check_number("temperature", self.temperature, 0, 100)
         check_number("steps", self.steps, 1, 256, whole=True)
@@ -62,6 +65,8 @@ class SpeechRequest:
         check_number("eos_threshold", self.eos_threshold, -1e30, 1e30)
         check_number("frames_after_eos", self.frames_after_eos, 0, 1000, whole=True)
         check_number("max_tokens", self.max_tokens, 1, 1000, whole=True)
+        if self.lexicon is not None:
+            object.__setattr__(self, "lexicon", Lexicon.of(self.lexicon))
 
     def seeded(self) -> "SpeechRequest":
         """With a fresh seed if it had none, so that the result can say how to repeat it."""

@@ -1,6 +1,7 @@
 import io
 import json
 import os
+import re
 import resource
 import struct
 import subprocess
@@ -11,6 +12,7 @@ import pytest
 import soundfile
 
 from jaxaudio.audio.encoders import FORMATS
+from jaxaudio.models.base import Model
 from jaxaudio.study.packs import open_pack
 from tests.support import PACKS, run_command
 
@@ -69,16 +71,70 @@ def test_a_file_from_windows_and_standard_input_give_the_same_speech(tmp_path, m
         (["Hi.", "-o", "out.txt"], "End it in .wav"),
         (["Hi.", "-o", "old.wav/out.wav"], "not a folder"),
         (["Hi.", "--model", "synthetic:yue2"], "jaxaudio sing"),
+        (['Hi.<break time="1h"/>'], "Cannot read the pause"),
+        (["Hi.", "--lexicon", "absent.csv"], "Cannot read absent.csv"),
+        (["Hi.", "--lexicon", "terms.srt", "-o", "terms.srt", "--format", "wav"], "which is an input"),
+        (["Hi.", "--lexicon", "terms.srt", "--subtitles", "terms.srt"], "which is an input"),
+        (["-f", "terms.srt", "--subtitles", "./terms.srt"], "which is an input"),
+        (["Hi.", "-o", "a.srt", "--format", "wav", "--subtitles", "new/../a.srt"], "Give two names"),
+        (["Hi.", "--subtitles", "a.txt"], "End it in .srt or .vtt"),
+        (["Hi.", "--subtitles", "old.wav/a.srt"], "not a folder"),
+        (["Hi.", "--subtitles", "a.srt", "--split", "upstream"], "Leave out --split"),
+        (["Hi.", "-o", "-", "--loudness", -16], "a stream cannot have it"),
+        (["Hi.", "--sample-rate", 5], "sample rate"),
+        (["Hi.", "--dry-run", "--guidance", 1], "no setting guidance"),
+        (["Hi.", "--dry-run", "--voice", "nobody"], "nobody is neither"),
     ],
 )
 def test_a_mistake_exits_with_one_message_and_loses_nothing(tmp_path, monkeypatch, capsys, arguments, message):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "utf16.txt").write_text("Hello.", encoding="utf-16")
     (tmp_path / "old.wav").write_bytes(b"precious")
+    (tmp_path / "terms.srt").write_text("Nguyen,win")
+    monkeypatch.delattr(Model, "load")  # each is found before the weights load
     assert run_command("speak", "--model", "starter", "-o", "old.wav", *arguments) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
     assert (tmp_path / "old.wav").read_bytes() == b"precious"
+
+
+@pytest.mark.parametrize("model", ["starter", PACKS / "cosyvoice3" / "tiny"])
+def test_a_dry_run_shows_chunks_and_pauses_with_no_weights_voice_or_output(model, tmp_path, monkeypatch, capsys):
+    monkeypatch.delattr(Model, "reader")
+    (tmp_path / "terms.csv").write_bytes(b"\xef\xbb\xbfNguyen;Win\r\n")
+    text = '**Nguyen** has 3. <break time="250ms"/><break time="2s"/> Go on.<break/>'
+    arguments = "speak", text, "--model", model, "--lexicon", tmp_path / "terms.csv"
+    assert run_command(*arguments, "--dry-run") == 0
+    lines = ["Win has three.", '<break time="0.25s"/>', '<break time="2s"/>', "Go on.", '<break time="0.5s"/>']
+    assert capsys.readouterr().out.splitlines() == lines
+    assert run_command(*arguments, "--dry-run", "--json") == 0
+    report = json.loads(capsys.readouterr().out)
+    assert report["chunks"] == ["Win has three.", "Go on."]
+    assert report["pauses"][1:] == [{"before_chunk": 1, "seconds": 2}, {"before_chunk": 2, "seconds": 0.5}]
+    assert run_command(*arguments) == 2 and "Give -o" in capsys.readouterr().err
+
+
+def test_subtitles_have_a_cue_for_each_sentence_at_any_sample_rate(tiny, tmp_path, capsysbinary):
+    text = 'Hi. <break time="1s"/> We go on, and on, and on to 4.'
+    flags = "--seed", 1, "--max-tokens", 12, "--force-seconds", 1.6, "--sample-rate", 16000, "--subtitles"
+    first, second = tiny.generate(text, max_tokens=12, force_seconds=1.6, split="sentences").segments
+    assert run_command("speak", text, *flags, tmp_path / "a.SRT", "-o", tmp_path / "a.wav", "--json") == 0
+    assert json.loads(capsysbinary.readouterr().out)["sample_rate"] == 16000
+    cues = f"1\n00:00:00,000 --> 00:00:0{first.end:.3f}\nHi.\n\n2\n00:00:0{first.end + 1:.3f} --> 00:00:02,600\n"
+    assert (tmp_path / "a.SRT").read_text() == re.sub(r"\.(?=\d)", ",", cues) + f"{second.text}\n\n"
+    assert (soundfile.info(tmp_path / "a.wav").frames, second.text) == (41_600, "We go on, and on, and on to 4.")
+
+    assert run_command("speak", text, *flags, tmp_path / "b.srt", "-o", "-") == 0
+    assert len(capsysbinary.readouterr().out) == 44 + 2 * 41_600
+    assert (tmp_path / "b.srt").read_text() == (tmp_path / "a.SRT").read_text()
+
+
+def test_a_file_gets_the_loudness_asked_for(tiny, tmp_path):
+    import pyloudnorm
+
+    assert run_command("speak", "Hi.", "--force-seconds", 0.8, "--loudness", -35, "-o", tmp_path / "a.wav") == 0
+    samples, rate = soundfile.read(tmp_path / "a.wav")
+    assert pyloudnorm.Meter(rate).integrated_loudness(samples) == pytest.approx(-35, abs=0.5)
 
 
 def test_info_plans_the_published_model_without_its_files(capsys):

@@ -39,18 +39,20 @@ from jaxaudio.models.cosyvoice3.decoding import Draws, StreamedSequence, TokenSe
 from jaxaudio.models.cosyvoice3.networks import TILE_ROWS, Flow, SpeechLM
 from jaxaudio.models.cosyvoice3.npu import EstimatorTensors, XlaEstimator
 from jaxaudio.models.cosyvoice3.recipe import CosyJob, CosyRecipe, ModulationTables, changed_among
+from jaxaudio.models.cosyvoice3.streamed_text import StreamedSegments
 from jaxaudio.models.cosyvoice3.text import (
     MARKER,
     TOKENIZER_FILES,
-    StreamedSegments,
     TextSegment,
     Tokenizer,
     check_prompt,
     check_request,
     prompt_text,
+    read_script,
     text_segments,
 )
-from jaxaudio.models.speech import WORKLOAD_SECONDS, SpeechModel
+from jaxaudio.models.script import FrontEnd, Script
+from jaxaudio.models.speech import TEXT_SETTINGS, WORKLOAD_SECONDS, SpeechModel
 from jaxaudio.models.speech_job import Segments
 from jaxaudio.models.speech_request import SpeechRequest
 from jaxaudio.nn.freeze import Storage
@@ -82,7 +84,7 @@ class CosyVoice3(SpeechModel):
     family = "cosyvoice3"
     defaults = config.DEFAULTS
     parts = ("lm", "flow", "codec")
-    settings = frozenset({"voice_text", "instruct", "source", "normalize", "steps", "guidance"})
+    settings = TEXT_SETTINGS | {"voice_text", "instruct", "source", "steps", "guidance"}
     voices_need_weights = False  # the two ONNX graphs make them
     options_type = CosyOptions
     options: CosyOptions
@@ -284,16 +286,28 @@ class CosyVoice3(SpeechModel):
             voice = voices.read_speaker(file, None, self.tokenizer, label)
         return self.voice(voices.checked(voice, self.config.lm.speech_tokens, label), text)
 
-    def check(self, request: SpeechRequest) -> None:
-        super().check(request)
+    def script(self, request: SpeechRequest) -> Script:
         check_request(request)
+        if request.source is not None:
+            return Script()
+        return read_script(self._whole_text(request), request, self.tokenizer)
+
+    def _checked_script(self, request: SpeechRequest) -> Script:
+        """Streamed text has none yet."""
+        super().check(request)
+        if isinstance(request.text, str):
+            return self.script(request)
+        check_request(request)
+        return Script()
+
+    def check(self, request: SpeechRequest) -> None:
+        self._checked_script(request)
 
     def prepare(
         self, request: SpeechRequest, stream: bool = False, draws: Callable[[int], Draws] | None = None
     ) -> CosyJob:
         """What the request gives decides the mode. `draws`, given a segment's index, replaces the seed's."""
-        self.check(request)
-        request = request.seeded()
+        request, script = request.seeded(), self._checked_script(request)
         lm, tokenizer, text = self.config.lm, self.tokenizer, request.text
         whole_voice = self.voice(request.voice, request.voice_text)
         voice, instruction = whole_voice.trimmed(), (request.instruct or "").strip()
@@ -302,10 +316,10 @@ class CosyVoice3(SpeechModel):
         transcript = voice.text.strip() if len(voice.tokens) and not instruction else ""
         prompt = prompt_text(transcript, instruction)
         if isinstance(text, str) and MARKER in text:  # the text brings its own system text
-            head, _, rest = text.rpartition(MARKER)
+            head = text.rpartition(MARKER)[0]
             check_prompt(f"The text before {MARKER}", head)
-            if request.split == "default":
-                prompt, text, transcript = head + MARKER, rest, ""
+            if request.split != "upstream":
+                prompt, transcript = head + MARKER, ""
             elif not transcript and not instruction:
                 prompt = ""
         room = MAX_FRAMES // TOKEN_FRAMES - len(voice.tokens)
@@ -321,11 +335,11 @@ class CosyVoice3(SpeechModel):
         if request.source is not None:
             contents, voice = list(self.voice_encoder.source_tokens(request.source)), whole_voice
         elif isinstance(text, str):
-            normalize = not self.is_synthetic if request.normalize is None else request.normalize
-            contents = text_segments(text, request, tokenizer, normalize, room)
-        segments = Segments(contents, len(contents))
+            contents = text_segments(script, request, tokenizer, room)
+        segments = Segments(contents, len(contents), script)
         if request.source is None and not isinstance(text, str):
-            segments = StreamedSegments(text, tokenizer, request.split == "default")
+            front_end = None if request.split == "upstream" else FrontEnd(request, None, tokenizer.tags)
+            segments = StreamedSegments(text, tokenizer, front_end)
         job = CosyJob(request, stream, segments, self.is_noise, voice, new_sequence)
         if texts := [segment for segment in contents if isinstance(segment, TextSegment)]:
             job.input_tokens = sum(len(segment.ids) for segment in texts)

@@ -300,7 +300,7 @@ class CosyJob(SpeechJob):
         return FlowItem(self.voice, tokens, chunked, steps=steps, guidance=guidance)
 
     def finish(self) -> Audio:
-        if not self.output_tokens:
+        if self.segments.count and not self.output_tokens:
             raise JaxAudioError("The model ended before it had said anything. Try another seed.")
         return super().finish()
 

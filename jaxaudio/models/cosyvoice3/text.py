@@ -1,14 +1,13 @@
-"""From a user's text, whole or streamed, to the token ids of the segments that are spoken one by one."""
+"""From a user's text to the token ids of the segments that are spoken one by one."""
 
 import functools
 import importlib
 import os
 import re
-import threading
 import unicodedata
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,11 +19,11 @@ from jaxaudio.audio.sound import Audio
 from jaxaudio.errors import JaxAudioError
 from jaxaudio.files import read_json, read_text
 from jaxaudio.models.cosyvoice3.config import QWEN_FOLDER, TOKEN_RATE
-from jaxaudio.models.speech_job import Segments
-from jaxaudio.models.speech_request import MAX_CHARACTERS, SpeechRequest
-from jaxaudio.runtime.job import Job
+from jaxaudio.models.script import FrontEnd, Script
+from jaxaudio.models.speech_request import SpeechRequest
+from jaxaudio.text.chinese import wetext_normalize
 from jaxaudio.text.qwen import encodable, splitter
-from jaxaudio.text.splitting import check_has_speech, has_speech, is_chinese, split_text
+from jaxaudio.text.splitting import check_has_speech, is_chinese, split_text
 from jaxaudio.weights.checkpoint import Checkpoint
 
 TOKENIZER_FILES = [f"{QWEN_FOLDER}/{name}" for name in ("vocab.json", "merges.txt", "tokenizer_config.json")]
@@ -38,10 +37,6 @@ _NEEDS_SPELLING = re.compile(r"[\d$£€¥%&@°]")
 # The normaliser knows Chinese and English. A letter that neither uses marks another language.
 _OTHER_LETTER = re.compile(r"[^\W\d_a-zA-Z²³¼½¾éµ\u4e00-\u9fff]")
 _ENDED = re.compile(r"[.!?…,;:。！？；，、：>\]][\"'”’)»」』）]*$")
-_normaliser_lock = threading.Lock()
-_WORD_STARTS = re.compile(r"(?<=\S)(?=\s)|(?<=[。！？，；、])(?=\w)")
-_SENTENCE_END = re.compile(r"([.!?][\"”’)]?\s|[。！？][”」]?)\s*$")
-_LONGEST_SEGMENT = 3 * SEGMENT_TOKENS
 MAX_PROMPT_CHARACTERS = 2000
 MAX_SEGMENT_TOKENS = 2000
 
@@ -112,35 +107,24 @@ def prompt_text(transcript: str = "", instruction: str = "") -> str:
     return f"{SYSTEM_TEXT} {instruction.strip()}".rstrip() + MARKER + transcript.strip()
 
 
-@functools.cache
-def _normaliser() -> Any:
-    return extra("wetext", ", or turn `normalize` off").Normalizer()
-
-
-def _spell_out(text: str, language: str, tokenizer: Tokenizer) -> str:
-    """Numbers, dates and units as words. Tags such as [AH0] stay as they are."""
-    parts = tokenizer.tags.split(text)
+def _spelt_as_upstream(text: str, tokenizer: Tokenizer) -> str:
+    """Numbers, dates and units as `wetext`'s words. Tags such as [AH0] stay as they are."""
+    parts, language = tokenizer.tags.split(text), "zh" if is_chinese(text) else "en"
     for index in range(0, len(parts), 2):
         if _NEEDS_SPELLING.search(part := parts[index]) and not _OTHER_LETTER.search(part):
-            with _normaliser_lock:
-                spelt = _normaliser().normalize(part, lang=language)
+            try:
+                spelt = wetext_normalize(part, language)
+            except JaxAudioError:
+                raise
+            except Exception:  # it asserts on text that its grammar does not cover
+                continue
             spelt = re.sub(r'\\(["\\])', r"\1", spelt)  # it leaves its own escapes in
             parts[index] = part.replace(part.strip(), spelt or part.strip())
     return "".join(parts)
 
 
-def _language(text: str) -> str:
-    return "zh" if is_chinese(text) else "en"
-
-
-def default_segments(text: str, tokenizer: Tokenizer, normalize: bool) -> list[str]:
-    def split(text: str) -> list[str]:
-        return split_text(text, lambda part: len(tokenizer.encode(part)), SEGMENT_TOKENS)
-
-    segments = split(text)
-    if normalize:
-        language = _language(text)
-        segments = [part for segment in segments for part in split(_spell_out(segment, language, tokenizer))]
+def default_segments(text: str, tokenizer: Tokenizer) -> list[str]:
+    segments = split_text(text, lambda part: len(tokenizer.encode(part)), SEGMENT_TOKENS)
     if not _ENDED.search(segments[-1]):
         segments[-1] += "。" if is_chinese(segments[-1][-1]) else "."
     return segments
@@ -187,7 +171,7 @@ def upstream_segments(text: str, tokenizer: Tokenizer, normalize: bool | None) -
     text = text.strip()
     chinese = is_chinese(text)
     if normalize:
-        text = _spell_out(text, _language(text), tokenizer)
+        text = _spelt_as_upstream(text, tokenizer)
     text = _tidy_chinese(text) if chinese else re.sub(r"\d+", _in_words, text)
     enders = "。？！；：、.?!;" if chinese else ".?!;:"
     clauses = _clauses(text if text[-1] in enders else text + enders[0], enders)
@@ -202,73 +186,6 @@ class TextSegment:
     ids: deque[int] = field(default_factory=deque)
     closed: bool = True
     forced_tokens: int | None = None
-
-
-class StreamedSegments(Segments):
-    """Text that is read from an iterator, on a thread of its own.
-
-    The flow's cost grows with the square of a segment, so with `split` a long text goes on in a new one.
-    """
-
-    def __init__(self, pieces: Iterable[str], tokenizer: Tokenizer, split: bool) -> None:
-        self._unbegun: deque[TextSegment] = deque()
-        super().__init__(iter(self._unbegun.popleft, None), 0)
-        self.is_whole = False
-        self.text_tokens = 0
-        self._pieces, self._tokenizer, self._split = pieces, tokenizer, split
-        self._segment: TextSegment | None = None
-        self._unspoken: list[int] = []  # marks and spaces that no segment has taken yet
-        self._segment_tokens = 0
-        self._tail = ""
-
-    def start(self, job: Job) -> None:
-        threading.Thread(target=self._read, args=[job], name="text", daemon=True).start()
-
-    def _read(self, job: Job) -> None:
-        characters = 0
-        try:
-            for piece in self._pieces:
-                if job.done or job.is_abandoned:
-                    return
-                if not isinstance(piece, str):
-                    raise JaxAudioError(f"Each piece of streamed text must be a string, not {type(piece).__name__}.")
-                characters += len(piece) or 1
-                if characters > MAX_CHARACTERS:
-                    raise JaxAudioError(f"The text is over the limit of {MAX_CHARACTERS:,} characters.")
-                for part in _WORD_STARTS.split(piece) if self._split else [piece]:
-                    self._add(part)
-                job.input_tokens = self.text_tokens
-            if self._segment is None:
-                check_has_speech("")
-            else:
-                self._segment.closed = self.is_whole = True
-        except Exception as error:  # the caller's own iterator may raise anything
-            self.error = error
-
-    def _add(self, part: str) -> None:
-        lead = part[: len(part) - len(part.lstrip())]
-        most = SEGMENT_TOKENS if _SENTENCE_END.search(self._tail + lead[:2]) else _LONGEST_SEGMENT
-        self._tail = (self._tail + part)[-4:]
-        ids = self._tokenizer.encode(part)
-        if self._segment is None and not has_speech(part):
-            self._unspoken = (self._unspoken + ids)[-SEGMENT_TOKENS:]
-            return
-        for token in [*self._unspoken, *ids]:
-            if self._segment is None or (self._split and self._segment_tokens >= most and has_speech(part)):
-                self._begin_segment()
-            assert self._segment is not None
-            self._segment.ids.append(token)
-            self._segment_tokens += 1
-            self.text_tokens += 1
-            most = _LONGEST_SEGMENT + SEGMENT_TOKENS  # inside a word, only as a last resort
-        self._unspoken = []
-
-    def _begin_segment(self) -> None:
-        if self._segment is not None:
-            self._segment.closed = True
-        self._segment, self._segment_tokens = TextSegment(closed=False), 0
-        self._unbegun.append(self._segment)
-        self.count += 1
 
 
 def check_prompt(name: str, text: str | None) -> None:
@@ -287,25 +204,32 @@ def check_request(request: SpeechRequest) -> None:
             isinstance(source, str | os.PathLike) and os.path.isfile(source)
         ):
             raise JaxAudioError(f"The source {source!s:.300} is not a file.")
-    elif isinstance(request.text, str):
-        check_has_speech(request.text.rpartition(MARKER)[2])
-    elif request.force_seconds or request.normalize:
-        raise JaxAudioError("force_seconds and normalize need the text whole, as one string.")
+    elif not isinstance(request.text, str):
+        if request.force_seconds or request.split == "sentences":
+            raise JaxAudioError('force_seconds and split="sentences" need the text whole, as one string.')
+        if request.split == "upstream" and (request.normalize or request.lexicon):
+            raise JaxAudioError('With split="upstream", normalize and lexicon need the text whole, as one string.')
 
 
-def text_segments(
-    text: str, request: SpeechRequest, tokenizer: Tokenizer, normalize: bool, room: int
-) -> list[TextSegment]:
+def read_script(text: str, request: SpeechRequest, tokenizer: Tokenizer) -> Script:
+    """Under the default rules, a system text before the marker is no part of it."""
+    said = text.rpartition(MARKER)[2]
+    if request.split != "upstream":
+        return FrontEnd(request, None, tokenizer.tags).script(said, lambda part: default_segments(part, tokenizer))
+    check_has_speech(said)
+    lexicon_alone = FrontEnd(replace(request, normalize=False), None, tokenizer.tags)
+    script = lexicon_alone.script(text, lambda whole: upstream_segments(whole, tokenizer, request.normalize))
+    script.check_not_empty()
+    return script
+
+
+def text_segments(script: Script, request: SpeechRequest, tokenizer: Tokenizer, room: int) -> list[TextSegment]:
     """`room` is the most speech tokens that a segment can have."""
-    if request.split == "upstream":
-        parts = upstream_segments(text, tokenizer, request.normalize)
-    else:
-        parts = default_segments(text, tokenizer, normalize)
-    segments = [TextSegment(deque(tokenizer.encode(part))) for part in parts]
+    segments = [TextSegment(deque(tokenizer.encode(part))) for part in script.chunks]
     sizes = [len(segment.ids) for segment in segments]
-    if max(sizes) > MAX_SEGMENT_TOKENS:
+    if max(sizes, default=0) > MAX_SEGMENT_TOKENS:
         raise JaxAudioError(f"A segment is over the limit of {MAX_SEGMENT_TOKENS:,} tokens. Use the default split.")
-    if request.force_seconds:
+    if request.force_seconds and segments:
         spare = max(0, round(request.force_seconds * request.speed * TOKEN_RATE) - len(segments))
         counts = 1 + np.diff(spare * np.cumsum([0, *sizes]) // sum(sizes))
         if counts.max() > room:

@@ -1,7 +1,9 @@
 """Pocket TTS's sizes, from `config.yaml`; where a checkpoint keeps its files; and the defaults for each device."""
 
+import filecmp
 import functools
 import math
+import re
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any, Literal
@@ -46,6 +48,15 @@ _CONFIG = "config.yaml"
 _LONE_VOICE = "voice.safetensors"
 _DEFAULT_VARIANT = "english"
 _HUB_IDS = ("kyutai/pocket-tts", "kyutai/pocket-tts-without-voice-cloning")
+_LANGUAGES = {
+    "english": "en",
+    "french": "fr",
+    "german": "de",
+    "dutch": "nl",
+    "italian": "it",
+    "portuguese": "pt",
+    "spanish": "es",
+}
 # Upstream clones this for a model that brings no voice.
 _DEFAULT_RECORDING = "hf://kyutai/tts-voices/alba-mackenna/casual.wav"
 
@@ -293,6 +304,18 @@ def _published_layout(checkpoint: Checkpoint) -> Layout:
     }
     voices = {name: files["voices"].format(voice=name) for name in [entry["default_voice"], *catalogue["voices"]]}
     return Layout(parse_config(data, variant), [_CATALOGUE] if pinned else [], voices)
+
+
+def language_of(checkpoint: Checkpoint, config: PocketConfig) -> str | None:
+    """A config has no key for it, so it is told by the published name or paths, or by the starter's tokenizer."""
+    tokenizer = config.flow_lm.lookup_table.tokenizer_path
+    variant = checkpoint.origin.variant or _DEFAULT_VARIANT
+    names = [variant] if variant in _catalogue()["configs"] and not _config_name(checkpoint) else []
+    names += re.findall(r"\blanguages/([a-z]+)", f"{tokenizer} {config.weights_path}")
+    if names:
+        return _LANGUAGES.get(names[0].partition("_")[0])
+    starters = _HERE / "starter" / "tokenizer.model"
+    return "en" if isinstance(checkpoint, Synthetic) or filecmp.cmp(checkpoint.file(tokenizer), starters) else None
 
 
 def choose_weight_file(checkpoint: Checkpoint, config: PocketConfig) -> str:

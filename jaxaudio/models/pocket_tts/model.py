@@ -23,7 +23,8 @@ from jaxaudio.models.pocket_tts.decoding import Noise, Rules, Utterance, seeded_
 from jaxaudio.models.pocket_tts.networks import LanguageModel
 from jaxaudio.models.pocket_tts.recipe import PocketRecipe
 from jaxaudio.models.pocket_tts.text import Chunk, Chunker, read_tokenizer, stand_in_tokenizer
-from jaxaudio.models.speech import WORKLOAD_SECONDS, SpeechModel
+from jaxaudio.models.script import Script
+from jaxaudio.models.speech import TEXT_SETTINGS, WORKLOAD_SECONDS, SpeechModel
 from jaxaudio.models.speech_job import Segments, SpeechJob
 from jaxaudio.models.speech_request import SpeechRequest
 from jaxaudio.nn.override import numbered
@@ -50,7 +51,14 @@ class PocketTTS(SpeechModel):
     family = "pocket_tts"
     defaults = config.DEFAULTS
     lazy_parts = ("encoder",)  # most users never clone
-    settings = frozenset({"temperature", "steps", "noise_clamp", "eos_threshold", "frames_after_eos", "max_tokens"})
+    settings = TEXT_SETTINGS | {
+        "temperature",
+        "steps",
+        "noise_clamp",
+        "eos_threshold",
+        "frames_after_eos",
+        "max_tokens",
+    }
 
     def __init__(self, checkpoint: Checkpoint, options: Options) -> None:
         super().__init__(checkpoint, options)
@@ -74,8 +82,10 @@ class PocketTTS(SpeechModel):
     def chunker(self) -> Chunker:
         table = self.config.flow_lm.lookup_table
         if isinstance(self.checkpoint, Synthetic):
-            return Chunker(self.config, stand_in_tokenizer(table.n_bins))
-        return Chunker(self.config, read_tokenizer(self.checkpoint.file(table.tokenizer_path), table))
+            tokenizer = stand_in_tokenizer(table.n_bins)
+        else:
+            tokenizer = read_tokenizer(self.checkpoint.file(table.tokenizer_path), table)
+        return Chunker(self.config, tokenizer, config.language_of(self.checkpoint, self.config))
 
     def define(self, weights: Weights) -> PocketNetworks:
         return PocketNetworks(weights.of_file(_FILE), self.config)
@@ -85,6 +95,9 @@ class PocketTTS(SpeechModel):
             numbered(half.seanet.name, half.seanet.layers) for half in (self.abstract.codec, self.abstract.encoder)
         )
         return super().layers() | codec | encoder
+
+    def fingerprinted(self) -> Any:
+        return self.abstract.lm.backbone  # it alone reads a voice
 
     def freeze(self, part: str, read: Read) -> Any:
         storage = self.storage(self.weights, read)
@@ -135,6 +148,10 @@ class PocketTTS(SpeechModel):
     def cloner(self) -> voices.Cloner:
         return voices.Cloner(self.programs, self.config.mimi)
 
+    @cached_property
+    def voice_fit(self) -> voices.VoiceFit:
+        return voices.VoiceFit(self.name, self.config.flow_lm.transformer, self.fingerprint)
+
     def load(self, networks: Any = None) -> Self:
         self.chunker, self.cloner  # noqa: B018  (a missing tokenizer should fail before the weights are fetched)
         return super().load(networks)
@@ -173,7 +190,8 @@ class PocketTTS(SpeechModel):
     def named_voice(self, name: str | None) -> voices.PocketVoice:
         if isinstance(self.checkpoint, Synthetic):
             return self.workload_voice(0, 1)
-        return self.read_voice(self.checkpoint.file(self.layout.voices[name or self.voice_names()[0]]))
+        file = self.checkpoint.file(self.layout.voices[name or self.voice_names()[0]])
+        return self.voice_fit.own(self.read_voice(file))
 
     def read_voice(self, source: Recording, text: str | None = None) -> voices.PocketVoice:
         if text is not None:
@@ -181,22 +199,22 @@ class PocketTTS(SpeechModel):
         label = label_of(source)
         if isinstance(source, Audio) or not voices.is_voice_file(read_bytes(source, 9)):
             audio = voices.prompt_audio(voices.read_prompt(source), self.sample_rate)
-            return self.cloner.voice_from_rows(self.cloner.encode(audio)[1])
-        tensors = voices.read_tensors(read_bytes(source, voices.MAX_FILE_BYTES + 1), label)
-        return voices.check_fits(voices.voice_from_tensors(tensors, label), self.config.flow_lm.transformer, label)
+            return self.voice_fit.own(self.cloner.voice_from_rows(self.cloner.encode(audio)[1]))
+        return self.voice_fit.checked(voices.read_voice_file(source, label), label)
 
-    def _chunks(self, request: SpeechRequest) -> list[Chunk]:
+    def script(self, request: SpeechRequest) -> Script:
+        return self.chunker.read(self._whole_text(request), request)[0]
+
+    def _chunks(self, request: SpeechRequest) -> tuple[Script, list[Chunk]]:
         super().check(request)
-        if not isinstance(request.text, str):
-            raise JaxAudioError(f"{self.name} needs its text whole, as one string.")
-        chunks = self.chunker.chunks(request.text, request.max_tokens, request.split)
-        if request.force_seconds is None:
-            return chunks
+        script, chunks = self.chunker.read(self._whole_text(request), request)
+        if request.force_seconds is None or not chunks:
+            return script, chunks
         frames = round(request.force_seconds * request.speed * self.config.mimi.frame_rate)
         sizes = list(itertools.accumulate((len(chunk.tokens) for chunk in chunks), initial=0))
         ends = [max(0, frames - len(chunks)) * size // sizes[-1] for size in sizes]
         spans = zip(chunks, itertools.pairwise(ends), strict=True)
-        return [replace(chunk, max_frames=1 + end - start) for chunk, (start, end) in spans]
+        return script, [replace(chunk, max_frames=1 + end - start) for chunk, (start, end) in spans]
 
     def check(self, request: SpeechRequest) -> None:
         self._chunks(request)
@@ -205,8 +223,8 @@ class PocketTTS(SpeechModel):
         self, request: SpeechRequest, stream: bool = False, noise: Callable[[int, float], Noise] | None = None
     ) -> SpeechJob:
         """`noise`, given a chunk's index and the temperature, replaces the seed's draws."""
-        request, chunks = request.seeded(), self._chunks(request)
-        voice = voices.check_fits(self.voice(request.voice), self.config.flow_lm.transformer, "The voice")
+        request, (script, chunks) = request.seeded(), self._chunks(request)
+        voice = self.voice_fit.checked(self.voice(request.voice), "The voice")
         temperature = _given(request.temperature, self.config.default_temperature)
         threshold = (
             math.inf if request.force_seconds else _given(request.eos_threshold, self.config.default_eos_threshold)
@@ -222,7 +240,7 @@ class PocketTTS(SpeechModel):
             draws = seeded_noise(request.seed or 0, index, width, temperature, request.noise_clamp)
             return Utterance(voice, chunk.tokens, rules, draws)
 
-        segments = Segments(itertools.starmap(utterance, enumerate(chunks)), len(chunks))
+        segments = Segments(itertools.starmap(utterance, enumerate(chunks)), len(chunks), script)
         job = SpeechJob(request, stream, segments, self.sample_rate, self.is_noise)
         job.input_tokens = sum(len(chunk.tokens) for chunk in chunks)
         return job

@@ -1,5 +1,6 @@
 """From a user's text to the token ids of each chunk."""
 
+import functools
 import itertools
 import math
 import re
@@ -11,6 +12,8 @@ from typing import Any, Protocol
 
 from jaxaudio.errors import JaxAudioError, warn
 from jaxaudio.models.pocket_tts.config import PocketConfig, VocabularyConfig
+from jaxaudio.models.script import UNKNOWN_LANGUAGE, FrontEnd, Script
+from jaxaudio.models.speech_request import SpeechRequest
 from jaxaudio.text.splitting import split_text
 
 DEFAULT_MAX_TOKENS = 50
@@ -88,24 +91,25 @@ class Chunk:
 
 
 class Chunker:
-    def __init__(self, config: PocketConfig, tokenizer: Tokenizer) -> None:
-        self.tokenizer = tokenizer
+    def __init__(self, config: PocketConfig, tokenizer: Tokenizer, language: str | None = None) -> None:
+        self.tokenizer, self.language = tokenizer, language or UNKNOWN_LANGUAGE
         self._config = config
         self._replacements = {ord(old): new for old, new in config.replace_characters.items()}
 
     def chunks(self, text: str, max_tokens: int | None = None, split: str = "default") -> list[Chunk]:
-        budget = max_tokens or DEFAULT_MAX_TOKENS
-        if split == "upstream":
-            return [self._chunk(part) for part in self._split_as_upstream(text, budget)]
-        made: dict[str, Chunk] = {}
+        return self.read(text, SpeechRequest(max_tokens=max_tokens, split=split))[1]
 
-        def size(part: str) -> int:
-            if len(made) == _KEPT_CHUNKS:
-                made.clear()
-            made[part] = self._chunk(part)
-            return len(made[part].tokens)
+    def read(self, text: str, request: SpeechRequest) -> tuple[Script, list[Chunk]]:
+        """With the settings of `request`."""
+        budget, chunk = request.max_tokens or DEFAULT_MAX_TOKENS, functools.lru_cache(_KEPT_CHUNKS)(self._chunk)
 
-        return [made.get(part) or self._chunk(part) for part in split_text(text, size, budget)]
+        def cut(passage: str) -> list[str]:
+            if request.split == "upstream":
+                return self._split_as_upstream(passage, budget)
+            return split_text(passage, lambda part: len(chunk(part).tokens), budget)
+
+        script = FrontEnd(request, self.language).script(text, cut)
+        return script, [chunk(part) for part in script.chunks]
 
     def _chunk(self, text: str) -> Chunk:
         text, tail = self._prepare(text)

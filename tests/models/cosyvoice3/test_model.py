@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import jaxaudio
-from jaxaudio import Audio, JaxAudioError, JaxAudioWarning, SpeechRequest
+from jaxaudio import Audio, JaxAudioError, JaxAudioWarning, SpeechRequest, Timing
 from jaxaudio.models.cosyvoice3.text import TextSegment
 from jaxaudio.models.registry import open_model
 from tests.models.cosyvoice3.support import END, RUNGS, TINY, clip, forcing, need_onnxruntime, random_voice, recorded
@@ -117,6 +117,18 @@ def test_text_that_is_slow_to_arrive_holds_up_nobody_and_changes_nothing(cosy):
         cosy.engine.step()
     at_once = cosy.prepare(SpeechRequest(words, voice=VOICE, seed=3))
     np.testing.assert_allclose(slow.result.samples, cosy.engine.run([at_once])[0].samples, atol=1e-2)
+
+
+@pytest.mark.parametrize("is_streamed", [False, True])
+def test_pauses_and_timings_hold_at_another_speed(cosy, is_streamed):
+    pieces = ["<break time='1s'/>Hi.<bre", "ak time='0.25s'/> Go.", "<break time='0.5s'/>"]
+    request = SpeechRequest(pieces if is_streamed else "".join(pieces), voice=VOICE, speed=2)
+    job = cosy.prepare(request, is_streamed, draws=forcing(*range(100, 110), END))
+    parts = list(job.timed(cosy.engine.stream(job))) if is_streamed else cosy.engine.run([job])
+    assert [timing for part in parts for timing in part.segments] == [Timing("Hi.", 1, 1.2), Timing("Go.", 1.45, 1.65)]
+    spans = np.split(np.concatenate([part.samples for part in parts]), [24_000, 28_800, 34_800, 39_600])
+    assert [span.any() for span in spans] == [False, True, False, True, False] and len(spans[-1]) == 12_000
+    assert cosy.generate(pieces[-1:] if is_streamed else pieces[-1], voice=VOICE).seconds == 0.5
 
 
 def test_an_error_in_the_text_iterator_reaches_its_caller(cosy):
