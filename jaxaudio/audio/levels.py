@@ -44,7 +44,7 @@ def speech_end(windows: np.ndarray) -> int:
     levels = _decibels(np.sqrt((windows**2).mean(axis=1)))
     lasting = _lasting(levels)
     is_knock = levels > lasting.max() + _KNOCK_DB
-    if lasting.max() > _SILENCE_DB and is_knock.any():
+    if is_knock.any() and np.sum(lasting > _SILENCE_DB) >= _LASTING_WINDOWS:  # else the short sound is all there is
         levels = np.minimum(levels, lasting)
     return int(np.flatnonzero(levels > levels.max() - _SPEECH_RANGE_DB)[-1]) + 1
 
@@ -84,4 +84,4 @@ def without_offset(samples: np.ndarray, rate: int) -> np.ndarray:
     """Less their DC offset, unless it is as small as sound cards leave. They must last 0.1 s."""
     offset = np.median(_split(samples, rate // 10).mean(axis=1))  # a knock would move the mean
     spread = samples.std()
-    return samples - offset if abs(offset) > np.clip(0.01, spread / 10, spread / 2) else samples
+    return samples - offset if abs(offset) > np.clip(0.02, spread / 10, spread / 2) else samples

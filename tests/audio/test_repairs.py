@@ -112,7 +112,7 @@ def test_a_knock_neither_ends_the_speech_nor_prolongs_it(noise, db):
 @pytest.mark.parametrize(
     "samples",
     [
-        SPEECH + 0.004,
+        speech(db=-26) + 0.01,
         speech(db=-55),
         speech(0.1),
         np.concatenate([silence(2.9, -70), SPEECH]),
