@@ -24,7 +24,7 @@ from jaxaudio.cli.common import (
     SampleRate,
     err,
     print_json,
-    with_load_flags,
+    with_song_load_flags,
 )
 from jaxaudio.errors import JaxAudioError
 from jaxaudio.models.registry import DEFAULT_MODEL
@@ -87,7 +87,7 @@ def _report(summary: Summary, dry_run: bool) -> None:
         err.print(f"{summary.warned:,} rows missed the loudness; their records have a `warning`.", style="yellow")
 
 
-@with_load_flags
+@with_song_load_flags
 def batch(
     options: LoadOptions,
     manifest: Annotated[Path, typer.Argument(help="JSON Lines, CSV, TSV, a Seed-TTS list, or a text on each line.")],

@@ -4,6 +4,7 @@ import functools
 import inspect
 import json
 import math
+import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -62,10 +63,25 @@ _LOAD_FLAGS: dict[str, tuple[Any, str]] = {
     "rknn_budget": (int | None, "MiB of engines kept on the NPU; 0 keeps them all."),
     "rknn_core_mask": (int | None, "Which of the NPU's cores to use, as a bit mask."),
 }
+_SONG_LOAD_FLAGS: dict[str, tuple[Any, str]] = {
+    "vae": (str | None, "YuE2: another VAE, as a folder or hub id."),
+    "lora": (list[str] | None, "YuE2: an adapter, as FILE or FILE:SCALE; may be repeated."),
+    "attention": (str | None, "YuE2: that of the acoustic stage: auto, flash or eager."),
+    "attention_tile_rows": (int | None, "YuE2: query rows at a time in eager attention."),
+    "packed_projections": (bool | None, "YuE2: one matrix for Q, K and V, and one for gate and up."),
+    "cache_alignment": (int | None, "YuE2: round cache capacities up to this multiple."),
+    "vae_tile_frames": (int | None, "YuE2: frames that the VAE decodes at a time."),
+    "memory_saver": (bool | None, "YuE2: keep only the running stage's weights on the device."),
+}
 
 
-def with_load_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Give a command the flags of `load`. It receives those that were set as `options`, its first parameter."""
+def _adapter(text: str) -> tuple[str, float]:
+    scaled = re.fullmatch(r"(.+):(-?\d*\.?\d+)", text)
+    return (scaled[1], float(scaled[2])) if scaled else (text, 1.0)
+
+
+def _with_flags(table: dict[str, tuple[Any, str]], command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command flags of `load`. It receives those that were set as `options`, its first parameter."""
     flags = [
         inspect.Parameter(
             name,
@@ -73,19 +89,24 @@ def with_load_flags(command: Callable[..., None]) -> Callable[..., None]:
             default=None,
             annotation=Annotated[kind, typer.Option(help=text, rich_help_panel="Loading")],
         )
-        for name, (kind, text) in _LOAD_FLAGS.items()
+        for name, (kind, text) in table.items()
     ]
 
     @functools.wraps(command)
     def wrapper(**arguments: Any) -> None:
-        options = {name: arguments.pop(name) for name in _LOAD_FLAGS}
+        options = {name: arguments.pop(name) for name in table}
         options["override"] = ",".join(options["override"] or ()) or None
+        options["lora"] = dict(map(_adapter, options.get("lora") or ())) or None
         command({name: value for name, value in options.items() if value is not None}, **arguments)
 
     parameters = [*list(inspect.signature(command).parameters.values())[1:], *flags]
     wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return wrapper
+
+
+with_load_flags = functools.partial(_with_flags, _LOAD_FLAGS)
+with_song_load_flags = functools.partial(_with_flags, _LOAD_FLAGS | _SONG_LOAD_FLAGS)
 
 
 def open_speech_model(name: str, options: LoadOptions) -> SpeechModel:

@@ -22,7 +22,7 @@ from jaxaudio.cli.common import (
     Seed,
     err,
     print_json,
-    with_load_flags,
+    with_song_load_flags,
 )
 from jaxaudio.cli.song_folders import SongFolder, check_replaceable, new_takes, record, saved_takes, write_shaped
 from jaxaudio.errors import JaxAudioError, warn
@@ -33,10 +33,6 @@ from jaxaudio.models.yue2.recipe.stages import SongJob
 from jaxaudio.models.yue2.request import SongRequest
 
 _SAMPLING_HELP = "such as temperature=0.8,top_k=50."
-
-
-def _loading(help: str, *names: str) -> Any:
-    return typer.Option(*names, help=help, rich_help_panel="Loading")
 
 
 def _lyrics(given: str | None, file: Path | None) -> str | None:
@@ -54,11 +50,6 @@ def _sampling(flag: str, text: str | None) -> dict[str, Any]:
         return {name: json.loads(value) for name, value in pairs}
     except ValueError as error:
         raise JaxAudioError(f"{flag} takes settings {_SAMPLING_HELP}") from error
-
-
-def _adapter(text: str) -> tuple[str, float]:
-    scaled = re.fullmatch(r"(.+):(-?\d*\.?\d+)", text)
-    return (scaled[1], float(scaled[2])) if scaled else (text, 1.0)
 
 
 def _overridden(mapping: Any, flags: dict[str, Any], base: Path | None) -> SongRequest:
@@ -95,7 +86,7 @@ def _summary(job: SongJob, take: SongFolder, file: str) -> dict[str, Any]:
     return {"path": str(take.path), "id": job.request.id, "seed": job.request.seed, "seconds": seconds, **facts}
 
 
-@with_load_flags
+@with_song_load_flags
 def sing(
     options: LoadOptions,
     request: Annotated[Path | None, typer.Argument(help="A request as JSON. Flags override its keys.")] = None,
@@ -121,14 +112,6 @@ def sing(
     format: Annotated[str, typer.Option(help=f"{', '.join(FORMATS)}; written beside audio.flac.")] = "flac",
     sample_rate: SampleRate = None,
     loudness: Loudness = None,
-    vae: Annotated[str | None, _loading("Another VAE: a folder or hub id.")] = None,
-    lora: Annotated[list[str] | None, _loading("An adapter, as FILE or FILE:SCALE; may be repeated.")] = None,
-    attention: Annotated[str | None, _loading("Of the acoustic stage: auto, flash or eager.")] = None,
-    attention_tile_rows: Annotated[int | None, _loading("Query rows at a time in eager attention.")] = None,
-    packed_projections: Annotated[bool | None, _loading("One matrix for Q, K and V, and one for gate and up.")] = None,
-    cache_alignment: Annotated[int | None, _loading("Round cache capacities up to this multiple.")] = None,
-    vae_tile_frames: Annotated[int | None, _loading("Frames that the VAE decodes at a time.")] = None,
-    memory_saver: Annotated[bool | None, _loading("Keep only the running stage's weights on the device.")] = None,
     as_json: Json = False,
 ) -> None:
     """Turn a style and lyrics into a song."""
@@ -149,16 +132,6 @@ def sing(
         "stop_after": stop_after,
     }
     flags = {name: value for name, value in flags.items() if value not in (None, {})}
-    controls = {
-        "vae": vae,
-        "lora": dict(map(_adapter, lora)) if lora else None,
-        "attention": attention,
-        "attention_tile_rows": attention_tile_rows,
-        "packed_projections": packed_projections,
-        "cache_alignment": cache_alignment,
-        "vae_tile_frames": vae_tile_frames,
-        "memory_saver": memory_saver,
-    }
     given = read_json(request) if request else {}
     with ExitStack() as locks:
         if resume and request is None and not {"style", "lyrics"} <= flags.keys():
@@ -167,7 +140,7 @@ def sing(
         else:
             wanted = _overridden(given, flags, request.parent if request else None)
             takes = new_takes(output, wanted, count, resume, locks)
-        singer = open_model(model, **options, **controls)
+        singer = open_model(model, **options)
         if not isinstance(singer, YuE2):
             raise JaxAudioError(f"{singer.name} makes speech, not songs. Use `jaxaudio speak`.")
         jobs = {singer.prepare(take.request, earlier=take.earlier): take for take in takes}
