@@ -63,7 +63,7 @@ class Assignment:
     options: dict[str, Any]
     weights: Weights
     rows: int
-    staging: Path
+    staging: Path | None
     shaping: Shaping
     working_folder: str
 
@@ -85,7 +85,7 @@ class BatchActor:
 
     def _load(self) -> Model:
         job = self._assignment
-        if not job.staging.is_dir():
+        if job.staging and not job.staging.is_dir():
             raise JaxAudioError(
                 f"{socket.gethostname()} cannot see {job.staging.parent}. "
                 "Put the output folder on storage that every machine mounts at the same path."

@@ -35,7 +35,7 @@ def start_workers(
     model: Model | PathLike,
     options: dict[str, Any],
     rows: int,
-    staging: Path,
+    staging: Path | None,
     shaping: Shaping,
     reports: "SimpleQueue[Report]",
 ) -> None:

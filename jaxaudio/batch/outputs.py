@@ -1,18 +1,28 @@
-"""Writing a row's result into the staging folder, from which the job moves it into place."""
+"""A row's result as files: in the staging folder, from which the job moves them into place, or else as bytes."""
 
 import errno
 import hashlib
 import os
+import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxaudio.audio.shaping import Shaping
-from jaxaudio.audio.sound import Audio
+from jaxaudio.audio.sound import Audio, Timing
 from jaxaudio.batch.fingerprints import digest_of_file
 from jaxaudio.errors import JaxAudioError
 from jaxaudio.models.yue2.song import LOCK
 
 _NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | getattr(os, "O_BINARY", 0)  # Windows would translate line ends
+
+
+class Attempt(NamedTuple):
+    """One take of a row."""
+
+    seed: int | None
+    flags: tuple[str, ...]
+    word_error_rate: float | None
 
 
 class Outcome(NamedTuple):
@@ -26,6 +36,16 @@ class Outcome(NamedTuple):
     truncated: bool = False
     sha256: str = ""
     warning: str = ""
+    sample_rate: int | None = None  # as written; a song that stops before its audio has none
+    segments: tuple[Timing, ...] = ()
+    flags: tuple[str, ...] = ()
+    transcript: str | None = None
+    word_error_rate: float | None = None
+    words: int = 0  # that the rate is a share of
+    attempts: tuple[Attempt, ...] = ()  # every take in order, if there was more than one or the row is rejected
+    seed: int | None = None
+    rejected: bool = False  # no take passed, and this is the best
+    files: Mapping[str, bytes] = {}  # with no staging folder: speech under "", or a song's files by name
 
 
 class CannotWrite(JaxAudioError):
@@ -67,24 +87,56 @@ def song_file(shaping: Shaping) -> str:
     return "audio.shaped.flac" if is_own_name_taken else f"audio.{shaping.format}"
 
 
-def stage(line: int, result: Any, staging: Path, name: str, shaping: Shaping) -> Outcome:
-    """`result` is speech, which becomes a file, or a song, which becomes a folder."""
-    path = f"{staging}/{name}"
+def _speech(line: int, audio: Audio, path: str | None, shaping: Shaping) -> Outcome:
     warnings: list[str] = []
+    content = shaping.encode(audio.samples, audio.sample_rate, warnings.append)
+    if path:
+        _write_file(path, content)
+    return Outcome(
+        line,
+        size=len(content),
+        seconds=audio.seconds,
+        truncated=audio.truncated,
+        sha256=hashlib.sha256(content).hexdigest(),
+        warning=" ".join(warnings),
+        sample_rate=shaping.rate_for(audio.sample_rate),
+        segments=audio.segments,
+        files={} if path else {"": content},
+    )
+
+
+def _song(line: int, song: Any, path: str, shaping: Shaping) -> Outcome:
+    warnings: list[str] = []
+    song.save(path)
+    if (audio := song.audio) and shaping != Shaping("flac"):
+        _write_file(f"{path}/{song_file(shaping)}", shaping.encode(audio.samples, audio.sample_rate, warnings.append))
+    return Outcome(
+        line,
+        size=size_of_folder(path),
+        seconds=audio.seconds if audio else 0.0,
+        truncated=song.truncated,
+        sha256=digest_of_folder(Path(path)),
+        warning=" ".join(warnings),
+        sample_rate=shaping.rate_for(audio.sample_rate) if audio else None,
+    )
+
+
+def _song_as_bytes(line: int, song: Any, shaping: Shaping) -> Outcome:
+    with tempfile.TemporaryDirectory(prefix="jaxaudio-") as folder:  # a song can only save itself to a folder
+        outcome = _song(line, song, folder, shaping)
+        paths = sorted(path for path in Path(folder).iterdir() if path.name != LOCK)
+        return outcome._replace(files={path.name: path.read_bytes() for path in paths})
+
+
+def stage(line: int, result: Any, staging: Path | None, name: str, shaping: Shaping) -> Outcome:
+    """`result` is speech, which becomes a file, or a song, which becomes a folder."""
+    is_speech = isinstance(result, Audio)
     try:
-        if isinstance(result, Audio):
-            content = shaping.encode(result.samples, result.sample_rate, warnings.append)
-            _write_file(path, content)
-            size, seconds, digest = len(content), result.seconds, hashlib.sha256(content).hexdigest()
-        else:
-            result.save(path)
-            if (audio := result.audio) and shaping != Shaping("flac"):
-                content = shaping.encode(audio.samples, audio.sample_rate, warnings.append)
-                _write_file(f"{path}/{song_file(shaping)}", content)
-            size, seconds, digest = size_of_folder(path), audio.seconds if audio else 0.0, digest_of_folder(Path(path))
-        return Outcome(line, None, name, size, seconds, result.truncated, digest, " ".join(warnings))
+        if staging is None:
+            return _speech(line, result, None, shaping) if is_speech else _song_as_bytes(line, result, shaping)
+        return (_speech if is_speech else _song)(line, result, f"{staging}/{name}", shaping)._replace(staged=name)
     except (OSError, JaxAudioError) as error:
         cause = error if isinstance(error, OSError) else error.__cause__
         if isinstance(cause, OSError):
-            raise cannot_write(staging.parent, cause) from error
+            raise cannot_write(staging.parent if staging else Path(tempfile.gettempdir()), cause) from error
         raise

@@ -50,7 +50,12 @@ class DeviceWorker:
     """Starts at once, calling `load` on its own thread. It posts to `reports` when it is ready, and for every row."""
 
     def __init__(
-        self, name: str, load: Callable[[], Model], staging: Path, shaping: Shaping, reports: "SimpleQueue[Report]"
+        self,
+        name: str,
+        load: Callable[[], Model],
+        staging: Path | None,
+        shaping: Shaping,
+        reports: "SimpleQueue[Report]",
     ) -> None:
         self.name, self.depth, self.is_local = name, 0, True
         self.usages: list[Usage] = []
@@ -185,7 +190,7 @@ class DeviceWorker:
     def _write(self, row: Row, result: Any) -> None:
         try:
             outcome = stage(row.line, result, self._staging, f"{self._token}-{row.line}", self._shaping)
-            self._reports.put(Report(self, [outcome]))
+            self._reports.put(Report(self, [outcome._replace(seed=row.request.seed)]))
         except CannotWrite as error:
             self._reports.put(Report(self, failure=error))
         except Exception as error:
