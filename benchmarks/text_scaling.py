@@ -21,7 +21,7 @@ REPEATED = {
     "lexicon": PROSE + "the old old name7 and the old old old name. ",
     "numbers": "On March 5, 2021 we paid $4.50 for 12 kg at 9:30. ",
     "chinese": "雨停了，我们走了3.5公里。",
-    "markdown": "## Plan\n\n**Bring** a [map](https://example.com).\n\n- rope\n  - 5 m\n\n| a | b |\n|-|-|\n| c | d |\n\n",
+    "markdown": "## Plan\n\n**Bring** a [map](/map).\n\n- rope\n  - 5 m\n\n| a | b |\n|-|-|\n| c | d |\n\n",
     "pauses": 'Wait. <break time="1s"/> ',
     "lazy quotes": "> # a\nb\n",
     "open links": "[a](",

@@ -17,7 +17,7 @@ def _any_of(texts: Iterable[str]) -> str:
 
 _GAP = "[ \xa0\u202f\u2009]"
 _VULGAR = "[¼-¾⅐-⅞]"
-_WHOLE = r"(?:[1-9][0-9]{0,2}(?:[,\u202f\u2009][0-9]{3}){1,4}(?![0-9])|[0-9]++)"
+_WHOLE = r"(?:[1-9][0-9]{0,2}(?:[,\u202f\u2009\xa0][0-9]{3}| 000){1,4}(?![0-9])|[0-9]++)"
 _NUMBER = rf"(?:(?:{_WHOLE} ?)?{_VULGAR}|{_WHOLE}(?:\.[0-9]++)?|\.[0-9]++)"
 _MONTH = rf"(?:{_any_of(form.title() for form in MONTHS)})\b"
 _DAY = "(?:3[01]|[12][0-9]|0?[1-9])"
@@ -29,7 +29,7 @@ _SCALE = rf"(?:{_any_of(SCALES)}| (?:thousand|million|billion|trillion))\b"
 _CLOCK = r"(?:2[0-4]|[01]?[0-9])(?:[:.][0-5][0-9])?"
 _HALF_DAY = r"(?:[ap]\.m\b\.?|[AP]\.M\b\.?|[ap]m\b|[AP]M\b)"
 # A number must not be part of a name, or of a longer run of digits and marks.
-_START = r"(?<![\w$€£¥₹@\\^])(?<![0-9][.,:/])(?<![A-Za-z]\.)"
+_START = r"(?<![\w$€£¥₹@\\^])(?<![0-9][.,:/])(?<![A-Za-z]\.)(?<![0-9][eE][-+])(?!(?<=\.)\.)"
 _END = r"(?![\w@^⁻]|[.,:/][0-9]|\.[a-z]{2})"
 
 _WORD_BEFORE = re.compile(r"([A-Za-z]+)[.,:]?\s\Z")
@@ -113,7 +113,7 @@ def _month_then_day(match: Match) -> str | None:
     return f"{month} {days}" + (match[5] + _year(match[6]) if match[6] else "")
 
 
-@_rule(rf"({_DAY}){_NTH}?(?:[-–]({_DAY}){_NTH}?)? (?:of )?({_MONTH})(?:\.?(,? )({_YEAR}))?")
+@_rule(rf"({_DAY}){_NTH}?(?:[-–]({_DAY}){_NTH}?)? (?:of )?({_MONTH})(?!['’]s)(?:\.?(,? )({_YEAR}))?")
 def _day_then_month(match: Match) -> str:
     days = " to ".join(map(_ordinal, filter(None, match.group(1, 2))))
     article = "" if _before(match) == "the" else "the "
@@ -161,7 +161,12 @@ def _telephone(match: Match) -> str | None:
     return "plus " * match[0].startswith("+") + ", ".join(map(digit_by_digit, re.findall("[0-9]+", match[0])))
 
 
-@_rule(r"([vV])([0-9]++(?:\.[0-9]++)*+)|[0-9]++(?:\.[0-9]++){2,}+")
+@_rule(r"[0-9]{1,3}(?:-[0-9]{1,3}){2,9}")
+def _series(match: Match) -> str:
+    return ", ".join(map(_number, match[0].split("-")))
+
+
+@_rule(r"(v|V(?=[0-9]++\.[0-9]))([0-9]++(?:\.[0-9]++)*+)|[0-9]++(?:\.[0-9]++){2,}+")
 def _version(match: Match) -> str:
     word = "version " if match[1] and _before(match) != "version" else ""
     return word + " point ".join(map(_number, (match[2] or match[0]).split(".")))
@@ -273,7 +278,7 @@ def _height(match: Match) -> str:
 
 @_rule(
     rf"(?:(?P<low>{_NUMBER})(?P<low_unit>[%°])?(?P<link>-| ?[–~x×] ?)(?P<minus>−)?)?(?P<high>{_NUMBER})"
-    rf"(?:(?P<gap>{_GAP}|-)?(?P<unit>{_UNIT})(?P<power>[²³])?(?![-'’][A-Za-z]|\.[A-Za-z]){_PER}"
+    rf"(?:(?P<gap>{_GAP}|-)?(?P<unit>{_UNIT})(?:\.(?= [a-z]))?(?P<power>[²³])?(?![-'’][A-Za-z]|\.[A-Za-z]){_PER}"
     r"|(?P<suffix>[kMB]|bn|[x×]|\+(?![0-9])|[²³]))?"
 )
 def _quantity(match: Match) -> str | None:
@@ -303,7 +308,8 @@ def _label(match: Match) -> str:
     return f"{_number(match[1])} {match[2]}" if match[1] else f"{match[3]} {_number(match[4])}"
 
 
-_ADDRESS = r"(?<![^\s(<\"'])(?:https?://|www\.|[\w.+-]++@|[~.]{0,2}/(?=[A-Za-z]))\S++"
+# A web or mail address, a path or a time stamp.
+_ADDRESS = r"(?<![^\s(<\"'])(?:[0-9-]{10}T|https?://|www\.|[\w.+-]++@|[~.]{0,2}/(?=[A-Za-z]))\S++"
 _CANDIDATE = re.compile(
     rf"(?P<address>{_ADDRESS})|{_START}(?:[0-9]|{_VULGAR}|(?:{_CURRENCY}){_GAP}?[-−.]?[0-9]|[.+('’vV][0-9]"
     rf"|[A-Z]{{1,4}}[0-9]|{_MONTH}\.? [0-9])"
@@ -321,7 +327,11 @@ _SIGN = re.compile(
 def _sign(match: Match) -> str:
     if match["sign"]:
         word = SIGNS_BEFORE[match["sign"]]
-        return "" if word == _before(match) != "minus" else f"{word} "
+        return (
+            ""
+            if word == _before(match) != "minus"
+            else " " * (match.string[match.start() - 1 : match.start()] == "=") + f"{word} "
+        )
     if operator := match["operator"] or match["times"]:
         return f" {OPERATORS[operator]} "
     if match["number"]:

@@ -6,6 +6,7 @@ _HAN = re.compile("[\u4e00-\u9fff]")
 _CHINESE_MARK = re.compile("[。！？，：、]")
 _KANA_OR_HANGUL = re.compile("[\u3041-\u30fa\uac00-\ud7af]")
 _WORD = re.compile(r"(?<![\d°])[^\W\d_²³¼-¾⅐-⅞\u4e00-\u9fff]++")
+_NAME = re.compile(r"\b(?:El|La|Le|Los|Las|Des|De|Del) (?=[A-Z])")  # Los Angeles
 _ENGLISH = re.compile(
     "the|of|and|to|is|are|were|at|it|for|with|that|this|you|we|she|they|my|your|have|had|from|by|be|not|please|costs?"
 )
@@ -28,7 +29,7 @@ def language_of(text: str, otherwise: str | None) -> str | None:
     if len(_HAN.findall(text)) > (2 * len(words) if english else len(words) / 2):
         return "zh"
     # A name or a loanword, such as Zoë or café, is a weaker sign than a word of grammar.
-    other = sum(bool(_OTHER.fullmatch(word)) for word in words)
+    other = sum(bool(_OTHER.fullmatch(word)) for word in _WORD.findall(_NAME.sub("", text).lower()))
     accented = sum(not word.isascii() and word not in ("µm", "μm", "µg", "μg", "µs", "μs", "ω") for word in words)
     if other + accented / 2 > english:
         return None

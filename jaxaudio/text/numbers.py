@@ -42,7 +42,7 @@ def digit_by_digit(digits: str, language: str = "en") -> str:
 
 def _agrees_with_its_noun(number: int, language: str) -> bool:
     """Whether its form depends on a gender or case that only the model can know: "un" or "une", "dos" or "duas"."""
-    if language == "de":
+    if language in ("de", "nl"):  # the Dutch "een" would be read as the article
         return number % 100 == 1
     if language in ("es", "pt") and (number % 1000 >= 200 or number // 1000 % 1000 >= 200):
         return True

@@ -82,7 +82,7 @@ _IRREGULAR = {
     ("foot", "feet"): "ft",
     ("percent", "percent"): "%",
     ("per mille", "per mille"): "‰",
-    ("degree Celsius", "degrees Celsius"): "°C ℃ ºC",
+    ("degree Celsius", "degrees Celsius"): "°C ℃ ºC °c",
     ("degree Fahrenheit", "degrees Fahrenheit"): "°F ℉ ºF",
     ("hertz", "hertz"): "Hz",
     ("kilohertz", "kilohertz"): "kHz",

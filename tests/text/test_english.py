@@ -72,6 +72,8 @@ READINGS = {
         "I have 1 and you 2.": "I have one and you two.",
         "It is due on 3/4.": "It is due on three slash four.",
         "It raised 5m.": "It raised five m.",
+        "a 4-4-2 team, a V8, 1 000 000 fans": "a four, four, two team, a V eight, one million fans",
+        "3 of May's 2 lbs. of tea...8": "three of May's two pounds of tea...eight",
         "Seat 12B": "Seat twelve B",
     },
     "ordinals and units": {
@@ -115,7 +117,7 @@ def test_a_number_is_read_as_a_person_would(kind, language):
         "AT&T, H2O, x86_64 and 0x1F",
         "See https://example.com/2024/05?page=2 or ann42@example.com",
         "1,23 or 1.234,5 or 1e5 or 10^6 or 10⁻³",
-        "#1a2b3c in file2.txt",
+        "1e-5 at 2024-05-01T10:30:00Z, #1a2b3c in file2.txt",
     ],
 )
 def test_what_cannot_be_spelt_safely_stays_as_written(written):

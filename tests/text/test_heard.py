@@ -3,7 +3,6 @@
 import pytest
 
 from jaxaudio.study.listening import error_rate, whisper
-from jaxaudio.text.reading import as_spoken
 from tests.hearing import RECOGNISER
 
 pytestmark = pytest.mark.peers
@@ -61,6 +60,6 @@ def heard_error_rate(audios):
 
 
 def test_whisper_hears_what_a_reader_would_say(starter, record_property):
-    rate = heard_error_rate(starter.generate(as_spoken(text, "en"), seed=seed) for seed, text in enumerate(READINGS))
+    rate = heard_error_rate(starter.generate(text, seed=seed) for seed, text in enumerate(READINGS))
     record_property("word_error_rate", rate)
     assert rate < 0.05

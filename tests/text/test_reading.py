@@ -27,6 +27,7 @@ MARKS = [*"*_`[]()<>#-+|~=\\&!:\n\n  ", "**", "```", "1. ", "    ", "<b>", "</p>
         ("The ﬁrst 3 ﬂoors", "The first three floors"),
         ("Zoë paid $3 at the café.", "Zoë paid three dollars at the café."),
         ("Es kostet 3 Euro. It costs 3 euros.", "Es kostet 3 Euro. It costs three euros."),
+        ("Los Angeles won 6 games.", "Los Angeles won six games."),
         ("Tengo 3 perros.", "Tengo 3 perros."),
         ("これは3です。", "これは3です。"),
         ("У меня 3 кота.", "У меня 3 кота."),
