@@ -104,6 +104,11 @@ def test_upstreams_rule_reads_no_markup_and_no_pause(model):
 
 
 @both
+def test_upstreams_rule_takes_half_a_surrogate_pair(model):
+    assert len(script(model, "Go \ud800 on.", split="upstream").chunks) == 1
+
+
+@both
 def test_a_long_sentence_is_one_caption_as_it_was_written(model):
     long = "We packed 12 **vans**, " * 20 + "and left."
     found = script(model, f"# Dr. Rao\n\n{long} Go.", split="sentences")

@@ -14,6 +14,7 @@ from jaxaudio.errors import JaxAudioError, warn
 from jaxaudio.models.pocket_tts.config import PocketConfig, VocabularyConfig
 from jaxaudio.models.script import UNKNOWN_LANGUAGE, FrontEnd, Script
 from jaxaudio.models.speech_request import SpeechRequest
+from jaxaudio.text.qwen import encodable
 from jaxaudio.text.splitting import split_text
 
 DEFAULT_MAX_TOKENS = 50
@@ -105,7 +106,7 @@ class Chunker:
 
         def cut(passage: str) -> list[str]:
             if request.split == "upstream":
-                return self._split_as_upstream(passage, budget)
+                return self._split_as_upstream(encodable(passage), budget)
             return split_text(passage, lambda part: len(chunk(part).tokens), budget)
 
         script = FrontEnd(request, self.language).script(text, cut)
