@@ -24,6 +24,7 @@ from jaxaudio.files import PathLike
 from jaxaudio.models.base import Model
 from jaxaudio.models.registry import open_model
 from jaxaudio.runtime.job import Usage
+from jaxaudio.study.listening import Transcriber
 
 log = logging.getLogger(__name__)
 MAX_WORKERS = 4096
@@ -66,6 +67,7 @@ class Assignment:
     staging: Path | None
     shaping: Shaping
     working_folder: str
+    listen: Transcriber | str | None = None
 
 
 class _News(NamedTuple):
@@ -81,7 +83,11 @@ class BatchActor:
     def __init__(self, name: str, assignment: Assignment) -> None:
         self._assignment = assignment
         self._reports: SimpleQueue[Report] = SimpleQueue()
-        self._worker = DeviceWorker(name, self._load, assignment.staging, assignment.shaping, self._reports)
+        with suppress(OSError):  # only relative paths to a model need it
+            os.chdir(assignment.working_folder)
+        self._worker = DeviceWorker(
+            name, self._load, assignment.staging, assignment.shaping, self._reports, assignment.listen
+        )
 
     def _load(self) -> Model:
         job = self._assignment
@@ -90,8 +96,6 @@ class BatchActor:
                 f"{socket.gethostname()} cannot see {job.staging.parent}. "
                 "Put the output folder on storage that every machine mounts at the same path."
             )
-        with suppress(OSError):  # only relative paths to a model need it
-            os.chdir(job.working_folder)
         model = open_model(job.model, **job.options)
         _check_weights(model, job.weights)
         return load_for_job(model, job.rows)

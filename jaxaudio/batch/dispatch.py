@@ -9,8 +9,10 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import NamedTuple, Protocol
 
-from jaxaudio.batch.outputs import CannotWrite, Outcome
+from jaxaudio.batch.outputs import Outcome
 from jaxaudio.batch.rows import Row
+from jaxaudio.batch.storage import CannotWrite
+from jaxaudio.batch.takes import TakeRules, Takes
 from jaxaudio.errors import JaxAudioError
 from jaxaudio.runtime.job import Usage
 
@@ -57,11 +59,12 @@ def gather(reports: "SimpleQueue[Report]", patience: float) -> list[Report]:
 class Dispatcher:
     """Each row is with one worker at a time, and only that worker's outcome counts, so none is delivered twice."""
 
-    def __init__(self, rows: Iterator[Row], count: int) -> None:
+    def __init__(self, rows: Iterator[Row], count: int, takes: Takes | None = None) -> None:
         self.reports: SimpleQueue[Report] = SimpleQueue()
         self.made: Counter[str] = Counter()  # by worker
         self._rows, self._unfinished = rows, count
-        self._returned: deque[Row] = deque()
+        self._takes = takes or Takes(TakeRules(), None)
+        self._returned: deque[Row] = deque()  # by a lost worker, or for another take
         self._losses: Counter[int] = Counter()  # by line
         self._workers: dict[Worker, None] = {}
         self._held: dict[Worker, dict[int, Row]] = {}  # by living worker and line
@@ -102,8 +105,15 @@ class Dispatcher:
         if worker not in self._held:
             return []
         ended = [(self._held[worker].pop(outcome.line), outcome) for outcome in report.outcomes]
-        self.made[worker.name] += sum(not outcome.error for outcome in report.outcomes)
-        return ended + self._lose(worker, report.failure) if report.failure else ended
+        ended = self._review(ended + self._lose(worker, report.failure) if report.failure else ended)
+        self.made[worker.name] += sum(not (outcome.error or outcome.rejected) for _, outcome in ended)
+        return ended
+
+    def _review(self, takes: list[tuple[Row, Outcome]]) -> list[tuple[Row, Outcome]]:
+        """The rows that need no other take. The rest go before any new row, so that few takes are held."""
+        reviewed = [self._takes.review(row, take) for row, take in takes]
+        self._returned += (row for row, outcome in reviewed if outcome is None)
+        return [(row, outcome) for row, outcome in reviewed if outcome is not None]
 
     def _lose(self, worker: Worker, failure: BaseException) -> list[tuple[Row, Outcome]]:
         """Its rows go to the others, except any that seems to be what kills workers."""

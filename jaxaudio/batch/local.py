@@ -14,6 +14,7 @@ from jaxaudio.files import PathLike
 from jaxaudio.models.base import Model
 from jaxaudio.models.registry import open_model
 from jaxaudio.runtime.devices import find_device
+from jaxaudio.study.listening import Transcriber
 
 
 def local_devices(chosen: Any) -> list[jax.Device]:
@@ -38,12 +39,14 @@ def start_workers(
     staging: Path | None,
     shaping: Shaping,
     reports: "SimpleQueue[Report]",
+    listen: Transcriber | str | None = None,
 ) -> None:
     """A model that is loaded already works on its own device. One that is named is loaded on each."""
     if isinstance(model, Model):
-        DeviceWorker(_name_of(model.device), lambda: model, staging, shaping, reports)
+        DeviceWorker(_name_of(model.device), lambda: model, staging, shaping, reports, listen)
         return
     devices = local_devices(options.get("device"))[:rows]
     for device in devices:
         opened = open_model(model, **options | {"device": device})
-        DeviceWorker(_name_of(device), partial(load_for_job, opened, rows // len(devices)), staging, shaping, reports)
+        load = partial(load_for_job, opened, rows // len(devices))
+        DeviceWorker(_name_of(device), load, staging, shaping, reports, listen)

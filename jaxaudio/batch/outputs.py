@@ -1,6 +1,5 @@
 """A row's result as files: in the staging folder, from which the job moves them into place, or else as bytes."""
 
-import errno
 import hashlib
 import os
 import tempfile
@@ -11,6 +10,7 @@ from typing import Any, NamedTuple
 from jaxaudio.audio.shaping import Shaping
 from jaxaudio.audio.sound import Audio, Timing
 from jaxaudio.batch.fingerprints import digest_of_file
+from jaxaudio.batch.storage import cannot_write
 from jaxaudio.errors import JaxAudioError
 from jaxaudio.models.yue2.song import LOCK
 
@@ -46,18 +46,6 @@ class Outcome(NamedTuple):
     seed: int | None = None
     rejected: bool = False  # no take passed, and this is the best
     files: Mapping[str, bytes] = {}  # with no staging folder: speech under "", or a song's files by name
-
-
-class CannotWrite(JaxAudioError):
-    """The output folder's fault and not a row's, so the job stops."""
-
-
-def cannot_write(folder: Path, error: OSError) -> CannotWrite:
-    remedy = "Free some space" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "Put that right"
-    return CannotWrite(
-        f"Cannot write to {folder}: {error.strerror or error}. {remedy} and run the same command again; "
-        "the rows that are finished are kept."
-    )
 
 
 def size_of_folder(folder: Path | str) -> int:

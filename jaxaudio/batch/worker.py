@@ -1,6 +1,7 @@
-"""One model on one device: threads prepare rows, one thread drives the engine, and others write what it makes."""
+"""One model on one device: threads prepare rows, one drives the engine, and others judge and write what it makes."""
 
 import gc
+import itertools
 import logging
 import threading
 import uuid
@@ -9,21 +10,34 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, NamedTuple
 
 from jaxaudio.audio.shaping import Shaping
 from jaxaudio.batch.dispatch import Report, describe
-from jaxaudio.batch.outputs import CannotWrite, Outcome, stage
+from jaxaudio.batch.flags import Passages, song_flags, speech_flags
+from jaxaudio.batch.listener import Heard, Listener
+from jaxaudio.batch.outputs import Outcome, stage
 from jaxaudio.batch.rows import Row
+from jaxaudio.batch.storage import CannotWrite
 from jaxaudio.errors import JaxAudioError
 from jaxaudio.models.base import Model
+from jaxaudio.models.script import Script
+from jaxaudio.models.speech_job import SpeechJob
 from jaxaudio.runtime.job import Job, Usage
+from jaxaudio.study.listening import Transcriber, only_language
 
 log = logging.getLogger(__name__)
 _PREPARERS = 4
 _WRITERS = 16  # more than the disk needs, since each waits for the interpreter after every system call
 _BATCHES_IN_ENGINE = 3  # one decoding, one waiting for its slots, and one in the later stages
+_UNHEARD = 64  # takes that may wait for the listener before the engine runs short of rows
 _FAULTS_IN_A_ROW = 8  # when so many rows fail alone, the device is at fault and not the rows
+
+
+class _Take(NamedTuple):
+    row: Row
+    result: Any
+    script: Script | None  # of speech
 
 
 def _is_out_of_memory(error: BaseException) -> bool:
@@ -56,11 +70,14 @@ class DeviceWorker:
         staging: Path | None,
         shaping: Shaping,
         reports: "SimpleQueue[Report]",
+        listen: Transcriber | str | None = None,
     ) -> None:
         self.name, self.depth, self.is_local = name, 0, True
         self.usages: list[Usage] = []
         self._staging, self._shaping, self._reports = staging, shaping, reports
         self._token = uuid.uuid4().hex[:12]  # a worker that is given up for dead may still be writing
+        self._numbers = itertools.count()  # of takes; a row may have several
+        self._listen = listen
         self._lanes: list[SimpleQueue[Row | None]] = [SimpleQueue() for _ in range(_PREPARERS)]
         self._prepared: SimpleQueue[tuple[Row, Job | str] | None] = SimpleQueue()
         self._submitted = self._taken = 0
@@ -70,6 +87,7 @@ class DeviceWorker:
         self._faults = 0
         self._stopping = False
         self._writers = ThreadPoolExecutor(_WRITERS, "write")
+        self._listening = ThreadPoolExecutor(1, "listen")
         self._threads = [threading.Thread(target=self._prepare_lane, args=[lane], daemon=True) for lane in self._lanes]
         self._threads.append(threading.Thread(target=self._run, args=[load], name=name, daemon=True))
         reports.put(Report(self))
@@ -90,11 +108,15 @@ class DeviceWorker:
     def join(self) -> None:
         for thread in self._threads:
             thread.join()
+        self._listening.shutdown(cancel_futures=True)
         self._writers.shutdown(cancel_futures=True)
 
     def _run(self, load: Callable[[], Model]) -> None:
         try:
+            self._listener = None if self._listen is None else Listener(self._listen)
             self._model = load()
+            if self._listener:
+                self._listener.expect(only_language(self._model))
             self._start_engine(self._model.batch_size)
             self._reports.put(Report(self))
             while not self._stopping:
@@ -110,11 +132,11 @@ class DeviceWorker:
         self._batch_size = batch_size
         self._engine = self._model.new_engine(batch_size)
         self.usages.append(self._engine.usage)
-        self.depth = (_BATCHES_IN_ENGINE + 1) * batch_size + _WRITERS
+        self.depth = (_BATCHES_IN_ENGINE + 1) * batch_size + _WRITERS + (_UNHEARD if self._listener else 0)
 
     def _prepare(self, row: Row) -> Job | str:
         try:
-            return self._model.prepare(row.request)
+            return self._model.prepare(row.local_request())
         except Exception as error:
             return describe(error)
 
@@ -166,7 +188,11 @@ class DeviceWorker:
             self._fail(row, describe(job.error))
         else:
             self._faults = 0
-            self._writers.submit(self._write, row, job.result)
+            take = _Take(row, job.result, job.segments.script if isinstance(job, SpeechJob) else None)
+            if self._listener:
+                self._listening.submit(self._hear, take, self._listener)
+            else:
+                self._writers.submit(self._write, take, Heard())
 
     def _recover(self, error: Exception) -> None:
         """Every unfinished job has failed. Try them again on a lower rung, or else one by one to find the cause."""
@@ -187,10 +213,26 @@ class DeviceWorker:
             self._faults += not isinstance(error, JaxAudioError)
             self._fail(rows[0], describe(error))
 
-    def _write(self, row: Row, result: Any) -> None:
+    def _hear(self, take: _Take, listener: Listener) -> None:
         try:
-            outcome = stage(row.line, result, self._staging, f"{self._token}-{row.line}", self._shaping)
-            self._reports.put(Report(self, [outcome._replace(seed=row.request.seed)]))
+            passages = Passages.of(take.script or Script(), self._model)
+            self._writers.submit(self._write, take, listener.hear(take.result, passages, take.row.request.lexicon))
+        except Exception as error:
+            self._fail(take.row, f"Cannot listen to it. {describe(error)}")
+
+    def _flags(self, take: _Take) -> tuple[str, ...]:
+        if take.script is None:
+            return song_flags(take.result.audio, take.result.truncated)
+        request = take.row.request
+        passages = Passages.of(take.script, self._model)
+        return speech_flags(take.result, passages, request.speed, is_forced=request.force_seconds is not None)
+
+    def _write(self, take: _Take, heard: Heard) -> None:
+        row, name = take.row, f"{self._token}-{next(self._numbers)}"
+        try:
+            facts = {"seed": row.request.seed, "flags": self._flags(take), **heard._asdict()}
+            outcome = stage(row.line, take.result, self._staging, name, self._shaping)
+            self._reports.put(Report(self, [outcome._replace(**facts)]))
         except CannotWrite as error:
             self._reports.put(Report(self, failure=error))
         except Exception as error:

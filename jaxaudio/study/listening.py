@@ -46,15 +46,20 @@ class Hearing:
         return self.error_rate <= self.max_error_rate
 
 
-def _extra(module: str) -> Any:
+def extra(module: str) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError as error:
         raise JaxAudioError(f"Listening needs {module}: install jaxaudio with its `listen` extra.") from error
 
 
+def words_of(text: str) -> list[str]:
+    """Without case or punctuation. A Chinese character counts as a word."""
+    return _UNIT.findall(unicodedata.normalize("NFKC", text).casefold().replace("’", "'"))
+
+
 def _units(text: str) -> str:
-    return " ".join(_UNIT.findall(unicodedata.normalize("NFKC", text).casefold().replace("’", "'")))
+    return " ".join(words_of(text))
 
 
 def _references(texts: Sequence[str]) -> list[str]:
@@ -70,11 +75,11 @@ def error_rate(texts: Sequence[str], transcripts: Sequence[str]) -> float:
     references = _references(texts)
     if isinstance(transcripts, str) or len(transcripts) != len(texts):
         raise JaxAudioError(f"Give a list of {len(texts)} transcripts, one for each text.")
-    return float(_extra("jiwer").wer(references, [_units(text) for text in transcripts]))
+    return float(extra("jiwer").wer(references, [_units(text) for text in transcripts]))
 
 
 def count_words(text: str) -> int:
-    return len(_units(text).split())
+    return len(words_of(text))
 
 
 def count_errors(text: str, transcript: str) -> int:
@@ -85,7 +90,7 @@ def count_errors(text: str, transcript: str) -> int:
 @contextmanager
 def _quiet() -> Iterator[None]:
     """transformers warns at each call about Whisper's own settings, which our user cannot change."""
-    logging = _extra("transformers").logging
+    logging = extra("transformers").logging
     earlier = logging.get_verbosity()
     logging.set_verbosity_error()
     try:
@@ -94,21 +99,40 @@ def _quiet() -> Iterator[None]:
         logging.set_verbosity(earlier)
 
 
+@contextmanager
+def _reading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        raise JaxAudioError(
+            f"Cannot listen with {name}. Name a Whisper model or its folder, such as openai/whisper-base. ({error})"
+        ) from error
+
+
+def _check_whisper(name: str) -> None:
+    extra("torch")
+    with _reading(name):
+        if (kind := extra("transformers").WhisperConfig.get_config_dict(name)[0].get("model_type")) != "whisper":
+            raise ValueError(f"its model_type is {kind}")
+
+
+def check_transcriber(transcriber: Transcriber | str) -> None:
+    """Refuse a missing extra, or a name that is no Whisper model's. It loads no weights."""
+    extra("jiwer")
+    if not callable(transcriber):
+        _check_whisper(transcriber)
+
+
 @functools.lru_cache(1)
 def _load_whisper(name: str) -> tuple[Any, Any]:
-    torch, transformers = _extra("torch"), _extra("transformers")
-    try:
-        if (kind := transformers.WhisperConfig.get_config_dict(name)[0].get("model_type")) != "whisper":
-            raise ValueError(f"its model_type is {kind}")
+    _check_whisper(name)
+    torch, transformers = extra("torch"), extra("transformers")
+    with _reading(name):
         # Named classes, safetensors and a built-in attention: nothing in the repository can choose code to run.
         network = transformers.WhisperForConditionalGeneration.from_pretrained(
             name, trust_remote_code=False, use_safetensors=True, attn_implementation="sdpa", dtype=torch.float32
         )
         return transformers.WhisperProcessor.from_pretrained(name, trust_remote_code=False), network
-    except (OSError, ValueError) as error:
-        raise JaxAudioError(
-            f"Cannot listen with {name}. Name a Whisper model or its folder, such as openai/whisper-base. ({error})"
-        ) from error
 
 
 def whisper(name: str, language: str | None = None) -> Transcriber:
@@ -159,11 +183,16 @@ def only_language(model: Model) -> str | None:
     return own[0] if len(own) == 1 else None
 
 
-def check_audible(model: Model, voice: Any) -> None:
+def check_has_words(model: Model) -> None:
     if not isinstance(model, SpeechModel):
         raise CannotListen(f"{model.name} makes songs, and a speech recogniser is no judge of singing.")
     if model.is_noise:
         raise CannotListen(f"{model.name} has random weights, so there are no words to hear.")
+
+
+def check_audible(model: Model, voice: Any) -> None:
+    check_has_words(model)
+    assert isinstance(model, SpeechModel)
     if voice is None and not model.voice_names():
         raise CannotListen(f"{model.name} comes with no voice. Give a recording or a voice file to speak with.")
 

@@ -1,0 +1,46 @@
+"""Transcribing a worker's takes, and comparing them with their texts."""
+
+import functools
+import threading
+from typing import NamedTuple
+
+from jaxaudio.audio.sound import Audio
+from jaxaudio.batch.flags import Passages
+from jaxaudio.batch.word_error import word_errors
+from jaxaudio.errors import JaxAudioError
+from jaxaudio.study.listening import Transcriber, whisper
+from jaxaudio.text.language import language_of
+from jaxaudio.text.lexicon import Lexicon
+
+_one_at_a_time = threading.Lock()  # a process's devices share one recogniser, which uses every core by itself
+
+
+class Heard(NamedTuple):
+    transcript: str | None = None
+    word_error_rate: float | None = None  # None if the row has no words
+    words: int = 0
+
+
+class Listener:
+    """Making one loads the recogniser. `listen` is a Whisper model's name or folder, or any function of an `Audio`."""
+
+    def __init__(self, listen: Transcriber | str) -> None:
+        self._transcriber = functools.cache(lambda language: listen if callable(listen) else whisper(listen, language))
+        self._language: str | None = None
+        self.expect(None)
+
+    def expect(self, language: str | None) -> None:
+        """The language of every take, or None if each text must tell its own."""
+        with _one_at_a_time:
+            self._transcriber(language)
+        self._language = language
+
+    def hear(self, audio: Audio, passages: Passages, lexicon: Lexicon | None) -> Heard:
+        text = " ".join(passages.texts)
+        language = self._language or language_of(text, None)
+        with _one_at_a_time:
+            transcript = self._transcriber(language)(audio)
+        if not isinstance(transcript, str):
+            raise JaxAudioError(f"The function given as `listen` must return a string, not {transcript!r:.60}.")
+        errors, words = word_errors(text, transcript, language, lexicon)
+        return Heard(transcript, errors / words if words else None, words)
