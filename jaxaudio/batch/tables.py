@@ -1,29 +1,21 @@
 """Tables as spreadsheets, pandas, R and scripts write them: the header, and the cells under it."""
 
 import csv
-import difflib
-import functools
 import itertools
 import re
-from collections.abc import Collection, Iterable, Iterator
-from pathlib import Path
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from jaxaudio.batch.columns import Columns, column_name
 from jaxaudio.errors import JaxAudioError, warn
 
 MAX_LINE = 32_000_000  # characters; the longest text fits even when JSON escapes all of it
 MISSING = ("NA", "NaN", "<NA>")  # as R and pandas write an empty cell
 _WHOLE_LINE = "\0"  # the separator of a table with one column: no line holds it
-_NEEDED_COLUMNS = {"text", "source", "lyrics"}  # every header has one of these
 _QUOTED_MISSING = re.compile(f'"({"|".join(MISSING)})"')
 _QUOTING = 'Put that cell in quotation marks, and write those inside it as "".'
 
 Line = tuple[int, str]
-
-
-@functools.lru_cache(256)
-def column_name(written: str) -> str:
-    return re.sub(r"[\s-]+", "_", written.strip().lower())
 
 
 class Header(NamedTuple):
@@ -31,36 +23,26 @@ class Header(NamedTuple):
     separator: str
     names: list[str]
     is_spaced: bool  # a space follows its separators
+    text_position: int  # among the names
+    id_name: str | None
 
-    def is_unmistakable(self, columns: Collection[str]) -> bool:
+    def is_unmistakable(self, columns: Columns) -> bool:
         """A line of plain text may well be the word "text", or hold it between commas."""
-        known = sum(name in columns for name in self.names)
-        return self.separator == "\t" or (known > 1 and 2 * known > len(self.names))
-
-    def check(self, path: Path, columns: Collection[str]) -> None:
-        """A spreadsheet may have columns for people to read, but a misspelt one would spoil every row."""
-        unknown = [name for name in self.names if name and name not in columns and not name.startswith("_")]
-        for name in unknown:
-            if meant := difflib.get_close_matches(name, set(columns) - set(self.names), 1, 0.75):
-                raise JaxAudioError(
-                    f"{path} has the unknown column {name:.60}. Rename it {meant[0]}, or _{name:.60} to ignore it."
-                )
-        if unknown:
-            warn(f"Ignoring the column {', '.join(unknown):.200} of {path}. The fields are {', '.join(columns)}.")
-        if repeated := {name for name in columns if self.names.count(name) > 1}:
-            raise JaxAudioError(f"{path} has the column {', '.join(sorted(repeated))} twice. Remove one.")
+        known = sum(name in columns.used for name in self.names)
+        return bool(columns.named) or self.separator == "\t" or (known > 1 and 2 * known > len(self.names))
 
 
-def find_header(head: list[Line], columns: Collection[str]) -> Header | None:
+def find_header(head: list[Line], columns: Columns) -> Header | None:
     """The line, and the separator, that give the most known names. Anything above it is a title."""
-    found = []
+    found, id_name = [], columns.of_field.get("id")
     for (position, (_, text)), separator in itertools.product(enumerate(head), ",;\t|"):
         names = [column_name(cell.strip().strip('"')) for cell in text[:10_000].split(separator)]
-        if _NEEDED_COLUMNS.intersection(names):
+        if needed := [index for index, name in enumerate(names) if name in columns.needed]:
             unnamed = next(index for index, name in enumerate(names) if name)
             names[:unnamed] = ["_index"] * unnamed  # pandas and R number the rows there
-            found.append(Header(position, separator if len(names) > 1 else _WHOLE_LINE, names, f"{separator} " in text))
-    return max(found, key=lambda header: len(set(header.names).intersection(columns)), default=None)
+            used_separator = separator if len(names) > 1 else _WHOLE_LINE
+            found.append(Header(position, used_separator, names, f"{separator} " in text, needed[0], id_name))
+    return max(found, key=lambda header: len(columns.used.intersection(header.names)), default=None)
 
 
 def _reader(texts: Iterable[str], header: Header) -> Iterator[list[str]]:
@@ -76,7 +58,7 @@ def _swallows_rows(header: Header, texts: list[str], cells: list[str]) -> bool:
     def counts(lines: list[str]) -> list[int]:
         return [len(boundary.findall(line.strip())) for line in lines if line.strip()]
 
-    fewest = max(1, next(index for index, name in enumerate(header.names) if name in _NEEDED_COLUMNS))
+    fewest = max(1, header.text_position)
     first, *later = (fewest <= count < len(header.names) for count in counts(texts))
     quoted = sum(sum(counts(cell.split("\n"))) for cell in cells if "\n" in cell)
     return first and 2 * sum(later) > len(later) and quoted >= sum(later)
@@ -91,11 +73,11 @@ def _without_missing(header: Header, texts: list[str], cells: list[str]) -> list
     except csv.Error:
         bare = cells
     names = itertools.chain(header.names, itertools.repeat(""))
-    columns = zip(names, cells, bare, strict=False)
-    return ["" if written.strip() in MISSING and name not in ("id", "") else cell for name, cell, written in columns]
+    columns, as_written = zip(names, cells, bare, strict=False), (header.id_name, "")
+    return ["" if written.strip() in MISSING and name not in as_written else cell for name, cell, written in columns]
 
 
-def table_rows(path: Path, header: Header, lines: Iterable[Line]) -> Iterator[tuple[int, list[str] | None]]:
+def table_rows(source: str, header: Header, lines: Iterable[Line]) -> Iterator[tuple[int, list[str] | None]]:
     """The line that each row starts on, and its cells, or None if its quotation marks make no sense."""
     numbers: list[int] = []
     texts: list[str] = []
@@ -117,13 +99,13 @@ def table_rows(path: Path, header: Header, lines: Iterable[Line]) -> Iterator[tu
         except csv.Error as error:
             if len(texts) > 1:
                 raise JaxAudioError(
-                    f"A quotation mark on line {numbers[0]} of {path} is not closed, so the rows after it run "
+                    f"A quotation mark on line {numbers[0]} of {source} is not closed, so the rows after it run "
                     f"together. {_QUOTING}"
                 ) from error
             # Scripts write these two kinds without quoting, so there the marks are part of the text.
             cells = texts[0].split(header.separator) if header.separator in ("\t", _WHOLE_LINE) else None
         if cells and len(texts) > 1:
-            span = f"A quotation mark on line {numbers[0]} of {path} opens a cell that ends on line {numbers[-1]}"
+            span = f"A quotation mark on line {numbers[0]} of {source} opens a cell that ends on line {numbers[-1]}"
             if _swallows_rows(header, texts, cells):
                 raise JaxAudioError(
                     f"{span}, but those lines look like rows. {_QUOTING} If they are one cell, use JSON Lines."

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from jaxaudio import JaxAudioError, JaxAudioWarning
 from jaxaudio.audio.shaping import Shaping
-from jaxaudio.batch.manifest import read_manifest
+from jaxaudio.batch.manifest import Manifest
 from jaxaudio.batch.row_index import in_running_order
 from jaxaudio.batch.rows import Row, RowMaker, default_seed
 from jaxaudio.models.registry import open_model
@@ -26,7 +26,7 @@ def read(tmp_path_factory):
     def read(name, content, model=starter, **settings):
         (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
         maker = RowMaker(model, folder, Shaping(), 0, settings, "")
-        return [maker.row(entry) for entry in read_manifest(folder / name, maker.columns)]
+        return [maker.row(entry) for entry in Manifest(folder / name).read(maker.columns)]
 
     read.folder = folder
     return read

@@ -1,0 +1,82 @@
+"""The rows of a Parquet manifest, a batch at a time, from only the columns that the job uses."""
+
+import math
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from decimal import Decimal
+from typing import IO, Any
+
+from jaxaudio.batch.columns import Columns, Entry, column_name
+from jaxaudio.errors import JaxAudioError
+
+_BATCH_ROWS = 128  # few, since each may hold a recording
+_BUFFER_BYTES = 4 << 20  # for each column; without a buffer, a whole row group is read at once
+
+
+def _as_field(field: str, value: Any) -> Any:
+    """What JSON would have given."""
+    if isinstance(value, Decimal):
+        value = int(value) if value == int(value) else float(value)
+    if isinstance(value, float) and math.isnan(value):
+        return None
+    if field == "id" and isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
+        return int(value)  # as pandas writes a column that has gaps
+    if isinstance(value, list) and value and isinstance(value[0], tuple):
+        return dict(value)  # a map
+    return str(value) if isinstance(value, uuid.UUID) else value
+
+
+class ParquetRows:
+    def __init__(self, file: IO[bytes], source: str, columns: Columns) -> None:
+        try:
+            import pyarrow.parquet as pq
+        except ImportError as error:
+            raise JaxAudioError("Reading Parquet needs pyarrow: install jaxaudio with its `parquet` extra.") from error
+        self._source, self._columns, self._count = source, columns, 0
+        with self._damage_reported():
+            self._file = pq.ParquetFile(
+                file, buffer_size=_BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True
+            )
+            schema = self._file.schema_arrow
+        columns.check(source, [column_name(name) for name in schema.names])
+        self._used = {column_name(field.name): field for field in schema if column_name(field.name) in columns.used}
+        self.kept_types = {kept: self._used[name].type for kept, name in columns.kept.items()}
+
+    @contextmanager
+    def _damage_reported(self) -> Iterator[None]:
+        import pyarrow as pa
+
+        try:
+            yield
+        except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+            if isinstance(error, OSError) and (error.errno or type(error) is not OSError):
+                raise  # from the disk or the network, and not from pyarrow
+            raise self._damaged(str(error)) from error
+
+    def _damaged(self, cause: str) -> JaxAudioError:
+        where = f" after row {self._count:,}" if self._count else ""
+        cause = "".join(filter(str.isprintable, cause.partition("\n")[0])).rstrip(". ")
+        return JaxAudioError(f"{self._source} is not Parquet, or is damaged{where} ({cause:.200}). Export it again.")
+
+    def _values(self, name: str, column: Any) -> list[Any]:
+        column.validate(full=True)
+        try:
+            return column.to_pylist()
+        except (ValueError, OverflowError) as error:
+            raise JaxAudioError(
+                f"The column {name} of {self._source} has a value that Python cannot hold: {error!s:.300}"
+            ) from error
+
+    def __iter__(self) -> Iterator[Entry]:
+        """Rows are numbered from 1."""
+        written = [field.name for field in self._used.values()]
+        with self._damage_reported():
+            for batch in self._file.iter_batches(_BATCH_ROWS, columns=written, use_threads=False):
+                cells = [self._values(name, batch.column(name)) for name in written]
+                for row in zip(*cells, strict=True):
+                    self._count += 1
+                    entry = self._columns.entry(self._count, dict(zip(self._used, row, strict=True)))
+                    yield entry._replace(values={name: _as_field(name, value) for name, value in entry.values.items()})
+        if self._count != self._file.metadata.num_rows:  # a damaged page header can end a column with no error
+            raise self._damaged(f"it should have {self._file.metadata.num_rows:,} rows")
