@@ -6,27 +6,32 @@ import sqlite3
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing
-from pathlib import Path
 from typing import Any
 
 from jaxaudio.audio.encoders import FORMATS
 from jaxaudio.audio.shaping import Shaping
 from jaxaudio.batch import cluster, local
+from jaxaudio.batch.columns import Entry, Names
 from jaxaudio.batch.dispatch import Dispatcher, describe
 from jaxaudio.batch.fingerprints import model_fingerprint
-from jaxaudio.batch.folder import OutputFolder, failure_record
-from jaxaudio.batch.manifest import Entry, read_manifest
+from jaxaudio.batch.layouts import Layout, Output
+from jaxaudio.batch.manifest import Manifest
 from jaxaudio.batch.outputs import Outcome
+from jaxaudio.batch.records import failure_record
 from jaxaudio.batch.row_index import RowIndex
 from jaxaudio.batch.rows import Row, RowMaker, id_of
+from jaxaudio.batch.storage import CannotWrite
 from jaxaudio.batch.summary import Summary
+from jaxaudio.batch.takes import TakeRules, Takes
+from jaxaudio.batch.voice_pool import VoicePool
 from jaxaudio.errors import JaxAudioError, check_choice, check_number, warn
-from jaxaudio.files import PathLike, resolved
+from jaxaudio.files import PathLike
 from jaxaudio.models.base import Model
 from jaxaudio.models.local_files import model_files
 from jaxaudio.models.registry import DEFAULT_MODEL, open_model
 from jaxaudio.models.speech import SpeechModel
 from jaxaudio.models.speech_request import MAX_SEED
+from jaxaudio.study.listening import Transcriber
 
 _WARNINGS_SHOWN = 10
 
@@ -42,6 +47,14 @@ def run_batch(
     seed: int = 0,
     settings: Mapping[str, Any] | None = None,
     lexicon: PathLike | Mapping[str, str] | None = None,
+    columns: Names | None = None,
+    keep: Names | None = None,
+    voices: PathLike | None = None,
+    layout: str = "files",
+    rows_per_file: int | None = None,
+    listen: Transcriber | str | None = None,
+    max_wer: float | None = None,
+    retries: int = 0,
     shard: str | tuple[int, int] | None = None,
     ray: str | None = None,
     workers: int | None = None,
@@ -53,7 +66,7 @@ def run_batch(
 
     `model` is what `load` takes, with its `options`, or what it returned. `settings` are request fields for the rows
     that leave them out. `shard` is "I/N", counted from 0, and `ray` the address of a cluster. `workers` is how many
-    to ask that cluster for, whether or not it has the machines yet.
+    to ask that cluster for, whether or not it has the machines yet. `manifest` and `output` may be addresses.
     """
     check_choice("format", format, FORMATS)
     check_number("seed", seed, 0, MAX_SEED, whole=True)
@@ -64,40 +77,47 @@ def run_batch(
         )
     if output is None and not dry_run:
         raise JaxAudioError("Give the folder for the audio, as in: jaxaudio batch rows.csv -o out")
-    job = _Job(Path(manifest), _parse_shard(shard), on_progress)
+    rules, arrangement = TakeRules(listen, max_wer, retries), Layout(layout, rows_per_file)
+    table, job = Manifest(manifest, columns, keep), _Job(_parse_shard(shard), on_progress)
     opened = _without_weights(model, options, on_cluster=ray is not None)
     shaping = Shaping(format or ("wav" if isinstance(opened, SpeechModel) else "flac"), sample_rate, loudness)
+    rules.check(opened)
     salt = "" if dry_run else model_fingerprint(opened)
     settings = {**(settings or {}), **({} if lexicon is None else {"lexicon": lexicon})}
-    maker = RowMaker(opened, job.manifest.absolute().parent, shaping, seed or 0, settings, salt)
-    entries = read_manifest(job.manifest, maker.columns)
+    pool = None if voices is None else VoicePool(voices, output)
+    maker = RowMaker(opened, table.folder, shaping, seed or 0, settings, salt, pool)
+    entries = table.read(maker.columns)
     job.summary.is_noise = opened.is_noise
     try:
         with closing(job.row_index), ExitStack() as stack:
             if output is None or dry_run:
                 job.read(entries, maker, opened, None)
                 return job.progress()
-            folder = OutputFolder(resolved(output), job.shard, job.row_index, opened.is_noise)
+            folder = arrangement.output(output, job.shard, job.row_index, opened.is_noise, table, shaping, rules)
             job.summary.results = str(folder.results)
-            job.row_index.add_input(manifest, "the manifest")
+            job.row_index.add_input(table.location, "the manifest")
             for path in maker.shared_files():
                 job.row_index.add_input(path, "the job's own recording, score or lexicon")
             for file in model_files(opened):
                 job.row_index.add_input(file, "a file of the model")
             stack.enter_context(folder.opened())
             job.read(entries, maker, opened, folder)
+            getattr(folder, "read_ended", int)()
             if count := job.row_index.pending_count:
                 if opened is not model:
                     opened.warn_if_noise()
                 connection = None if ray is None else stack.enter_context(cluster.connected(ray))
-                dispatcher = stack.enter_context(closing(Dispatcher(job.row_index.pending(), count)))
+                takes = Takes(rules, folder.staging)
+                dispatcher = stack.enter_context(closing(Dispatcher(job.row_index.pending(), count, takes)))
                 if connection is None:
-                    local.start_workers(model, options, count, folder.staging, shaping, dispatcher.reports)
+                    local.start_workers(
+                        model, options, count, folder.staging, shaping, dispatcher.reports, rules.listen
+                    )
                 else:
                     assert not isinstance(model, Model)
                     weights = cluster.Weights(salt, cluster.chosen_files(opened))
                     assignment = cluster.Assignment(
-                        model, options, weights, count, folder.staging, shaping, os.getcwd()
+                        model, options, weights, count, folder.staging, shaping, os.getcwd(), rules.listen
                     )
                     need = opened.plan_for(opened.options.batch_size or opened.ladders["batch"].top).peak
                     stack.enter_context(cluster.staffed(connection, assignment, need, workers, dispatcher.reports))
@@ -128,10 +148,8 @@ def _without_weights(model: Model | PathLike, options: dict[str, Any], on_cluste
 
 
 class _Job:
-    def __init__(
-        self, manifest: Path, shard: tuple[int, int] | None, on_progress: Callable[[Summary], None] | None
-    ) -> None:
-        self.manifest, self.shard, self._on_progress = manifest, shard, on_progress
+    def __init__(self, shard: tuple[int, int] | None, on_progress: Callable[[Summary], None] | None) -> None:
+        self.shard, self._on_progress = shard, on_progress
         self.summary, self.row_index = Summary(), RowIndex()
         self._started = time.perf_counter()
 
@@ -139,10 +157,9 @@ class _Job:
         self.summary.wall_seconds = time.perf_counter() - self._started
         return self.summary
 
-    def read(self, entries: Iterator[Entry], maker: RowMaker, model: Model, folder: OutputFolder | None) -> None:
+    def read(self, entries: Iterator[Entry], maker: RowMaker, model: Model, folder: Output | None) -> None:
         """Sort this shard's rows into bad, made and pending. Without a folder, only check them."""
         index, count = self.shard or (0, 1)
-        position = -1
         for position, entry in enumerate(entries):
             id = id_of(entry)
             first = entry.line if entry.problem else self.row_index.claim(id, entry.line)
@@ -166,8 +183,6 @@ class _Job:
                     self._accept(row, model, folder)
             except Exception as error:
                 self._refuse(id, entry.line, error, row, folder)
-        if position < 0:
-            raise JaxAudioError(f"{self.manifest} has no rows.")
         for row in self.row_index.held():
             try:
                 assert folder
@@ -176,15 +191,15 @@ class _Job:
             except Exception as error:
                 self._refuse(row.id, row.line, error, row, folder)
 
-    def _accept(self, row: Row, model: Model, folder: OutputFolder | None) -> None:
+    def _accept(self, row: Row, model: Model, folder: Output | None) -> None:
         if not self.row_index.pending_count:  # workers check the rest; bad rows alone should load no weights
-            model.check(row.request)
+            model.check(row.local_request())
         if folder:
             self.row_index.add_pending(row)
 
-    def _refuse(self, id: str, line: int, error: Exception, row: Row | None, folder: OutputFolder | None) -> None:
+    def _refuse(self, id: str, line: int, error: Exception, row: Row | None, folder: Output | None) -> None:
         """Whatever one row raises fails that row alone, as it does in a worker."""
-        if isinstance(error, sqlite3.OperationalError):
+        if isinstance(error, sqlite3.OperationalError | CannotWrite):
             raise error
         record = self._failure(id, line, describe(error), row)
         if folder:
@@ -193,9 +208,9 @@ class _Job:
     def _failure(self, id: str, line: int, error: str, row: Row | None) -> str:
         message = f"Line {line}: {error}"
         self.summary.count_failure(message)
-        return failure_record(id, line, message, row.request.seed if row else None)
+        return failure_record(id, line, message, row)
 
-    def make(self, dispatcher: Dispatcher, folder: OutputFolder) -> None:
+    def make(self, dispatcher: Dispatcher, folder: Output) -> None:
         summary = self.summary
 
         def record(ended: list[tuple[Row, Outcome]]) -> None:
@@ -205,10 +220,7 @@ class _Job:
                 if error:
                     failures.append((row, error))
                 else:
-                    summary.made += 1
-                    summary.truncated += outcome.truncated
-                    summary.audio_seconds += outcome.seconds
-                    summary.warned += bool(outcome.warning)
+                    summary.count(outcome)
                     if outcome.warning and summary.warned <= _WARNINGS_SHOWN:
                         warn(f"Line {row.line}: {outcome.warning}")
             folder.append(self._failure(row.id, row.line, error, row) for row, error in failures)

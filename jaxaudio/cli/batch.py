@@ -6,7 +6,6 @@ from collections import deque
 from contextlib import redirect_stdout
 from dataclasses import asdict
 from datetime import timedelta
-from pathlib import Path
 from typing import Annotated
 
 import jax
@@ -15,6 +14,7 @@ from rich.progress import BarColumn, Progress, TextColumn
 
 from jaxaudio.audio.encoders import FORMATS
 from jaxaudio.batch import Summary, run_batch
+from jaxaudio.batch.records import LAYOUTS
 from jaxaudio.cli.common import (
     Json,
     LexiconFile,
@@ -41,7 +41,7 @@ class _Meter:
         self._logged = time.monotonic()
 
     def update(self, summary: Summary) -> None:
-        now, done = time.monotonic(), summary.made + summary.skipped + summary.failed
+        now, done = time.monotonic(), summary.made + summary.skipped + summary.failed + summary.rejected
         if not self._marks or now - self._marks[-1][0] >= 1:
             self._marks.append((now, done, summary.audio_seconds))
         then, done_then, audio_then = self._marks[0]
@@ -75,12 +75,15 @@ def _report(summary: Summary, dry_run: bool) -> None:
         err.print(f"Checked {summary.rows:,} rows: {summary.rows - summary.failed:,} good, {summary.failed:,} bad.")
         return
     counts = f"{summary.made:,} made, {summary.skipped:,} already done, {summary.failed:,} failed"
+    counts += f", {summary.rejected:,} rejected" * bool(summary.rejected)
     err.print(f"{summary.rows:,} rows: {counts}. Results: {summary.results}")
     if summary.made:
         audio, wall = summary.audio_seconds, summary.wall_seconds
         err.print(f"{audio:,.1f} s of audio in {wall:,.1f} s, start-up included: {audio / wall:,.1f}× real time.")
         shares = ", ".join(f"{stage} {share:.0%}" for stage, share in summary.padding.items())
         err.print(f"Compute spent on padding: {shares}.")
+    for line in summary.quality_lines():
+        err.print(line)
     if summary.truncated:
         err.print(f"{summary.truncated:,} rows reached a length limit; their records say `truncated`.", style="yellow")
     if summary.warned:
@@ -90,8 +93,10 @@ def _report(summary: Summary, dry_run: bool) -> None:
 @with_song_load_flags
 def batch(
     options: LoadOptions,
-    manifest: Annotated[Path, typer.Argument(help="JSON Lines, CSV, TSV, a Seed-TTS list, or a text on each line.")],
-    output: Annotated[Path | None, typer.Option("--output", "-o", help="The folder for audio and results.")] = None,
+    manifest: Annotated[
+        str, typer.Argument(help="JSON Lines, CSV, TSV, Parquet or a list of texts: a file or address.")
+    ],
+    output: Annotated[str | None, typer.Option("--output", "-o", help="A folder, or one at s3:// or gs://.")] = None,
     model: ModelName = DEFAULT_MODEL,
     format: Annotated[str | None, typer.Option(help=f"{', '.join(FORMATS)}; wav for speech by default.")] = None,
     sample_rate: SampleRate = None,
@@ -102,6 +107,20 @@ def batch(
         list[str] | None, typer.Option("--set", metavar="NAME=VALUE", help="A field for each row that lacks it.")
     ] = None,
     lexicon: LexiconFile = None,
+    columns: Annotated[
+        list[str] | None, typer.Option("--column", metavar="FIELD=NAME", help="Take a field from another column.")
+    ] = None,
+    keep: Annotated[
+        list[str] | None, typer.Option(metavar="NAMES", help="Columns to carry into the output; NEW=OLD renames one.")
+    ] = None,
+    voices: Annotated[str | None, typer.Option(metavar="FOLDER", help="A pool of voices for rows with none.")] = None,
+    layout: Annotated[str, typer.Option(help=f"{', '.join(LAYOUTS)}.")] = "files",
+    rows_per_file: Annotated[int | None, typer.Option(help="In each Parquet or tar file; 1,000 by default.")] = None,
+    listen: Annotated[
+        str | None, typer.Option(metavar="MODEL", help="Record each word error, by this Whisper.")
+    ] = None,
+    max_wer: Annotated[float | None, typer.Option(help="Reject a take over this; 0.2 with --retries.")] = None,
+    retries: Annotated[int, typer.Option(help="Make a flagged row again up to so often, and keep the best.")] = 0,
     shard: Annotated[str | None, typer.Option(metavar="I/N", help="Do every Nth row; I counts from 0.")] = None,
     ray: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run on a Ray cluster: HOST:PORT or auto.")] = None,
     workers: Annotated[int | None, typer.Option(help="With --ray: ask for this many, so the cluster can grow.")] = None,
@@ -124,6 +143,14 @@ def batch(
             seed=seed,
             settings=_settings(voice, assignments or []),
             lexicon=lexicon,
+            columns=columns,
+            keep=keep,
+            voices=voices,
+            layout=layout,
+            rows_per_file=rows_per_file,
+            listen=listen,
+            max_wer=max_wer,
+            retries=retries,
             shard=shard,
             ray=ray,
             workers=workers,
