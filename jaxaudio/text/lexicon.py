@@ -90,7 +90,8 @@ class Lexicon:
 
     def _replaced(self, text: str) -> str:
         units = _UNIT.findall(unicodedata.normalize("NFC", text))
-        keys, parts, start = list(map(_key, units)), [], 0
+        keys, start = list(map(_key, units)), 0
+        parts: list[str] = []
         while start < len(units):
             end, part = self._longest(units, keys, start)
             if part is not units[start]:  # "&" in "R&D" must not run into its neighbours
