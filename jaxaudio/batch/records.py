@@ -67,14 +67,26 @@ def _record(id: str, line: int, status: str, **facts: Any) -> Record:
     return {"version": VERSION, "id": id, "line": line, "status": status, **_BLANK, **facts}
 
 
-def _with_row(record: Record, row: Row) -> Record:
-    kept = {name: json_value(value) for name, value in row.columns.items() if name not in RESERVED}
-    return record | {"line": row.line, "text": row.text, "voice": row.voice_name} | kept
+def _kept(columns: Mapping[str, Any]) -> Record:
+    return {name: json_value(value) for name, value in columns.items() if name not in RESERVED}
 
 
-def failure_record(id: str, line: int, error: str, row: Row | None = None) -> str:
+def row_fields(row: Row) -> Record:
+    """What a record takes from the manifest, which can change while the audio stays."""
+    return {"line": row.line, "text": row.text, "voice": row.voice_name} | _kept(row.columns)
+
+
+def own_fields(record: Mapping[str, Any]) -> Record:
+    """Without the kept columns."""
+    return {name: value for name, value in record.items() if name in _KEYS}
+
+
+def failure_record(
+    id: str, line: int, error: str, row: Row | None = None, columns: Mapping[str, Any] | None = None
+) -> str:
+    """`columns` are the kept ones of an entry that could not become a row."""
     record = _record(id[:1000], line, "error", error=error)
-    return as_line(_with_row(record | {"seed": row.request.seed}, row) if row else record)
+    return as_line(record | ({"seed": row.request.seed} | row_fields(row) if row else _kept(columns or {})))
 
 
 def success_fields(row: Row, outcome: Outcome, is_noise: bool, checks: str = "", **place: Any) -> Record:
@@ -107,7 +119,7 @@ def success_fields(row: Row, outcome: Outcome, is_noise: bool, checks: str = "",
         "kept": row.kept,
         "warning": outcome.warning or None,
     }
-    return _with_row(record | {name: note for name, note in notes.items() if note is not None} | place, row)
+    return record | {name: note for name, note in notes.items() if note is not None} | place | row_fields(row)
 
 
 def success_record(row: Row, outcome: Outcome, is_noise: bool, checks: str = "", **place: Any) -> str:
@@ -116,8 +128,7 @@ def success_record(row: Row, outcome: Outcome, is_noise: bool, checks: str = "",
 
 def refreshed(earlier: Mapping[str, Any], row: Row) -> Record:
     """An earlier run's record of `row`, with the line, text, voice and kept columns that the row has now."""
-    record = {name: value for name, value in earlier.items() if name in _KEYS}
-    return _with_row(record | {name: None for name in _NOT_MEASURED if name not in record}, row)
+    return own_fields(earlier) | {name: None for name in _NOT_MEASURED if name not in earlier} | row_fields(row)
 
 
 def stays_rejected(earlier: Mapping[str, Any], row: Row, checks: str) -> bool:

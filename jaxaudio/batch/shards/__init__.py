@@ -1,0 +1,1 @@
+"""The layouts that pack many rows into each file: Parquet and WebDataset."""
