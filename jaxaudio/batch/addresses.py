@@ -47,6 +47,12 @@ def shown(text: object) -> str:
     return _QUERY.sub(r"\1", _PASSWORD.sub("", str(text)))
 
 
+def plain_form(address: str) -> str:
+    """Equal for the ways to write one object's address, such as gs:// and gcs://, or behind a cache."""
+    protocol, _, path = shown(address).rpartition("::")[2].partition("://")
+    return f"{EXTRAS.get(protocol.lower(), protocol.lower())}://{path.strip('/')}"
+
+
 def open_address(address: str, **options: Any) -> tuple[Any, str]:
     """The fsspec file system, and the path within it."""
     import fsspec

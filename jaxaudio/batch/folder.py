@@ -1,4 +1,4 @@
-"""The output folder and its results file.
+"""The files layout on a disk, with its results file.
 
 While a job runs, that file is a journal. A row's record is appended before its file is moved into place, and counts
 only if the file is there at the recorded size. So after a kill at any moment, no file is unrecorded or wrongly trusted.
@@ -7,10 +7,8 @@ only if the file is there at the recorded size. So after a kill at any moment, n
 import errno
 import functools
 import itertools
-import json
 import logging
 import os
-import re
 import stat
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -18,52 +16,44 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from jaxaudio.batch.outputs import Outcome, cannot_write, size_of_folder
+from jaxaudio.batch.files_layout import FilesLayout
+from jaxaudio.batch.outputs import Outcome, size_of_folder
 from jaxaudio.batch.ownership import clear_staging, is_cut_short, is_untouched, move_aside, remove
+from jaxaudio.batch.records import RESULTS_NAME, as_line, read_records, results_stem
 from jaxaudio.batch.row_index import RowIndex
 from jaxaudio.batch.rows import Row
+from jaxaudio.batch.storage import LocalStore, cannot_write
+from jaxaudio.batch.takes import TakeRules
 from jaxaudio.errors import JaxAudioError
 from jaxaudio.files import locked, resolved
 from jaxaudio.models.yue2.song import LOCK, holds_song
 
 log = logging.getLogger(__name__)
-VERSION = 1
 _MOVERS = 4  # threads; on shared storage, each rename is a round trip
-_OPENING = '{"version": '
-_RESULTS_NAME = re.compile(r"\.?results(-\d+-of-\d+)?(\.earlier)?\.jsonl", re.IGNORECASE)
 _FAULTS_OF_A_NAME = {errno.EEXIST, errno.EISDIR, errno.ENOTDIR, errno.ENOTEMPTY, errno.ENAMETOOLONG, errno.EINVAL}
 
 
-def _record(id: str, line: int, status: str, **facts: Any) -> str:
-    blank = {"path": None, "seconds": None, "seed": None, "truncated": False, "error": None}
-    return json.dumps({"version": VERSION, "id": id, "line": line, "status": status, **blank, **facts}) + "\n"
+def _sample_rate(path: str) -> int | None:
+    """For a record from before they had one."""
+    import soundfile
+
+    with suppress(soundfile.SoundFileError):
+        return soundfile.info(f"{path}/audio.flac" if os.path.isdir(path) else path).samplerate
+    return None
 
 
-def failure_record(id: str, line: int, error: str, seed: int | None = None) -> str:
-    return _record(id[:1000], line, "error", error=error, seed=seed)
-
-
-def _read_records(path: Path, start: int = 0) -> Iterator[tuple[dict[str, Any], str]]:
-    with path.open(encoding="utf-8-sig", errors="replace") as file:
-        file.seek(start)
-        for text in file:
-            try:
-                record = json.loads(text)
-            except ValueError:
-                if _OPENING.startswith(text.strip("\0\n")[: len(_OPENING)]) or text[0] == "\0":
-                    continue  # cut short by a kill, a power cut or a full disk
-                record = None
-            if not isinstance(record, dict) or not {"version", "line", "status", "path"} <= record.keys():
-                raise JaxAudioError(f"{path} is not a results file of jaxaudio. Move it, or use another folder.")
-            if record["version"] != VERSION:
-                raise JaxAudioError(f"{path} has format version {record['version']}, not {VERSION}. Upgrade jaxaudio.")
-            yield record, text.rstrip("\n") + "\n"
-
-
-class OutputFolder:
-    def __init__(self, root: Path, shard: tuple[int, int] | None, row_index: RowIndex, is_noise: bool) -> None:
-        self.root, self._row_index, self._is_noise = root, row_index, is_noise
-        name = "results-{}-of-{}".format(*shard) if shard else "results"
+class OutputFolder(FilesLayout):
+    def __init__(
+        self,
+        root: Path,
+        shard: tuple[int, int] | None,
+        row_index: RowIndex,
+        is_noise: bool,
+        rules: TakeRules | None = None,
+    ) -> None:
+        name = results_stem(shard)
+        super().__init__(LocalStore(root, name), shard, row_index, is_noise, rules)
+        self.root = root
         self.results = root / f"{name}.jsonl"
         self.staging = root / f".{name}.partial"
         self._earlier = root / f".{name}.earlier.jsonl"
@@ -77,8 +67,7 @@ class OutputFolder:
         with ExitStack() as stack:
             with self._writing():
                 self.root.mkdir(parents=True, exist_ok=True)
-                busy = f"Another job is writing {self.results}. Wait for it, or use --shard."
-                stack.enter_context(locked(self._lock, busy))
+                stack.enter_context(locked(self._lock, self._busy))
                 for path in (self.results, self._earlier):
                     self._check_is_no_input(path, "Move it, or choose another output folder.")
                 self._read_earlier_runs()
@@ -93,6 +82,8 @@ class OutputFolder:
             with self._writing():
                 self._journal.close()  # Windows replaces no open file
                 self._tidy(start)
+            clear_staging(self.staging)  # which tells the other shards that this one has ended
+            self._write_metadata()
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
@@ -104,13 +95,13 @@ class OutputFolder:
     def _read_earlier_runs(self) -> None:
         """Every shard's records count, so that a job can go on with another number of shards."""
         with os.scandir(self.root) as entries:
-            paths = [Path(entry) for entry in entries if _RESULTS_NAME.fullmatch(entry.name)]
+            names = [entry.name for entry in entries if entry.name.lower().endswith(".jsonl")]
+        self._check_layout(names)
+        paths = [self.root / name for name in names if RESULTS_NAME.fullmatch(name)]
         ours = (self._earlier, self.results)
         for path in sorted(paths, key=lambda path: (path in ours, path.name)):
             with suppress(FileNotFoundError):  # another shard has just removed it
-                for record, text in _read_records(path):
-                    if record["status"] == "ok":
-                        self._row_index.remember(record["path"], record.get("revision", 0), text, path in ours)
+                self._remember(read_records(path), path in ours)
 
     def _end_torn_line(self) -> None:
         if self._journal.seek(0, os.SEEK_END):
@@ -124,14 +115,13 @@ class OutputFolder:
     def is_made(self, row: Row) -> bool:
         """If an earlier run made `row`, its record is kept. If not, the row learns whether its name is taken."""
         target = f"{self.root}/{row.path}"
-        if _RESULTS_NAME.fullmatch(row.path.partition("/")[0]):
-            raise JaxAudioError(f"The id {row.id} is the name of a results file. Choose another.")
+        self._check_name(row)
         if "/" in row.path and not self._is_inside(row.path.rpartition("/")[0]):
             raise JaxAudioError(f"The id {row.id} leads out of the output folder through a link. Choose another.")
         earlier = self._earlier_record(row)
         row.revision = earlier.get("revision", 0) + 1
         row.replaces = os.path.lexists(target)
-        if not row.replaces or earlier.get("fingerprint") != row.fingerprint:
+        if not row.replaces or not self._stands(earlier, row):
             return False
         try:
             found, size = os.stat(target), earlier.get("bytes", 0)
@@ -139,15 +129,8 @@ class OutputFolder:
         except OSError:
             return False
         if is_whole:
-            self._row_index.settle([(row.line, row.path, json.dumps(earlier | {"line": row.line}) + "\n")])
+            self._settle(earlier if "sample_rate" in earlier else earlier | {"sample_rate": _sample_rate(target)}, row)
         return is_whole
-
-    def _earlier_record(self, row: Row) -> dict[str, Any]:
-        return json.loads(self._row_index.earlier_record(row.path) or "{}")
-
-    def _check_is_no_input(self, path: Path, remedy: str) -> None:
-        if role := self._row_index.role_of_input(path):
-            raise JaxAudioError(f"{path} would be replaced, but it is {role}. {remedy}")
 
     def check_replaceable(self, row: Row) -> None:
         """Refuse a row if what has its name must stay where it is. All of the job's inputs must be known by now."""
@@ -184,7 +167,7 @@ class OutputFolder:
                 except JaxAudioError as error:
                     errors[row.line] = str(error)
             ready = [(row, outcome) for row, outcome in finished if row.line not in errors]
-            self.append(self._success_record(row, outcome) for row, outcome in ready)
+            self.append(as_line(self._record(row, outcome)) for row, outcome in ready)
             errors.update(zip((row.line for row, _ in ready), self._on_movers(self._move, ready), strict=True))
             return [errors[row.line] for row, _ in finished]
 
@@ -219,13 +202,6 @@ class OutputFolder:
                 reason = "has changed since it was made" if earlier else "is not in this folder's records"
                 log.warning("%s %s, so it is kept as %s.", target, reason, kept.name)
 
-    def _success_record(self, row: Row, outcome: Outcome) -> str:
-        facts = {"path": row.path, "seconds": outcome.seconds, "seed": row.request.seed, "truncated": outcome.truncated}
-        written = {"bytes": outcome.size, "sha256": outcome.sha256}
-        identity = {"fingerprint": row.fingerprint, "revision": row.revision}
-        notes = {name: note for name, note in (("kept", row.kept), ("warning", outcome.warning)) if note}
-        return _record(row.id, row.line, "ok", **facts, is_noise=self._is_noise, **written, **identity, **notes)
-
     def _move(self, row: Row, outcome: Outcome) -> str | None:
         target = f"{self.root}/{row.path}"
         try:
@@ -239,7 +215,7 @@ class OutputFolder:
         return None
 
     def _tidy(self, start: int) -> None:
-        records = _read_records(self.results, start)
+        records = read_records(self.results, start)
         self._row_index.settle((record["line"], record["path"], text) for record, text in records)
         # Rows that have left the manifest are remembered, so that a run on part of it does not cost the rest.
         self._rewrite(self._earlier, self._row_index.leftovers())

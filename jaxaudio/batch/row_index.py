@@ -8,6 +8,7 @@ import unicodedata
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from jaxaudio.batch.addresses import is_address, plain_form
 from jaxaudio.batch.rows import Row
 from jaxaudio.files import PathLike, identity
 from jaxaudio.models.speech import VOICES_KEPT
@@ -33,6 +34,10 @@ def in_running_order(rows: list[Row]) -> list[Row]:
     """
     by_voice = len({row.voice for row in rows}) > VOICES_KEPT // 2
     return sorted(rows, key=lambda row: (row.voice if by_voice else "", -row.expected_seconds))
+
+
+def _key_of(path: PathLike) -> str:
+    return ascii(plain_form(str(path)) if is_address(path) else identity(path))
 
 
 class RowIndex:
@@ -68,12 +73,12 @@ class RowIndex:
         return next(self._column("SELECT line FROM ids WHERE key = ?", key))
 
     def add_input(self, path: PathLike, role: str) -> None:
-        if os.path.exists(path):
-            self._database.execute("INSERT OR IGNORE INTO inputs VALUES (?, ?)", (ascii(identity(path)), role))
+        if is_address(path) or os.path.exists(path):
+            self._database.execute("INSERT OR IGNORE INTO inputs VALUES (?, ?)", (_key_of(path), role))
 
     def role_of_input(self, path: PathLike) -> str | None:
         """What the job reads `path` as, under this name or another."""
-        return next(self._column("SELECT role FROM inputs WHERE identity = ?", ascii(identity(path))), None)
+        return next(self._column("SELECT role FROM inputs WHERE identity = ?", _key_of(path)), None)
 
     def hold(self, row: Row) -> None:
         """Keep a row that cannot be judged until the whole manifest has been read."""

@@ -58,6 +58,9 @@ class Store(ABC):
         """The files in `folder`, which need not exist, in any order."""
 
     @abstractmethod
+    def exists(self, name: str) -> bool: ...
+
+    @abstractmethod
     def open(self, name: str) -> AbstractContextManager[BinaryIO]:
         """A seekable file to read, or FileNotFoundError."""
 
@@ -102,8 +105,9 @@ def open_store(output: PathLike) -> Store:
 class LocalStore(Store):
     folder: Path
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, writer: str = "") -> None:
+        """Jobs that may put one name at the same time need a `writer` each."""
+        self.folder, self._writer = folder, writer
 
     @contextmanager
     def _faults(self, *passed: type[OSError]) -> Iterator[None]:
@@ -127,6 +131,9 @@ class LocalStore(Store):
                 elif deep and entry.is_dir(follow_symlinks=False):
                     yield from self.list(name, deep)
 
+    def exists(self, name: str) -> bool:
+        return os.path.lexists(self.folder / name)
+
     def open(self, name: str) -> BinaryIO:
         with self._faults(FileNotFoundError):
             return (self.folder / name).open("rb")
@@ -134,7 +141,7 @@ class LocalStore(Store):
     def put(self, name: str, content: bytes | Path, replace: bool = True) -> None:
         target = self.folder / name
         # The same for each try, so that what a kill leaves is used up by the next.
-        temporary = target.with_name(f".{hashlib.sha256(os.fsencode(name)).hexdigest()[:32]}.partial")
+        temporary = target.with_name(f".{hashlib.sha256(os.fsencode(self._writer + name)).hexdigest()[:32]}.partial")
         with self._faults():
             target.parent.mkdir(parents=True, exist_ok=True)
         with self._faults(FileExistsError):
@@ -237,6 +244,11 @@ class BucketStore(Store):
                 return
             query["ContinuationToken"] = page["NextContinuationToken"]
 
+    def exists(self, name: str) -> bool:
+        with suppress(FileNotFoundError):
+            return self._call(lambda: self._files.info(f"{self._root}/{name}"), FileNotFoundError)["type"] == "file"
+        return False
+
     @contextmanager
     def open(self, name: str) -> Iterator[BinaryIO]:
         with tempfile.TemporaryDirectory(prefix="jaxaudio-") as folder:
@@ -256,7 +268,7 @@ class BucketStore(Store):
                 if answer_in(error)[0] != 501:
                     raise
                 self._can_create = False  # some servers that speak S3 have no conditional writes
-        if not replace and self._call(lambda: self._files.exists(f"{self._root}/{name}")):
+        if not replace and self.exists(name):
             raise FileExistsError(self.where(name))
         self._call(lambda: self._upload(name, content, "overwrite"))
 

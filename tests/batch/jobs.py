@@ -46,7 +46,9 @@ def assert_complete(folder, rows):
     records = records_in(folder)
     assert [(record["id"], record["status"]) for record in records] == [(row["id"], "ok") for row in rows]
     assert all(whole_seconds(folder / record["path"]) == record["seconds"] for record in records)
-    assert {path.name for path in folder.iterdir()} == {"results.jsonl", *(record["path"] for record in records)}
+    paths = [record["path"] for record in records]
+    assert [entry["file_name"] for entry in records_in(folder, "metadata.jsonl")] == paths
+    assert {path.name for path in folder.iterdir()} == {"results.jsonl", "metadata.jsonl", *paths}
 
 
 def start_command(*arguments, **how):

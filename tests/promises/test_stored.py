@@ -59,6 +59,8 @@ def test_a_batch_resumes_with_nothing_made_again(family, tmp_path):
     for old, line in zip(records, after.pop("results.jsonl").splitlines(), strict=True):
         new = json.loads(line)
         assert all(new[key] == old[key] for key in ("id", "line", "status", "path", "seconds", "seed", "truncated"))
+        assert new["text"] is not None and new["sample_rate"] in (24000, 48000)
+    assert len(after.pop("metadata.jsonl").splitlines()) == len(records)
     assert after == before
 
 
