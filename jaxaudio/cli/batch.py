@@ -93,9 +93,7 @@ def _report(summary: Summary, dry_run: bool) -> None:
 @with_song_load_flags
 def batch(
     options: LoadOptions,
-    manifest: Annotated[
-        str, typer.Argument(help="JSON Lines, CSV, TSV, Parquet or a list of texts: a file or address.")
-    ],
+    manifest: Annotated[str, typer.Argument(help="JSON Lines, CSV, TSV, Parquet or a list: a file or address.")],
     output: Annotated[str | None, typer.Option("--output", "-o", help="A folder, or one at s3:// or gs://.")] = None,
     model: ModelName = DEFAULT_MODEL,
     format: Annotated[str | None, typer.Option(help=f"{', '.join(FORMATS)}; wav for speech by default.")] = None,
