@@ -3,7 +3,7 @@
 import difflib
 import functools
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from jaxaudio.errors import JaxAudioError, warn
@@ -58,9 +58,12 @@ def mapped_columns(columns: Names | None) -> dict[str, str]:
 
 
 class Columns:
-    """`mapped` has the columns of fields that go by other names, and `kept` those of the names in the output."""
+    """`fields` says of each field whether the job's settings give it.
 
-    def __init__(self, fields: Collection[str], mapped: Mapping[str, str], kept: Mapping[str, str]) -> None:
+    `mapped` has the columns of fields that go by other names, and `kept` those of the names in the output.
+    """
+
+    def __init__(self, fields: Mapping[str, bool], mapped: Mapping[str, str], kept: Mapping[str, str]) -> None:
         for field, name in mapped.items():
             if field not in fields:
                 hint = f"Did you mean {name}={field:.60}?" if name in fields else f"There are {', '.join(fields)}."
@@ -99,7 +102,8 @@ class Columns:
 
     def _check_present(self, source: str, names: list[str]) -> None:
         absent = [name for name in self.named if name not in names]
-        if absent or self.needed.isdisjoint(names):
+        is_shared = any(self.fields.get(field) for field in _NEEDED_FIELDS)
+        if absent or (self.needed.isdisjoint(names) and not is_shared):
             found = f"It has {', '.join(filter(None, names)) or 'none':.300}."
             raise self.missing(source, absent[0] if absent else self.main_field, found)
 

@@ -14,8 +14,8 @@ _MAX_DEPTH, _MAX_KEYS = 16, 1000  # of a column of JSON objects, past which it i
 # With a plus sign or a leading zero, digits are a code such as a telephone number, which a number would change.
 _WHOLE = re.compile(r"0|-?[1-9][0-9]{0,18}")
 _FRACTION = re.compile(r"-?(0|[1-9][0-9]{0,15})(\.[0-9]+)?([eE][+-][0-9]{1,3})?")
-_THOUSANDS = re.compile(r"-?[1-9][0-9]{0,2},[0-9]{3}")
-_TRUTH = {"true": True, "false": False}
+_THOUSANDS = re.compile(r"-?[1-9][0-9]{0,2}[.,][0-9]{3}")
+_WORDS = {"true": True, "false": False, "inf": math.inf, "-inf": -math.inf}
 
 # A type is None (only nulls so far), one of these names, a list of one type, or a dict of types.
 _Type = Any
@@ -33,10 +33,12 @@ class Cell(NamedTuple):
         text = self.text
         if _WHOLE.fullmatch(text):
             return int(text)
-        number = text.replace(",", ".") if self.has_decimal_comma and not _THOUSANDS.fullmatch(text) else text
+        if self.has_decimal_comma and _THOUSANDS.fullmatch(text):
+            return text  # it can be read in two ways
+        number = text.replace(",", ".") if self.has_decimal_comma else text
         if _FRACTION.fullmatch(number) and math.isfinite(float(number)):
             return float(number)
-        return _TRUTH.get(text.lower(), text)
+        return _WORDS.get(text.lower(), text)
 
 
 def kept_columns(keep: Names | None) -> dict[str, str]:

@@ -8,7 +8,7 @@ import pickle
 import shutil
 import tempfile
 import zlib
-from collections.abc import Collection, Generator, Iterator
+from collections.abc import Generator, Iterator, Mapping
 from contextlib import ExitStack, closing
 from typing import IO, Any
 
@@ -44,7 +44,7 @@ class Manifest:
         """After `read`: the pyarrow type of each kept column."""
         return self._inferred.arrow_types() if self._inferred else self._parquet_types
 
-    def read(self, fields: Collection[str]) -> Iterator[Entry]:
+    def read(self, fields: Mapping[str, bool]) -> Iterator[Entry]:
         """Go through the whole file now, so that damage anywhere in it stops the job before it has changed anything.
 
         The entries wait in a temporary file, which a pipe needs and which spares a second download.
@@ -109,7 +109,3 @@ class Manifest:
         for entry in text_entries(text, str(self), ending, columns):
             problem = self._inferred and self._inferred.see(entry.line, entry.columns)
             yield entry._replace(problem=problem, columns={}) if problem else entry
-
-
-def read_manifest(path: PathLike, fields: Collection[str]) -> Iterator[Entry]:
-    return Manifest(path).read(fields)

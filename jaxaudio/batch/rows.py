@@ -155,7 +155,7 @@ class RowMaker:
         hints = typing.get_type_hints(model.request_type)
         self._types = {known.name: _plain_type(hints[known.name]) for known in fields(model.request_type)}
         self._types.pop("lexicon", None)  # the job's alone
-        self.columns = dict.fromkeys(["id", *self._types, *(() if self._speaker else _SONG_COLUMNS)])
+        self.columns = dict.fromkeys(["id", *self._types, *(() if self._speaker else _SONG_COLUMNS)], False)
         self._file_digest = functools.lru_cache(4096)(digest_of_file)
         self._identity = functools.lru_cache(4096)(identity)
         self._first_names: LruCache[str] = LruCache(4096)  # of voice files, by identity
@@ -164,6 +164,7 @@ class RowMaker:
         settings = {column_name(name): value for name, value in settings.items()}
         self._lexicon_source = settings.pop("lexicon", None) if self._speaker else None
         self._settings = self._read(settings, None)
+        self.columns |= dict.fromkeys(self._settings, True)
         self._shared_files = list(self._files_named(settings, None))
         self._shared_voice_name = _voice_name(settings.get("voice"))
         if self._lexicon_source is not None:

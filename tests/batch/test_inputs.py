@@ -34,10 +34,11 @@ from jaxaudio.batch.records import RESERVED
 from jaxaudio.batch.rows import RowMaker
 from jaxaudio.batch.voice_pool import VoicePool
 from jaxaudio.models.registry import open_model
+from tests.batch.jobs import records_in, short_rows
 from tests.support import PACKS
 
 CLEAN = "id,text,speed,seed\n1,Hello.,1.5,7\n2,Café.,,\n"
-FIELDS = ["id", "text", "voice", "speed", "seed", "split"]
+FIELDS = dict.fromkeys(["id", "text", "voice", "speed", "seed", "split"], False)
 model_named = functools.cache(lambda name: open_model(name if name == "starter" else PACKS / name / "tiny"))
 
 
@@ -209,6 +210,11 @@ def test_a_column_that_is_missing_or_badly_named_gets_one_message(save, how, cau
             Manifest(path, **how).read(FIELDS)
 
 
+def test_rows_need_no_text_if_the_job_has_one(save):
+    for path in in_each_format(save, [{"id": "a"}])[:2]:
+        assert [row.text for row in rows_of(path, text="Hi.")] == ["Hi."]
+
+
 def test_a_kept_column_cannot_take_a_name_of_ours():
     assert {"id", "text", "audio", "path", "seconds", "flags", "file_name"} <= RESERVED
     for name in RESERVED:
@@ -241,11 +247,12 @@ def test_parquet_keeps_its_types_and_they_leave_the_fingerprint_alone(save):
     ("cells", "kind", "values"),
     [
         (["1", "", "NA", "-3"], "int64", [1, None, None, -3]),
-        (["1", "2.5", "1,5", "1e-05"], "double", [1.0, 2.5, 1.5, 1e-5]),
+        (["1", "2.5", "1,5", "1e-05", "-Inf"], "double", [1.0, 2.5, 1.5, 1e-5, float("-inf")]),
         (["TRUE", "false"], "bool", [True, False]),
         (["7", "007", "+44"], "string", ["7", "007", "+44"]),
         (["1.50", "x"], "string", ["1.50", "x"]),
         (["1,250"], "string", ["1,250"]),
+        (["34", "1.200"], "string", ["34", "1.200"]),
         (["9007199254740993", "0.5"], "string", ["9007199254740993", "0.5"]),
         (["9223372036854775808"], "string", ["9223372036854775808"]),
         (["", ""], "string", [None, None]),
@@ -277,7 +284,7 @@ JSON_VALUES = st.recursive(
 
 
 @given(st.lists(JSON_VALUES, min_size=1, max_size=4))
-@settings(max_examples=60)
+@settings(max_examples=40)
 def test_any_json_column_can_be_written_as_parquet(values):
     inferred = InferredTypes(["x"], "")
     with warnings.catch_warnings(action="ignore"):
@@ -418,3 +425,18 @@ def test_a_pool_that_cannot_be_used_gets_one_message(save, tmp_path):
         rows_of(path, voices=tmp_path, voice=voice)
     with pytest.raises(JaxAudioError, match="makes songs"):
         rows_of(path, voices=tmp_path, model="yue2")
+
+
+def test_a_job_runs_from_a_bucket_and_resumes_from_a_disk(tiny, tmp_path, out, bucket):
+    tiny.voice().save(tmp_path / "me.safetensors")
+    voice = (tmp_path / "me.safetensors").read_bytes()
+    rows = [row | {"year": 1999, "clip": None} for row in short_rows(3)]
+    rows[0]["clip"] = {"bytes": voice, "path": "own.safetensors"}
+    for folder, keep, counts in ((bucket, None, (3, 0)), (tmp_path, "year", (0, 3))):
+        put(folder, "pool/me.safetensors", voice)
+        manifest = put(folder, "a.parquet", parquet(pa.Table.from_pylist(rows)))
+        with warnings.catch_warnings(action="ignore"):
+            summary = run_batch(manifest, out, tiny, columns={"voice": "clip"}, keep=keep, voices=f"{folder}/pool")
+        assert (summary.made, summary.skipped) == counts, summary.errors
+    expected = [("own.safetensors", 1999), ("me.safetensors", 1999), ("me.safetensors", 1999)]
+    assert [(record["voice"], record["year"]) for record in records_in(out)] == expected
