@@ -27,7 +27,7 @@ _BLANK = {"path": None, "seconds": None, "seed": None, "truncated": False, "erro
 _NOT_MEASURED = {"sample_rate": None, "segments": None, "flags": None}  # in records from before they had these
 _KEYS = frozenset(
     {"version", "id", "line", "status", "text", "voice", "is_noise", "layout", "checks", "kept", "warning"}
-    | {"bytes", "sha256", "fingerprint", "revision", "transcript", "word_error_rate", "attempts"}
+    | {"bytes", "sha256", "file_digests", "fingerprint", "revision", "transcript", "word_error_rate", "attempts"}
     | {*_BLANK, *_NOT_MEASURED}
 )
 # With the names that shards and an audio folder's metadata add.

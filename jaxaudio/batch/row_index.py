@@ -16,6 +16,7 @@ from jaxaudio.models.speech import VOICES_KEPT
 WINDOW_ROWS = 4096
 _HELD_TOGETHER = 256  # rows in one pickle, which stores what they share, such as a lexicon, once
 _WINDOW_SECONDS = 2_000_000  # of expected audio, which bounds the text that a window holds
+_MOST_EXTRA_BYTES = 64 << 20  # of kept values and embedded recordings, in a window or a held group
 _TABLES = """
     PRAGMA journal_mode = OFF;
     CREATE TABLE made (path TEXT PRIMARY KEY, revision INTEGER, record TEXT, is_ours INTEGER);
@@ -49,6 +50,7 @@ class RowIndex:
         self._held: list[Row] = []
         self._window: list[Row] = []
         self._window_seconds = 0.0
+        self._held_bytes = self._window_bytes = 0
         self.pending_count = 0
 
     def close(self) -> None:
@@ -83,9 +85,10 @@ class RowIndex:
     def hold(self, row: Row) -> None:
         """Keep a row that cannot be judged until the whole manifest has been read."""
         self._held.append(row)
-        if len(self._held) == _HELD_TOGETHER:
+        self._held_bytes += row.extra_bytes
+        if len(self._held) == _HELD_TOGETHER or self._held_bytes > _MOST_EXTRA_BYTES:
             self._database.execute("INSERT INTO held VALUES (?)", [pickle.dumps(self._held)])
-            self._held = []
+            self._held, self._held_bytes = [], 0
 
     def held(self) -> Iterator[Row]:
         stored = map(pickle.loads, self._column("SELECT rows FROM held ORDER BY rowid"))
@@ -106,10 +109,12 @@ class RowIndex:
     def add_pending(self, row: Row) -> None:
         self._window.append(row)
         self._window_seconds += row.expected_seconds
+        self._window_bytes += row.extra_bytes
         self.pending_count += 1
-        if len(self._window) == WINDOW_ROWS or self._window_seconds > _WINDOW_SECONDS:
+        is_heavy = self._window_seconds > _WINDOW_SECONDS or self._window_bytes > _MOST_EXTRA_BYTES
+        if len(self._window) == WINDOW_ROWS or is_heavy:
             self._database.execute("INSERT INTO windows VALUES (?)", [pickle.dumps(in_running_order(self._window))])
-            self._window, self._window_seconds = [], 0.0
+            self._window, self._window_seconds, self._window_bytes = [], 0.0, 0
 
     def pending(self) -> Iterator[Row]:
         stored = map(pickle.loads, self._column("SELECT rows FROM windows ORDER BY rowid"))

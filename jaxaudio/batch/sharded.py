@@ -7,7 +7,7 @@ import hashlib
 import io
 import json
 import logging
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from typing import Any
@@ -24,6 +24,7 @@ from jaxaudio.batch.shards.index import ShardIndex
 from jaxaudio.batch.shards.ledger import ShardName, sha256_of
 from jaxaudio.batch.shards.spool import UPLOADS, Packer, Spool
 from jaxaudio.batch.storage import CannotWrite, Store
+from jaxaudio.batch.takes import TakeRules
 from jaxaudio.errors import JaxAudioError
 
 log = logging.getLogger(__name__)
@@ -33,8 +34,6 @@ _CARD_TEXT = 'configs:\n- config_name: default\n  data_files:\n  - split: train\
 
 
 class ShardedOutput:
-    """`checks` stands for the settings that reject takes, and `would_reject` applies them to flags and word error."""
-
     staging = None  # workers send the audio itself
 
     def __init__(
@@ -43,16 +42,14 @@ class ShardedOutput:
         shard: tuple[int, int] | None,
         row_index: RowIndex,
         is_noise: bool,
-        *,
+        rules: TakeRules,
         layout: str,
+        rows_per_file: int | None,
         shaping: Shaping,
-        rows_per_file: int | None = None,
-        kept_types: Callable[[], Mapping[str, Any]] = dict,
-        checks: str = "",
-        would_reject: Callable[[Sequence[str], float | None], bool] = lambda flags, word_error_rate: False,
+        kept_types: Callable[[], Mapping[str, Any]],
     ) -> None:
         self._store, self._row_index, self._is_noise = store, row_index, is_noise
-        self._checks, self._would_reject, self._rows_per_file = checks, would_reject, rows_per_file
+        self._rules, self._rows_per_file = rules, rows_per_file
         self._has_every_row = shard is None
         self._stem, self._song_file = records.results_stem(shard), song_file(shaping)
         self._results_name = f"{self._stem}.jsonl"
@@ -104,13 +101,13 @@ class ShardedOutput:
 
     def _remember(self, shard: ShardName, digest: str, record: Record) -> None:
         if record["status"] == "ok":
-            passes = not self._would_reject(record["flags"], record.get("word_error_rate"))
+            passes = not self._rules.would_reject(record["flags"], record.get("word_error_rate"))
             self._index.add_copy(shard, digest, record, passes)
         else:
             self._remember_rejection(record)
 
     def _remember_rejection(self, record: Record) -> None:
-        if record["status"] == "rejected" and record.get("checks") == self._checks:
+        if record["status"] == "rejected" and record.get("checks") == self._rules.key:
             self._index.add_rejection(record)
 
     def _read_results(self) -> None:
@@ -146,6 +143,9 @@ class ShardedOutput:
     def check_replaceable(self, row: Row) -> None:
         """A row has no file of its own."""
 
+    def read_ended(self) -> None:
+        """Nothing changes until the new rows are stored."""
+
     def append(self, lines: Iterable[str]) -> None:
         self._index.end(lines)
 
@@ -160,7 +160,7 @@ class ShardedOutput:
         audio = outcome.files.get("")
         if audio is None and (audio := outcome.files.get(self._song_file)) is not None:
             place |= {"bytes": len(audio), "sha256": hashlib.sha256(audio).hexdigest()}  # not of the song's other files
-        record = records.success_fields(row, outcome, self._is_noise, self._checks, **place)
+        record = records.success_fields(row, outcome, self._is_noise, self._rules.key, **place)
         if outcome.rejected:
             self.append([records.as_line(record)])
             self._packer.add(record, "", None)
@@ -189,14 +189,12 @@ class ShardedOutput:
             self._shards.remove_empty_versions()
             if others := self._index.count_others():
                 log.warning("The shards also hold %s rows that have left the manifest.", f"{others:,}")
-        self._write_results()
         self._write_card()
+        self._write_results()
 
     def _write_card(self) -> None:
         """One that is there may be the user's."""
-        try:
-            self._store.read(CARD)
-        except FileNotFoundError:
+        if not self._store.exists(CARD):
             card = self._spool.new_path()
             card.write_text(_CARD_TEXT.format(self._format.ending))
             self._spool.put(CARD, card)

@@ -1,8 +1,8 @@
 """The shards in an output folder, which other jobs may be changing too.
 
 Jobs share no lock, and each removes only its own rows. So two may each write a version of one shard. A row then counts
-only if it is in every version, and whichever job sees several replaces them with one that has just those rows. A version
-is deleted only once another is stored that has all the rows that count, so a kill at any moment loses none.
+only if it is in every version, and whichever job sees several replaces them with one that has just those rows. None is
+deleted until another is stored that has all the rows that count, so a kill at any moment loses nothing.
 """
 
 import logging
@@ -14,6 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from typing import BinaryIO
 
+from jaxaudio.batch.bucket_journal import PART_NAME
 from jaxaudio.batch.records import RESULTS_NAME, Record, other_layout
 from jaxaudio.batch.shards.formats import Format
 from jaxaudio.batch.shards.index import ShardIndex
@@ -83,6 +84,8 @@ class Collection:
         for name, size in self._store.list():
             if RESULTS_NAME.fullmatch(name):
                 self.results_files.append(name)
+            elif PART_NAME.fullmatch(name):
+                raise other_layout(self._store, "files", self._format.layout)
             elif shard := ShardName.of(name):
                 if shard.layout != self._format.layout:
                     raise other_layout(self._store, shard.layout, self._format.layout)

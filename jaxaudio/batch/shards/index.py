@@ -20,7 +20,9 @@ _TABLES = """
     CREATE TABLE rejections (id TEXT, fingerprint TEXT, record TEXT, PRIMARY KEY (id, fingerprint));
 
     -- This job's rows. One that is rejected or has failed has its record in `endings`.
-    CREATE TABLE wanted (line INTEGER PRIMARY KEY, id TEXT UNIQUE, fingerprint TEXT, digest TEXT, fields TEXT, row BLOB);
+    CREATE TABLE wanted (
+        line INTEGER PRIMARY KEY, id TEXT UNIQUE, fingerprint TEXT, digest TEXT, fields TEXT, row BLOB
+    );
     CREATE TABLE endings (line INTEGER PRIMARY KEY, id TEXT, has_failed INTEGER, record TEXT);
     CREATE TABLE moves (id TEXT PRIMARY KEY, file TEXT, to_hold INTEGER, digest TEXT, record TEXT);
     CREATE INDEX moves_by_file ON moves (file);

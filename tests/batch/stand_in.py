@@ -1,0 +1,95 @@
+"""A speech model that compiles nothing, and whose samples are the bytes of its text.
+
+As a program it runs one job, whose arguments come as JSON, and prints how many rows are done as it goes.
+"""
+
+import io
+import json
+import sys
+import time
+import wave
+
+import numpy as np
+
+from examples.toy.model import Toy
+from jaxaudio import JaxAudioError
+from jaxaudio.batch import run_batch, storage
+from jaxaudio.models.base import Options
+from jaxaudio.models.speech_job import Segments, SpeechJob
+from jaxaudio.runtime.engine import Engine, Recipe
+from jaxaudio.runtime.ladder import Ladder
+from jaxaudio.runtime.stages import Stage
+from jaxaudio.weights.checkpoint import Synthetic
+
+_STEP = 64  # between the 16-bit values of two bytes
+
+
+class _Clock(Stage):
+    busy, steps = False, 0
+
+    def __init__(self, pause):
+        self._pause = pause
+
+    def step(self, more_coming=False):
+        time.sleep(self._pause)
+        self.steps += 1
+        return True
+
+    def compile_tasks(self):
+        return ()
+
+
+class _Spelling(Recipe):
+    def __init__(self, pause):
+        self._pause = pause
+
+    def stages(self, batches, usage):
+        return (_Clock(self._pause),)
+
+    def run(self, stages, job, segment):
+        [clock] = stages
+        yield lambda before=clock.steps: clock.steps > before
+        if "FAIL" in segment.content:
+            raise JaxAudioError("This one failed.")
+        segment.write(np.frombuffer(segment.content.encode(), np.uint8) * np.float32(_STEP / 32768))
+
+
+class Speller(Toy):
+    """Each batch takes `pause` seconds. A text with FAIL in it fails."""
+
+    batch_size, is_noise = 16, False
+
+    def __init__(self, pause=0.0):
+        super().__init__(Synthetic("speller"), Options())
+        self._pause = pause
+
+    def new_engine(self, batch_size):
+        return Engine(_Spelling(self._pause), Ladder([batch_size]))
+
+    def check(self, request):
+        self._check_voice(request.voice)
+
+    def prepare(self, request, stream=False):
+        self.check(request)
+        return SpeechJob(request.seeded(), stream, Segments([request.text], 1), self.sample_rate, self.is_noise)
+
+
+def text_in(audio):
+    """What a whole WAV file of the speller's says."""
+    with wave.open(io.BytesIO(audio)) as file:
+        samples = np.frombuffer(file.readframes(file.getnframes()), np.int16)
+        assert len(samples) == file.getnframes()
+    return np.rint(samples / _STEP).astype(np.uint8).tobytes().decode()
+
+
+def _main(pause=0.0, patience=storage.PATIENCE_SECONDS, **arguments):
+    storage.PATIENCE_SECONDS = patience
+
+    def show(summary):
+        print(summary.made + summary.skipped, flush=True)
+
+    return bool(run_batch(model=Speller(pause), on_progress=show, **arguments).failed)
+
+
+if __name__ == "__main__":
+    sys.exit(_main(**json.loads(sys.argv[1])))
