@@ -1,6 +1,7 @@
 """Transcribing a worker's takes, and comparing them with their texts."""
 
 import functools
+import os
 import threading
 from typing import NamedTuple
 
@@ -8,11 +9,19 @@ from jaxaudio.audio.sound import Audio
 from jaxaudio.batch.flags import Passages
 from jaxaudio.batch.word_error import word_errors
 from jaxaudio.errors import JaxAudioError
-from jaxaudio.study.listening import Transcriber, whisper
+from jaxaudio.study.listening import Transcriber, extra, whisper
 from jaxaudio.text.language import language_of
 from jaxaudio.text.lexicon import Lexicon
 
-_one_at_a_time = threading.Lock()  # a process's devices share one recogniser, which uses every core by itself
+_one_at_a_time = threading.Lock()  # a process's devices share one recogniser, which has threads of its own
+
+
+@functools.cache
+def _leave_cores_to_the_engine() -> None:
+    """Torch's threads spin while they wait for each other, which is very slow when one has no core."""
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch = extra("torch")
+        torch.set_num_threads(max(1, torch.get_num_threads() // 2))
 
 
 class Heard(NamedTuple):
@@ -27,6 +36,9 @@ class Listener:
     def __init__(self, listen: Transcriber | str) -> None:
         self._transcriber = functools.cache(lambda language: listen if callable(listen) else whisper(listen, language))
         self._language: str | None = None
+        if not callable(listen):
+            with _one_at_a_time:
+                _leave_cores_to_the_engine()
         self.expect(None)
 
     def expect(self, language: str | None) -> None:
