@@ -102,7 +102,7 @@ def run_batch(
                 job.row_index.add_input(file, "a file of the model")
             stack.enter_context(folder.opened())
             job.read(entries, maker, opened, folder)
-            getattr(folder, "read_ended", int)()
+            folder.read_ended()
             if count := job.row_index.pending_count:
                 if opened is not model:
                     opened.warn_if_noise()

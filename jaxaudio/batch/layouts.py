@@ -7,13 +7,15 @@ from pathlib import Path
 from typing import Protocol
 
 from jaxaudio.audio.shaping import Shaping
+from jaxaudio.batch.bucket_files import BucketFiles
 from jaxaudio.batch.folder import OutputFolder
 from jaxaudio.batch.manifest import Manifest
 from jaxaudio.batch.outputs import Outcome
 from jaxaudio.batch.records import LAYOUTS
 from jaxaudio.batch.row_index import RowIndex
 from jaxaudio.batch.rows import Row
-from jaxaudio.batch.storage import open_store
+from jaxaudio.batch.sharded import ShardedOutput
+from jaxaudio.batch.storage import BucketStore, open_store
 from jaxaudio.batch.takes import TakeRules
 from jaxaudio.errors import JaxAudioError, check_choice, check_number
 from jaxaudio.files import PathLike
@@ -67,5 +69,9 @@ class Layout:
         rules: TakeRules,
     ) -> Output:
         store = open_store(location)
-        assert store.folder
-        return OutputFolder(store.folder, shard, row_index, is_noise)
+        if self.name != "files":
+            how = (self.name, self.rows_per_file, shaping, manifest.kept_types)
+            return ShardedOutput(store, shard, row_index, is_noise, rules, *how)
+        if isinstance(store, BucketStore):
+            return BucketFiles(store, shard, row_index, is_noise, rules)
+        return OutputFolder(store.folder, shard, row_index, is_noise, rules)

@@ -91,7 +91,7 @@ class Store(ABC):
         return self.where()
 
 
-def open_store(output: PathLike) -> Store:
+def open_store(output: PathLike) -> "LocalStore | BucketStore":
     if not is_address(output):
         return LocalStore(resolved(output))
     address = str(output)

@@ -1,0 +1,220 @@
+"""Jobs against a real S3 server, MinIO, which these tests start on loopback."""
+
+import json
+import os
+import shutil
+import socket
+import subprocess
+import time
+import urllib.request
+import uuid
+from contextlib import ExitStack, suppress
+
+import fsspec
+import pytest
+
+from jaxaudio.batch import local, run_batch, storage
+from jaxaudio.batch.storage import open_store
+from jaxaudio.errors import JaxAudioError
+from tests.batch import kills
+from tests.batch.jobs import TINY_FLAGS, assert_complete, short_rows, start_command, write_manifest
+from tests.batch.stand_in import Speller
+from tests.batch.test_cluster import head, loopback_only  # noqa: F401
+
+pytestmark = pytest.mark.s3
+KEY, SECRET = "test-key", "the-tests-own-secret"
+ENDINGS = {"files": "wav", "parquet": "parquet", "webdataset": "tar"}
+
+
+class Server:
+    def __init__(self, folder):
+        self.folder = folder
+        with socket.socket() as unused:
+            unused.bind(("127.0.0.1", 0))
+            self.address = "{}:{}".format(*unused.getsockname())
+
+    def start(self):
+        program = shutil.which("minio")
+        assert program, "these tests need minio on the path: micromamba install -c conda-forge minio-server"
+        settings = {"MINIO_ROOT_USER": KEY, "MINIO_ROOT_PASSWORD": SECRET, "HOME": str(self.folder)}
+        settings |= {"MINIO_UPDATE": "off", "MINIO_BROWSER": "off", "MINIO_CALLHOME_ENABLE": "off"}
+        command = [program, "server", "--quiet", "--address", self.address, self.folder / "data"]
+        self._process = subprocess.Popen(command, env=settings, stdout=subprocess.DEVNULL)
+        wait_until(self._is_ready, [self._process])
+
+    def _is_ready(self):
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with suppress(OSError), direct.open(f"http://{self.address}/minio/health/cluster", timeout=5):
+            return True
+
+    def stop(self):
+        self._process.kill()
+        self._process.wait()
+
+    def count(self, address, ending):
+        """MinIO keeps a folder for each object, and counting those is cheaper than a listing."""
+        return sum(1 for _ in (self.folder / "data" / address.removeprefix("s3://")).rglob(f"[!.]*.{ending}"))
+
+
+def wait_until(condition, processes):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline and all(process.poll() is None for process in processes)
+        time.sleep(0.1)
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    """The drivers see only this server and its keys, and ask no metadata service."""
+    server = Server(tmp_path_factory.mktemp("minio"))
+    with pytest.MonkeyPatch.context() as patch:
+        for name in list(os.environ):
+            if name.startswith(("AWS_", "FSSPEC_")) or name.lower().endswith("_proxy"):
+                patch.delenv(name)
+        patch.setattr(fsspec.config, "conf", {})
+        for name, value in {
+            "AWS_ENDPOINT_URL": f"http://{server.address}",
+            "AWS_ACCESS_KEY_ID": KEY,
+            "AWS_SECRET_ACCESS_KEY": SECRET,
+            "AWS_EC2_METADATA_DISABLED": "true",
+            "AWS_CONFIG_FILE": os.devnull,
+            "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+            "BOTO_CONFIG": os.devnull,
+            "FSSPEC_CONFIG_DIR": str(server.folder),
+        }.items():
+            patch.setenv(name, value)
+        server.start()
+        yield server
+        server.stop()
+
+
+@pytest.fixture(scope="module")
+def s3(server):
+    return fsspec.filesystem("s3", skip_instance_cache=True, use_listings_cache=False)
+
+
+@pytest.fixture
+def address(s3):
+    s3.mkdir(bucket := uuid.uuid4().hex)
+    return f"s3://{bucket}/out"
+
+
+def download(s3, address, folder):
+    s3.get(f"{address}/", f"{folder}/", recursive=True)
+    return folder
+
+
+@pytest.mark.parametrize("layout", ENDINGS)
+def test_two_shards_outlive_five_kills_and_a_stopped_server(layout, server, s3, address, tmp_path, out, capfd):
+    rows, rows_per_file = kills.numbered_rows(2000), 1 if layout == "files" else 50
+    manifest = kills.write_table(tmp_path / "rows.parquet", rows)
+    how = {"layout": layout} | ({} if layout == "files" else {"rows_per_file": rows_per_file})
+
+    with ExitStack() as stack:
+
+        def start(index, **more):
+            job = stack.enter_context(kills.start_job(manifest, address, shard=f"{index}/2", **how, **more))
+            stack.callback(job.kill)
+            return job
+
+        def start_both(**second):
+            """Returns when each has stored rows, and has more to make."""
+            before = server.count(address, ENDINGS[layout])
+            jobs = [start(0, pause=0.2), start(1, pause=0.2, **second)]
+            for job in jobs:
+                kills.wait_for_rows(job, int(job.stdout.readline()) + 100)
+            wait_until(lambda: server.count(address, ENDINGS[layout]) >= before + 100 // rows_per_file, jobs)
+            return jobs
+
+        for _ in range(2):
+            for job in start_both():
+                job.kill()
+                assert job.wait() == -9
+        patient, impatient = start_both(patience=1)
+        server.stop()
+        try:
+            impatient.communicate(timeout=60)
+            assert impatient.returncode and patient.poll() is None
+        finally:
+            server.start()
+        said = capfd.readouterr().err
+        assert "the server is not answering" in said and "run the same command again" in said
+        again = start(1, pause=0.2)
+        kills.kill_at(again, int(again.stdout.readline()) + 60)
+        last = start(1, pause=0)
+        assert int(last.stdout.readline()) >= 100  # what it had stored is not made again
+        kills.finish(last)
+        kills.finish(patient)
+
+    kills.assert_same_rows(kills.rows_in(download(s3, address, out), layout), rows)
+    assert not [path for path in out.rglob("*") if ".kept-" in path.name or "journal" in path.name]
+    summary = run_batch(manifest, address, Speller(), **kills.ARGUMENTS, **how)
+    assert (summary.made, summary.skipped) == (0, len(rows))
+    s3.get_file(f"{address}/results.jsonl", str(out / "results.jsonl"))
+    kills.assert_data_set(out, layout, rows)
+
+
+@pytest.mark.parametrize("layout", ["files", "parquet"])
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"AWS_SECRET_ACCESS_KEY": "a-wrong-secret"}, r"refused the key \(SignatureDoesNotMatch\)"),
+        ({"AWS_ACCESS_KEY_ID": "nobody"}, r"refused the key \(InvalidAccessKeyId\)"),
+        ({"AWS_ACCESS_KEY_ID": "", "AWS_SECRET_ACCESS_KEY": ""}, "no key to use"),
+        ({}, "no such bucket"),
+    ],
+)
+def test_a_wrong_key_or_bucket_stops_the_job_before_the_weights(changes, cause, layout, s3, tmp_path, monkeypatch):
+    monkeypatch.setattr(local, "start_workers", lambda *_: pytest.fail("the weights were asked for"))
+    for name, value in changes.items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(JaxAudioError, match=rf"^Cannot write to s3://absent/out: .*{cause}") as refusal:
+        run_batch(write_manifest(tmp_path, short_rows(1)), "s3://absent/out", Speller(), layout=layout)
+    assert "secret" not in str(refusal.value) and "\n" not in str(refusal.value)
+    assert "absent" not in s3.ls("")
+
+
+def test_a_server_that_never_answered_is_not_waited_for(server, monkeypatch):
+    monkeypatch.setattr(storage, "FIRST_PATIENCE_SECONDS", 0.1)
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("AWS_ENDPOINT_URL", "http://{}:{}".format(*unused.getsockname()))
+        with pytest.raises(JaxAudioError, match=r"not answering.*AWS_ENDPOINT_URL"):
+            open_store("s3://bucket/out").check()
+
+
+def test_an_object_that_appears_while_the_job_runs_is_kept(s3, address, tmp_path):
+    address = address.removesuffix("/out")  # the bucket's top
+    rows = [{"id": id, "text": "Hi."} for id in ("a b+c[1]*?%20#", "late")]
+
+    class Intruded(Speller):
+        def prepare(self, request, stream=False):
+            if request.seed == 1:
+                s3.pipe_file(f"{address}/late.wav", b"mine")
+            return super().prepare(request, stream)
+
+    manifest = write_manifest(tmp_path, [row | {"seed": seed} for seed, row in enumerate(rows)])
+    assert run_batch(manifest, address, Intruded()).made == 2
+    assert s3.cat_file(f"{address}/late.wav.kept-1") == b"mine"
+    assert run_batch(manifest, address, Speller()).skipped == 2
+    assert run_batch(write_manifest(tmp_path, rows), address, Speller()).made == 2
+    names = {found.name for found in open_store(address).list(deep=True)}
+    assert names == {"a b+c[1]*?%20#.wav", "late.wav", "late.wav.kept-1", "results.jsonl", "metadata.jsonl"}
+
+
+def test_a_large_file_goes_up_in_parts_and_takes_no_name_that_is_taken(address, tmp_path):
+    store, large = open_store(address), tmp_path / "large"
+    large.write_bytes(content := os.urandom(1 << 20) * 33)
+    store.put("large", large, replace=False)
+    store.put("mine", b"mine")
+    with pytest.raises(FileExistsError):
+        store.put("mine", large, replace=False)
+    assert store.read("large") == content and store.read("mine") == b"mine"
+
+
+def test_a_job_on_ray_writes_to_a_bucket(head, loopback_only, s3, address, tmp_path, out):  # noqa: F811
+    rows, drivers = short_rows(6), {name: value for name, value in os.environ.items() if name.startswith("AWS_")}
+    arguments = [write_manifest(tmp_path, rows), "-o", address, *TINY_FLAGS, "--ray", head.address, "--workers", 1]
+    job = start_command(*arguments, "--json", env=loopback_only | drivers)
+    assert json.loads(job.communicate()[0])["results"] == f"{address}/results.jsonl"
+    assert_complete(download(s3, address, out), rows)
