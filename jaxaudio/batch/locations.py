@@ -98,6 +98,8 @@ def opened(location: str) -> Iterator[io.BufferedReader]:
     with explained(location):
         files.invalidate_cache()
         with files.open(path, "rb", **options) as file:
+            if getattr(file, "size", None) == 0 and files.isdir(path):  # a bucket opens one as an empty file
+                raise JaxAudioError(f"{shown(location)} is a folder. Name one file in it.")
             yield io.BufferedReader(file, 1 << 20)
 
 
