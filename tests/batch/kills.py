@@ -1,9 +1,12 @@
 """Running the stand-in's jobs as processes, killing them, and checking what they leave."""
 
+import functools
 import json
+import os
 import subprocess
 import sys
 import tarfile
+import tempfile
 from urllib.parse import unquote
 
 import pyarrow as pa
@@ -29,10 +32,17 @@ def write_table(path, rows):
     return path
 
 
+@functools.cache
+def _bytecode_folder():
+    """Where packages are installed without bytecode, compiling them is most of each start."""
+    return tempfile.TemporaryDirectory()
+
+
 def start_job(manifest, output, env=None, **arguments):
     """`arguments` are `run_batch`'s, `pause` (seconds for each 16 rows) and `patience` (seconds for a bucket)."""
     job = {"manifest": str(manifest), "output": str(output), "pause": 0.01, **ARGUMENTS, **arguments}
     command = [sys.executable, "-m", "tests.batch.stand_in", json.dumps(job)]
+    env = {**(env or os.environ), "PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": _bytecode_folder().name}
     return subprocess.Popen(command, cwd=ROOT, env=env, stdout=subprocess.PIPE, text=True)
 
 

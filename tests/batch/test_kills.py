@@ -1,6 +1,8 @@
 """Jobs that are killed again and again, and whose output the real packages then read."""
 
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -17,6 +19,8 @@ def load(monkeypatch, tmp_path):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     datasets = pytest.importorskip("datasets")
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    if not datasets.config.TORCHCODEC_AVAILABLE:  # it is imported though unused, and needs FFmpeg's libraries
+        monkeypatch.setitem(sys.modules, "torchcodec.encoders", SimpleNamespace(AudioEncoder=None))
 
     def load(*arguments, **how):
         [data] = datasets.load_dataset(*arguments, cache_dir=tmp_path / "cache", **how).values()

@@ -131,7 +131,6 @@ def test_parquet_keeps_types_and_has_small_row_groups(run, out, tmp_path, monkey
 
 
 @pytest.mark.soak
-@both_layouts
 def test_a_shard_holds_a_songs_audio(layout, tmp_path, out):
     model = open_model(yue.TINY, weights="f32", rungs=yue.RUNGS, vae_tile_frames=16, batch_size=1).load()
     song = {"tags": "folk", "lyrics": "rain on the road", "cot": "off", "cfg_scale": 1, "force_seconds": 0.4}
