@@ -1,5 +1,6 @@
 """Addresses such as s3://bucket/name, and what their drivers' errors mean to a user."""
 
+import logging
 import os
 import re
 from collections.abc import Iterator
@@ -8,6 +9,7 @@ from typing import Any
 
 from jaxaudio.errors import JaxAudioError
 
+logging.getLogger("gcsfs").addHandler(logging.NullHandler())  # or it prints a traceback before our message
 _PROTOCOL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)(?:://|::(?=.*://))")  # one letter would be a Windows drive
 _PASSWORD = re.compile(r"(?<=://)[^/\s]*@")
 _QUERY = re.compile(r"(://[^\s?]*)\?[^\s'\"]*=[^\s'\"]*")

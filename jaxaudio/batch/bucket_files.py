@@ -88,7 +88,7 @@ class BucketFiles(FilesLayout):
         try:
             with self._store.open(name) as file:
                 self._remember(parse_records(text_lines(file), self._store.where(name)), is_ours)
-        except FileNotFoundError:  # another shard has just moved these records to a later part, or to its results
+        except FileNotFoundError:  # of another shard, which is running or has just ended
             if match := PART_NAME.fullmatch(name):
                 self._read_records(f"{match[1]}.jsonl", is_ours)
 

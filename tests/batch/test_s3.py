@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import time
@@ -105,46 +106,50 @@ def download(s3, address, folder):
 
 
 @pytest.mark.parametrize("layout", ENDINGS)
-def test_two_shards_outlive_five_kills_and_a_stopped_server(layout, server, s3, address, tmp_path, out, capfd):
+def test_two_shards_outlive_five_kills_and_a_stopped_server(
+    layout, server, s3, address, tmp_path, out, capfd, monkeypatch
+):
     rows, rows_per_file = kills.numbered_rows(2000), 1 if layout == "files" else 50
     manifest = kills.write_table(tmp_path / "rows.parquet", rows)
     how = {"layout": layout} | ({} if layout == "files" else {"rows_per_file": rows_per_file})
+    monkeypatch.setattr(storage, "PATIENCE_SECONDS", 1)  # for this process's jobs; the others wait as long as usual
+    jobs = []
+
+    def start(*shards):
+        """Returns when rows have been stored, and each job has more to make."""
+        wanted = server.count(address, ENDINGS[layout]) + 50 // rows_per_file
+        jobs[:] = [kills.start_job(manifest, address, shard=shard, pause=0.1, **how) for shard in shards]
+        for job in jobs:
+            stack.enter_context(job)
+            stack.callback(job.kill)
+        for job in jobs:
+            kills.wait_for_rows(job, int(job.stdout.readline()) + 60)
+            job.send_signal(signal.SIGSTOP)  # or it could end while the other starts
+        for job in jobs:
+            job.send_signal(signal.SIGCONT)
+        wait_until(lambda: server.count(address, ENDINGS[layout]) >= wanted, jobs)
+
+    def stop_server(summary):
+        if summary.made and not jobs:
+            start("0/2")
+            server.stop()
+
+    def run_second_shard(**more):
+        return run_batch(manifest, address, Speller(), shard="1/2", **kills.ARGUMENTS, **how, **more)
 
     with ExitStack() as stack:
-
-        def start(index, **more):
-            job = stack.enter_context(kills.start_job(manifest, address, shard=f"{index}/2", **how, **more))
-            stack.callback(job.kill)
-            return job
-
-        def start_both(**second):
-            """Returns when each has stored rows, and has more to make."""
-            before = server.count(address, ENDINGS[layout])
-            jobs = [start(0, pause=0.2), start(1, pause=0.2, **second)]
-            for job in jobs:
-                kills.wait_for_rows(job, int(job.stdout.readline()) + 100)
-            wait_until(lambda: server.count(address, ENDINGS[layout]) >= before + 100 // rows_per_file, jobs)
-            return jobs
-
-        for _ in range(2):
-            for job in start_both():
-                job.kill()
-                assert job.wait() == -9
-        patient, impatient = start_both(patience=1)
-        server.stop()
-        try:
-            impatient.communicate(timeout=60)
-            assert impatient.returncode and patient.poll() is None
-        finally:
-            server.start()
-        said = capfd.readouterr().err
-        assert "the server is not answering" in said and "run the same command again" in said
-        again = start(1, pause=0.2)
-        kills.kill_at(again, int(again.stdout.readline()) + 60)
-        last = start(1, pause=0)
-        assert int(last.stdout.readline()) >= 100  # what it had stored is not made again
-        kills.finish(last)
-        kills.finish(patient)
+        for shards in (["0/2", "1/2"], ["1/2", "0/2"], ["1/2"]):
+            start(*shards)
+            while jobs:
+                jobs[-1].kill()
+                assert jobs.pop().wait() == -9
+        with pytest.raises(JaxAudioError, match=r"the server is not answering.*run the same command again"):
+            run_second_shard(on_progress=stop_server)
+        wait_until(lambda: "The job tries again" in capfd.readouterr().err, jobs)
+        server.start()
+        summary = run_second_shard()
+        assert summary.made and summary.skipped >= 50 and summary.made + summary.skipped == 1000
+        kills.finish(jobs[0])
 
     kills.assert_same_rows(kills.rows_in(download(s3, address, out), layout), rows)
     assert not [path for path in out.rglob("*") if ".kept-" in path.name or "journal" in path.name]
