@@ -182,7 +182,7 @@ class _Job:
                 else:
                     self._accept(row, model, folder)
             except Exception as error:
-                self._refuse(id, entry.line, error, row, folder)
+                self._refuse(id, entry.line, error, row, folder, entry.columns)
         for row in self.row_index.held():
             try:
                 assert folder
@@ -197,18 +197,28 @@ class _Job:
         if folder:
             self.row_index.add_pending(row)
 
-    def _refuse(self, id: str, line: int, error: Exception, row: Row | None, folder: Output | None) -> None:
+    def _refuse(
+        self,
+        id: str,
+        line: int,
+        error: Exception,
+        row: Row | None,
+        folder: Output | None,
+        columns: Mapping[str, Any] | None = None,
+    ) -> None:
         """Whatever one row raises fails that row alone, as it does in a worker."""
         if isinstance(error, sqlite3.OperationalError | CannotWrite):
             raise error
-        record = self._failure(id, line, describe(error), row)
+        record = self._failure(id, line, describe(error), row, columns)
         if folder:
             folder.append([record])
 
-    def _failure(self, id: str, line: int, error: str, row: Row | None) -> str:
+    def _failure(
+        self, id: str, line: int, error: str, row: Row | None, columns: Mapping[str, Any] | None = None
+    ) -> str:
         message = f"Line {line}: {error}"
         self.summary.count_failure(message)
-        return failure_record(id, line, message, row)
+        return failure_record(id, line, message, row, columns)
 
     def make(self, dispatcher: Dispatcher, folder: Output) -> None:
         summary = self.summary

@@ -199,8 +199,8 @@ def test_a_slow_job_does_not_bring_back_a_shard_that_others_have_emptied(run, ou
     rows = [row | {"sentence": f"New {row['number']}."} for row in ROWS[:3]]
     monkeypatch.setattr(Spool, "upload", Spool.put_shard)
     points = itertools.count()
-    before_each_change.append(lambda: next(points) == 2 and [run(rows, shard=(i, 3)) for i in (1, 2)])
-    run(rows, shard=(0, 3))
+    before_each_change.append(lambda: next(points) == 2 and [run(rows, shard=(i, 3)) for i in range(3)])
+    run(rows, shard=(0, 2))
     assert_same_rows(rows_in(out, "parquet"), rows)
 
 
@@ -271,6 +271,7 @@ def test_a_row_that_now_fails_leaves_the_shards_and_its_audio_is_not_lost(run, o
         assert run([*rows, rows[2]]).failed == 3  # the duplicate must not take its twin along
         assert_data_set(out, layout, ROWS[2:])
     assert [record["status"] for record in records_in(out)] == ["error"] * 2 + ["ok"] * 4 + ["error"]
+    assert [record["number"] for record in records_in(out)] == [*range(6), 2]
     assert run(ROWS).made == 0
     assert_data_set(out, layout, ROWS)
     assert not list(out.glob("*held*"))
