@@ -121,7 +121,8 @@ class Packer:
 
     def __init__(self, spool: Spool, format: Format, rows: int | None, new_name: Callable[[], ShardName]) -> None:
         self._spool, self._format, self._new_name = spool, format, new_name
-        self._most_rows, self._most_bytes = (rows, float("inf")) if rows else (DEFAULT_ROWS, DEFAULT_BYTES)
+        self._most_rows = rows or DEFAULT_ROWS
+        self._most_bytes = float("inf") if rows else DEFAULT_BYTES
         self._draft: _Draft | None = None
         self._is_torn = False
 
