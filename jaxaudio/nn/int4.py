@@ -1,9 +1,9 @@
 """Four-bit weights. Each is an integer from −8 to 7, times its group's multiplier, times its row's scale.
 
 The multiplier is an integer from −15 to 15, so the first two factors make an int8, and int8's products serve for both.
-A group is eight bytes of nibbles and one for its multiplier: 4.5 bits a weight. There are two layouts. For the kernels,
-a group is 16 neighbours, and a row holds its nibbles and then its multipliers. For the CPU's vector units, a row is cut
-into 16 planes, and a group takes the same column of each.
+A group of 16 is eight bytes of nibbles and one for its multiplier: 4.5 bits a weight. There are two layouts of the same
+values. For the kernels, a row holds its nibbles and then its multipliers. For the CPU's vector units, a row is 16
+planes: the first weight of every group, then the second, and so on.
 """
 
 import jax
@@ -65,23 +65,32 @@ def unpack(packed: jax.Array) -> jax.Array:
     return (levels * multipliers).reshape(rows, -1)
 
 
+def to_planes(rows: jax.Array) -> jax.Array:
+    """[rows, padded width], with its columns in the order of the planes."""
+    return rows.reshape(len(rows), -1, GROUP).swapaxes(1, 2).reshape(rows.shape)
+
+
+def from_planes(rows: jax.Array) -> jax.Array:
+    return rows.reshape(len(rows), GROUP, -1).swapaxes(1, 2).reshape(rows.shape)
+
+
 @jax.jit
 def pack_planes(weight: jax.Array) -> tuple[jax.Array, jax.Array]:
     """[rows, width] as int8 [rows, 9, groups], and the scale. Plane p shares its bytes with plane p + 8."""
     steps, scale = _in_steps(weight)
-    multipliers = _best_multipliers(groups := steps.reshape(len(steps), GROUP, -1), axis=1)
+    multipliers = _best_multipliers(groups := to_planes(steps).reshape(len(steps), GROUP, -1), axis=1)
     low, high = jnp.split(_levels(groups, multipliers).astype(jnp.int8), 2, axis=1)
     return jnp.concatenate([(low & 15) | (high << 4), multipliers.astype(jnp.int8)], axis=1), scale
 
 
 def unpack_planes(planes: jax.Array) -> list[jax.Array]:
-    """The left and right halves of the int8 matrix. Joining them would take longer than unpacking does."""
+    """The left and right halves of the int8 matrix, in the planes' order. Joining them takes longer than unpacking."""
     pairs, multipliers = planes[:, :-1], planes[:, -1:]
     return [((levels >> 4) * multipliers).reshape(len(planes), -1) for levels in (pairs << 4, pairs)]
 
 
 def planes_times_vector(planes: jax.Array, x: jax.Array) -> jax.Array:
-    """[rows], from `x` [padded width]. It is one fused loop, which reads the weights as they are stored."""
+    """[rows], from `x` [padded width] in the planes' order. One fused loop reads the weights as they are stored."""
     low, high = x.reshape(2, GROUP // 2, -1)
     total = jnp.zeros((), x.dtype)
     for plane in range(GROUP // 2):

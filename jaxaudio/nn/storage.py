@@ -90,8 +90,9 @@ class PackedMatrix(nnx.Module):
         self.values, self.scale = jax.block_until_ready(pack(values))
 
     def unscaled(self) -> jax.Array:
-        in_planes = self.values.ndim == 3
-        return (jnp.hstack(int4.unpack_planes(self.values)) if in_planes else int4.unpack(self.values))[:, : self.width]
+        if self.values.ndim == 3:
+            return int4.from_planes(jnp.hstack(int4.unpack_planes(self.values)))[:, : self.width]
+        return int4.unpack(self.values)[:, : self.width]
 
 
 def size_in_bytes(tree: Any) -> int:

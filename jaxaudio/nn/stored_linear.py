@@ -64,7 +64,7 @@ def _int8_product(x: jax.Array, weights: list[jax.Array]) -> jax.Array:
 def _narrow_cpu_product(x: jax.Array, weight: Matrix | PackedMatrix) -> jax.Array:
     program, is_packed = target(), weight.storage == "int4"
     if is_packed:
-        x = jnp.pad(x, ((0, 0), (0, int4.GROUP * weight.values.shape[2] - x.shape[1])))
+        x = int4.to_planes(jnp.pad(x, ((0, 0), (0, int4.GROUP * weight.values.shape[2] - x.shape[1]))))
     if len(x) == 1 and not program.has_narrow_matmul:
         # A dot would first widen the whole matrix; a fused multiply-reduce reads it as stored.
         program.has_fused_matvec = True
@@ -98,9 +98,10 @@ class StoredLinear(nnx.Module):
         """`weight` is [out, in].
 
         A row's largest weight sets the step of its integers. So for the CPU the columns are levelled and then mixed,
-        and so are the inputs, to match. The accelerators' kernels read plain rows.
+        and so are the inputs, to match. The accelerators' kernels read plain rows. int4 has a step for each group, and
+        is rounded alike on every device.
         """
-        column_scale = _column_scale(weight) if storage in ("int8", "int4") and target().platform == "cpu" else None
+        column_scale = _column_scale(weight) if storage == "int8" and target().platform == "cpu" else None
         self.column_scale = None if column_scale is None else stored(column_scale)
         weight = weight if column_scale is None else _rotated(weight / column_scale)
         self.weight = PackedMatrix(weight) if storage == "int4" else Matrix(weight, storage)

@@ -36,6 +36,11 @@ def test_weights_of_any_size_come_back_and_zeros_stay_zeros(platform, width, see
     assert not restored[3].any()
 
 
+def test_every_device_gets_the_same_weights():
+    weight = _normal(32, 192)
+    assert np.mean(_restored(weight, "cpu") == _restored(weight, "gpu")) > 0.99  # a tie may fall either way
+
+
 @EITHER_LAYOUT
 def test_a_large_weight_coarsens_only_its_own_group(platform):
     weight = _normal(32, 1024)

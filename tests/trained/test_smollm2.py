@@ -18,7 +18,6 @@ from jaxaudio.nn.block import Heads
 from jaxaudio.nn.freeze import Storage
 from jaxaudio.nn.norms import RMSNorm
 from jaxaudio.nn.qwen import QwenShape, qwen_block
-from jaxaudio.nn.target import Target, tracing_for
 from jaxaudio.nn.transformer import Transformer
 from jaxaudio.runtime.ladder import stacked
 from jaxaudio.runtime.snr import snr_db
@@ -127,7 +126,7 @@ def reference():
 def decoded(reference, storage):
     """As the engine does it on a CPU: a padded prefill for each row, then steps of all the rows together."""
     body = storage.freeze(Body(Weights.abstract()))
-    run = jax.jit(lambda *arguments: Body.cached(*arguments), donate_argnums=2)  # traced anew for each platform
+    run = jax.jit(Body.cached, donate_argnums=2)
     starts = np.array([len(x) - STEPS for x in reference.inputs], np.int32)
     rows, caches = [], []
     for x, count in zip(reference.inputs, starts, strict=True):
@@ -185,7 +184,5 @@ def q4_0(reference):
     return figures
 
 
-@pytest.mark.parametrize("platform", ["cpu", "gpu"])
-def test_batched_int4_is_closer_than_q4_0(reference, q4_0, platform):
-    with tracing_for(Target(platform)):
-        assert_agree(reference.logits, decoded(reference, Storage("int4", reference.read)), *q4_0)
+def test_batched_int4_is_closer_than_q4_0(reference, q4_0):
+    assert_agree(reference.logits, decoded(reference, Storage("int4", reference.read)), *q4_0)
