@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,9 @@ from jaxaudio.server.middleware import RequestMiddleware
 from jaxaudio.server.model_pool import ModelPool, Served
 from jaxaudio.server.settings import Settings
 from jaxaudio.server.songs import Songs
+from jaxaudio.server.speaker import Speaker
 from jaxaudio.server.speech import Speech
+from jaxaudio.server.speech_socket import run_session
 from jaxaudio.server.voices import Voices
 
 _PAGE = Path(__file__).parent / "page"
@@ -36,6 +39,11 @@ class _Overview:
     async def models(self) -> Response:
         return json_reply({"object": "list", "data": list(map(self._describe, self._pool.models.values()))})
 
+    async def speech_models(self) -> Response:
+        """In the shape that Open WebUI reads."""
+        models = [served for served in self._pool.models.values() if served.kind == "speech"]
+        return json_reply({"models": list(map(self._describe, models))})
+
     async def model(self, name: str) -> Response:
         return json_reply(self._describe(self._pool.models.get(name) or self._pool.find(name, "speech")))
 
@@ -52,6 +60,7 @@ class _Overview:
             "sample_rate": served.model.sample_rate,
             "takes_instructions": "instruct" in settings,
             "takes_transcript": "voice_text" in settings,
+            "can_clone": served.can_clone,
             "is_noise": served.model.is_noise,
         }
 
@@ -65,10 +74,12 @@ async def _in_our_shape(request: Request, error: Any) -> Response:
 
 def create_app(pool: ModelPool, settings: Settings) -> FastAPI:
     metrics, overview, voices = Metrics(pool), _Overview(pool), Voices(pool, settings)
-    speech, songs = Speech(pool, voices, metrics, settings), Songs(pool, metrics, settings)
+    speaker = Speaker(pool, voices, metrics, settings)
+    speech, songs = Speech(speaker), Songs(pool, metrics, settings)
     routes: dict[str, Callable[..., Any]] = {
         "POST /v1/audio/speech": speech.openai,
         "POST /tts": speech.pocket,
+        "GET /v1/audio/models": overview.speech_models,
         "GET /v1/audio/voices": voices.listing,
         "POST /v1/audio/voices": voices.upload,
         "DELETE /v1/audio/voices/{voice_id}": voices.delete,
@@ -77,6 +88,7 @@ def create_app(pool: ModelPool, settings: Settings) -> FastAPI:
         "GET /v1/songs/{song_id}": songs.status,
         "POST /v1/songs/{song_id}/cancel": songs.cancel,
         "DELETE /v1/songs/{song_id}": songs.delete,
+        "GET /v1/songs/{song_id}/request": songs.request,
         "GET /v1/songs/{song_id}/score": songs.score,
         "GET /v1/songs/{song_id}/audio": songs.audio,
         "GET /v1/models": overview.models,
@@ -89,6 +101,7 @@ def create_app(pool: ModelPool, settings: Settings) -> FastAPI:
     for route, handler in routes.items():
         method, path = route.split()
         app.add_api_route(path, handler, methods=[method])
+    app.add_api_websocket_route("/v1/audio/speech/stream", partial(run_session, speaker))
     app.mount("/page", StaticFiles(directory=_PAGE))
     app.add_exception_handler(HTTPException, _in_our_shape)
     app.add_middleware(RequestMiddleware, settings=settings, metrics=metrics)

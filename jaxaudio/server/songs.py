@@ -1,8 +1,10 @@
 """Songs take minutes, so they are jobs: submitted, watched, and fetched when they are done."""
 
 import asyncio
+import re
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +13,8 @@ from fastapi.responses import FileResponse
 from starlette.types import Receive, Scope, Send
 
 from jaxaudio.audio.shaping import Shaping
-from jaxaudio.files import write_bytes
+from jaxaudio.errors import JaxAudioError
+from jaxaudio.files import read_json, write_bytes, write_json
 from jaxaudio.models.yue2.recipe.stages import SongJob
 from jaxaudio.models.yue2.request import SongRequest
 from jaxaudio.models.yue2.song import SongResult
@@ -32,7 +35,9 @@ from jaxaudio.server.model_pool import ModelPool, Served, result_of
 from jaxaudio.server.settings import SONGS_KEPT, Settings
 from jaxaudio.server.store import Record, Store
 
-_AUDIO, _SCORE = "audio.flac", "score.abc"
+_AUDIO, _SCORE, _REQUEST = "audio.flac", "score.abc", "request.json"
+_REQUEST_VERSION = 1
+_CAPTION_CHARACTERS = 100
 _INTERRUPTED = ApiError("The server stopped before the song was made. Submit it again.", 500, "interrupted")
 
 
@@ -51,6 +56,7 @@ class _HeldFile(FileResponse):
 @dataclass
 class _Unfinished:
     record: Record
+    request: dict[str, Any]  # as it was submitted, with its model and seed
     job: SongJob | None = None  # none until its model is loaded
     making: asyncio.Task[SongResult] = field(init=False)
     keeping: asyncio.Task[None] = field(init=False)
@@ -88,9 +94,12 @@ class Songs:
                 wanted = SongRequest.from_json(body, base=None)  # without a base it opens no files
                 await asyncio.to_thread(served.model.check, wanted)
             record = self._store.new_record(served.name, object="song", seed=wanted.seed, warnings=notes, **shaped)
-            song = _Unfinished(record)
+            given = {name: value for name, value in wanted.to_json().items() if name in {*body, "style", "seed"}}
+            asked = {"model": served.name, **given, **shaped}
+            song = _Unfinished(record | _captions(wanted), asked)
             # On disk a song has failed until it ends otherwise, so that no way of stopping can lose it.
-            await asyncio.to_thread(self._store.write, song.record | {"status": "failed", **_INTERRUPTED.body})
+            unmade = song.record | {"status": "failed", **_INTERRUPTED.body}
+            await asyncio.to_thread(self._store.write, unmade, partial(_write_request, asked))
             song.making = asyncio.create_task(self._make(served, wanted, song))
             song.keeping = asyncio.create_task(self._keep(song, place.pop_all()))
         self._unfinished[song.record["id"]] = song
@@ -110,13 +119,12 @@ class Songs:
             try:
                 await asyncio.wait([song.making])
                 if song.making.cancelled():
-                    await asyncio.to_thread(self._save_unmade, song.record | {"status": "cancelled"})
+                    await asyncio.to_thread(self._save_unmade, song.record | {"status": "cancelled"}, song.score)
                 else:
                     await long_work(self._save, song.record, song.making.result())
             except Exception as error:
-                await asyncio.to_thread(
-                    self._save_unmade, song.record | {"status": "failed", **as_api_error(error).body}
-                )
+                failed = song.record | {"status": "failed", **as_api_error(error).body}
+                await asyncio.to_thread(self._save_unmade, failed, song.score)
             finally:
                 del self._unfinished[song.record["id"]]
             await asyncio.to_thread(self._forget_oldest)
@@ -127,19 +135,23 @@ class Songs:
 
         def write_files(folder: Path) -> None:
             audio.save(folder / _AUDIO)
-            if result.abc:
-                write_bytes(folder / _SCORE, result.abc.encode(errors="replace"))
+            _write_score(result.abc, folder)
 
         facts = {"seconds": audio.seconds, "has_score": bool(result.abc), "truncated": result.truncated}
         self._store.put(record | {"status": "completed", **facts}, write_files)
 
-    def _save_unmade(self, record: Record) -> None:
-        def remove_files(folder: Path) -> None:
+    def _save_unmade(self, record: Record, score: str | None) -> None:
+        """Its score stays if it can: a song is often cancelled so that the score can be edited."""
+
+        def write_files(folder: Path) -> None:
             for name in (_AUDIO, _SCORE):
                 (folder / name).unlink(missing_ok=True)
+            with suppress(JaxAudioError, OSError):
+                _write_score(score, folder)
+                record["has_score"] = bool(score)
 
         with suppress(ApiError):  # the disk may be why it failed
-            self._store.write(record, remove_files)
+            self._store.write(record, write_files)
         self._store.remember(record)
 
     def _forget_oldest(self) -> None:
@@ -174,13 +186,20 @@ class Songs:
         return json_reply({"id": song_id, "object": "song.deleted", "deleted": True})
 
     def _file(self, song_id: str, name: str) -> Path:
-        status = self._state(song_id)["status"]
-        if status != "completed":
+        state = self._state(song_id)
+        if (status := state["status"]) != "completed" and not (name == _SCORE and state.get("has_score")):
             raise ApiError(f"The song's status is {status}, so there is nothing to fetch.", code="song_not_completed")
         path = self._store.folder(song_id) / name
         if not path.is_file():
             raise ApiError(f"The song has no {path.stem}.", 404, "file_not_found")
         return path
+
+    async def request(self, song_id: str) -> Response:
+        """What to submit to make the song again."""
+        if song := self._unfinished.get(song_id):
+            return json_reply(song.request)
+        with self._store.holding(song_id) as folder:
+            return json_reply(await asyncio.to_thread(_read_request, folder))
 
     async def score(self, song_id: str) -> Response:
         """It can be read as soon as it is planned."""
@@ -198,6 +217,29 @@ class Songs:
         with self._store.holding(song_id):
             content, facts = await long_work(_converted, path, shaping)
         return Response(content, headers=headers | facts, media_type=kind)
+
+
+def _captions(wanted: SongRequest) -> Record:
+    """Enough to tell songs apart in a list. The title is the first line that is sung, without tags such as [Verse]."""
+    sung = re.sub(r"\[[^][]*\]", "", wanted.lyrics).strip().partition("\n")[0]
+    return {"title": sung.strip()[:_CAPTION_CHARACTERS], "style": wanted.style.strip()[:_CAPTION_CHARACTERS]}
+
+
+def _write_score(score: str | None, folder: Path) -> None:
+    if score:
+        write_bytes(folder / _SCORE, score.encode(errors="replace"))
+
+
+def _write_request(request: dict[str, Any], folder: Path) -> None:
+    write_json(folder / _REQUEST, {"version": _REQUEST_VERSION, "request": request})
+
+
+def _read_request(folder: Path) -> dict[str, Any]:
+    with suppress(JaxAudioError):
+        match read_json(folder / _REQUEST):
+            case {"version": version, "request": dict() as request} if version == _REQUEST_VERSION:
+                return request
+    raise ApiError("The song was kept without a request that this release can read.", 404, "file_not_found")
 
 
 def _converted(path: Path, shaping: Shaping) -> tuple[bytes, dict[str, str]]:

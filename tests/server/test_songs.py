@@ -47,8 +47,26 @@ def test_a_running_song_shows_its_stage_and_score_and_can_be_cancelled(client, h
     assert client.http.get(f"{place}/score").text == "X:1\nK:C\nCDE"
     assert_refused(client.http.get(f"{place}/audio"), 400, "running")
     assert client.http.post(f"{place}/cancel").json()["status"] == "cancelled"
+    assert client.http.get(place).json()["has_score"] and client.http.get(f"{place}/score").text == "X:1\nK:C\nCDE"
+    assert_refused(client.http.get(f"{place}/audio"), 400, "cancelled")
     assert client.metric("jaxaudio_active_requests") == 0
     eventually(lambda: not client.server.pool.models[YUE].worker.engine.jobs)
+
+
+def test_a_song_keeps_its_request_and_is_listed_by_its_first_line(client, hold_songs):
+    hold_songs()
+    words = {"style": "folk " * 30, "lyrics": "[Verse]\r\n Rain on the road \r\nand home"}
+    song = submit(client, **words, seed=2**63 - 1, lang="ignored").json()
+    place, kept = f"/v1/songs/{song['id']}", client.data / "songs" / song["id"] / "request.json"
+    assert (song["title"], song["style"]) == ("Rain on the road", "folk " * 20)
+    expected = {**words, **SHORT_SONG, "seed": 2**63 - 1, "model": YUE}
+    assert client.http.get(f"{place}/request").json() == expected
+    client.http.post(f"{place}/cancel")
+    assert client.http.get(f"{place}/request").json() == expected
+    for spoil in (lambda: kept.write_text('{"version": 2, "request": {}}'), kept.unlink):
+        spoil()
+        assert_refused(client.http.get(f"{place}/request"), 404, code="file_not_found")
+    assert_refused(client.http.get("/v1/songs/song_0/request"), 404, code="song_not_found")
 
 
 def test_the_oldest_songs_go_but_never_for_a_cancelled_one(client, monkeypatch, hold_songs):
