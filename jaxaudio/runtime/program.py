@@ -2,11 +2,13 @@
 
 import logging
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -33,6 +35,7 @@ _GPU_ODE_OPTIONS = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_dot_merger_thr
 _GPU_UNTUNED_OPTIONS = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_experimental_enable_fusion_autotuner": False}
 
 _flash_loading = threading.Lock()  # programs with cuDNN's attention load one at a time
+_is_counted = ContextVar("is_counted", default=False)  # this thread's programs share one line of progress
 
 
 @dataclass(eq=False)
@@ -113,7 +116,7 @@ class Program:
             return jax.jit(run, donate_argnums=self._donate, **placement).trace(_shapes(self.weight_leaves), *shapes)
 
     def _compile(self, shapes: tuple[Any, ...], static: dict[str, Hashable], probe_sink: ProbeSink | None) -> Variant:
-        log.info("Compiling %s", self.name)
+        log.log(logging.DEBUG if _is_counted.get() else logging.INFO, "Compiling %s", self.name)
         started, backend = time.perf_counter(), self.owner.backend
         if backend.device is None:
             raise JaxAudioError("This model has no device, so its programs can be lowered but not run.")
@@ -242,6 +245,19 @@ def compile_ahead(tasks: Iterable[CompileTask]) -> None:
 
 
 def compile_all(tasks: Iterable[CompileTask]) -> None:
-    with ThreadPoolExecutor(_COMPILER_THREADS) as pool:
-        for future in [pool.submit(task) for task in tasks]:
+    """With one line of progress: a bar on a terminal, and a count in a log."""
+    with ThreadPoolExecutor(_COMPILER_THREADS, initializer=_is_counted.set, initargs=[True]) as pool:
+        futures = [pool.submit(task) for task in tasks]
+        line = f"Compiling {len(futures)} programs"
+        shows_bar = log.isEnabledFor(logging.INFO) and sys.stderr.isatty()
+        if not shows_bar:
+            log.info(line)
+        for future in _with_bar(futures, line) if shows_bar else futures:
             future.result()
+
+
+def _with_bar(steps: Sequence[Any], description: str) -> Iterable[Any]:
+    from rich.console import Console
+    from rich.progress import track
+
+    return track(steps, description, console=Console(stderr=True))
