@@ -16,6 +16,10 @@ class JaxAudioError(Exception):
     """A mistake the user can put right. The message names the cause and the remedy."""
 
 
+class NothingToSay(JaxAudioError):
+    """A text holds no letters or digits."""
+
+
 class BatchError(JaxAudioError):
     """Some requests of a batch failed. `results` has None for those, and `errors` their exceptions by index."""
 

@@ -45,6 +45,7 @@ def serve(
     )
     try:
         import python_multipart  # noqa: F401  (FastAPI would miss it only at the first upload)
+        import websockets  # noqa: F401  (and uvicorn would end the process without naming the extra)
 
         from jaxaudio.server.process import Server
     except ModuleNotFoundError as error:

@@ -47,13 +47,14 @@ class SpeechModel(Model):
     request_type = SpeechRequest
     settings: ClassVar[frozenset[str]] = frozenset()  # the family's own fields of a request
     voices_need_weights: ClassVar[bool] = True
+    takes_streamed_text: ClassVar[bool] = False
 
     def __init__(self, checkpoint: Checkpoint, options: Options) -> None:
         super().__init__(checkpoint, options)
         self._voices: LruCache[Voice] = LruCache(VOICES_KEPT)
 
     def voice_names(self) -> list[str]:
-        """The voices that come with the model, the default first. A model of one speaker keeps these three methods."""
+        """The voices that come with the model, the default first. A model of one speaker keeps these four methods."""
         return ["default"]
 
     def named_voice(self, name: str | None) -> Voice:
@@ -63,6 +64,10 @@ class SpeechModel(Model):
     def read_voice(self, source: Recording, text: str | None = None) -> Voice:
         """A voice from a voice file or a recording, given by path or by content, with the recording's transcript."""
         raise JaxAudioError(f"{self.name} has one voice, and takes no recording or voice file.")
+
+    def can_clone(self) -> bool:
+        """Whether `read_voice` takes a recording."""
+        return False
 
     @abstractmethod
     def prepare(self, request: SpeechRequest, stream: bool = False) -> SpeechJob: ...

@@ -2,13 +2,15 @@
 
 import logging
 import re
+from contextvars import ContextVar
 from typing import Any
 
 from jaxaudio.errors import JaxAudioError
 
 log = logging.getLogger(__name__)
+request_id = ContextVar("request_id", default="-")
 _TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
-_PATH_START = r"(?<![\w:/.~<-])[.~]*/(?=\S)"
+_PATH_START = r"(?<![\w:/.~<-])[.~]*/(?=[^\s>])"
 # From a path's first slash to its last. A folder's name may hold spaces, so this errs towards taking too much.
 _FOLDERS = re.compile(rf"{_PATH_START}(?:(?:(?!\s\W?{_PATH_START})[^/:\n])*/)*")
 
@@ -36,7 +38,7 @@ def without_paths(message: object) -> str:
     """A message of the library's, for a client: files keep only their names. The log gets it whole."""
     shortened = _FOLDERS.sub("", str(message))
     if shortened != str(message):
-        log.warning("%s", message)
+        log.warning("%s %s", request_id.get(), message)
     return shortened
 
 
@@ -46,5 +48,5 @@ def as_api_error(error: BaseException) -> ApiError:
         return error
     if isinstance(error, JaxAudioError):
         return ApiError(without_paths(error))
-    log.error("A request failed.", exc_info=error)
+    log.error("%s A request failed.", request_id.get(), exc_info=error)
     return ApiError("The server failed. Its log has the details.", 500, "internal_error")

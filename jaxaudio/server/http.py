@@ -37,15 +37,24 @@ _long_work = ThreadPoolExecutor(2, "long-work")
 _collected: ContextVar[list[str] | None] = ContextVar("collected", default=None)
 
 
-async def read_object(request: Request) -> dict[str, Any]:
-    """The body as a JSON object. A field that is null counts as absent."""
+def parse_object(content: bytes, label: str = "The body") -> dict[str, Any]:
+    """A field that is null counts as absent."""
     try:
-        body = json.loads(decode_text(await request.body(), "The body"))
+        body = json.loads(decode_text(content, label))
     except (ValueError, RecursionError) as error:
-        raise ApiError(f"The body is not valid JSON: {error}.", code="invalid_json") from error
+        raise ApiError(f"{label} is not valid JSON: {error}.", code="invalid_json") from error
     if not isinstance(body, dict):
-        raise ApiError("The body must be a JSON object.", code="invalid_json")
+        raise ApiError(f"{label} must be a JSON object.", code="invalid_json")
     return {name: value for name, value in body.items() if value is not None}
+
+
+async def read_object(request: Request) -> dict[str, Any]:
+    return parse_object(await request.body())
+
+
+def too_large(limit: int, label: str = "The request", param: str | None = None) -> ApiError:
+    size = f"{limit >> 20} MiB" if limit >> 20 else f"{limit >> 10} KiB"
+    return ApiError(f"{label} is over the limit of {size}.", 413, "request_too_large", param)
 
 
 async def _read_form(request: Request) -> AsyncIterator[FormData]:
@@ -169,6 +178,20 @@ class Reply:
                 await self._send({"type": "http.response.body", "body": content, "more_body": not is_last})
 
 
+async def until_first(*works: Awaitable[None]) -> None:
+    """Run them until one ends or fails, then cancel the rest and wait for them to clear up."""
+    tasks = list(map(asyncio.ensure_future, works))
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+    for error in [task.exception() for task in tasks if not task.cancelled()]:
+        if error:
+            raise error
+
+
 class WhileConnected(Response):
     """Runs `produce`, and cancels it as soon as the client leaves, even if nothing has been sent yet."""
 
@@ -181,13 +204,4 @@ class WhileConnected(Response):
             while (await receive())["type"] != "http.disconnect":
                 pass
 
-        work = asyncio.ensure_future(self._produce(Reply(send)))
-        watch = asyncio.create_task(until_gone())
-        try:
-            await asyncio.wait([work, watch], return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            work.cancel()
-            watch.cancel()
-            await asyncio.wait([work, watch])
-        if not work.cancelled():
-            work.result()
+        await until_first(self._produce(Reply(send)), until_gone())

@@ -1,21 +1,28 @@
-"""What every request passes first: who may ask, how much they may send, and the shape of errors."""
+"""What every request passes first: who may ask, how much they may send, the shape of errors, and the log."""
 
+import logging
+import re
 import secrets
-from urllib.parse import urlsplit
+import time
+from urllib.parse import quote, urlsplit
 
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from jaxaudio.server.errors import ApiError, as_api_error
-from jaxaudio.server.http import json_reply
+from jaxaudio.server.errors import ApiError, as_api_error, request_id
+from jaxaudio.server.http import json_reply, too_large
 from jaxaudio.server.metrics import Metrics
 from jaxaudio.server.settings import MAX_JSON_BYTES, Settings, is_loopback
 
-_UPLOAD_ROUTES = ("/tts", "/v1/audio/voices")
+log = logging.getLogger(__name__)
+_UPLOAD_ROUTES, _CLONING_ROUTE = ("/tts", "/v1/audio/voices"), "/v1/audio/speech"
 _DOCKER_HOST = "host.docker.internal"  # how a container reaches its host's loopback
 _POLICY = "default-src 'self'; media-src blob:; img-src data:; base-uri 'none'; frame-ancestors 'none'"
 _SAFETY_HEADERS = [(b"content-security-policy", _POLICY.encode()), (b"x-content-type-options", b"nosniff")]
+_OPENINGS = ("http.response.start", "websocket.http.response.start", "websocket.accept")
+_CALLERS_ID = re.compile(r"[\w.:=+/-]{1,128}", re.ASCII)
+_LEFT = 499  # nginx's status for a client that went before its answer
 
 
 def _host_name(host: str) -> str:
@@ -30,27 +37,33 @@ class RequestMiddleware:
         self._app, self._settings, self._metrics = app, settings, metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        started = False
+        headers, status, arrived = Headers(scope=scope), None, time.perf_counter()
+        given = headers.get("x-request-id", "")  # a proxy's, so that both logs name the request alike
+        request_id.set(name := given if _CALLERS_ID.fullmatch(given) else f"req_{secrets.token_hex(12)}")
 
         async def send_and_count(message: Message) -> None:
-            nonlocal started
-            if message["type"] == "http.response.start":
-                started = True
-                message["headers"] = [*message["headers"], *_SAFETY_HEADERS]
-                self._metrics.responses.labels(getattr(scope.get("route"), "path", "other"), message["status"]).inc()
+            nonlocal status
+            if message["type"] in _OPENINGS:
+                status = message.get("status", 101)
+                message["headers"] = [*message["headers"], *_SAFETY_HEADERS, (b"x-request-id", name.encode())]
+                self._metrics.responses.labels(getattr(scope.get("route"), "path", "other"), status).inc()
             await send(message)
 
         try:
-            headers = Headers(scope=scope)
             self._check_caller(scope["path"], headers)
-            await self._app(scope, self._limited(scope["path"], headers, receive), send_and_count)
+            if scope["type"] == "http":
+                receive = self._limited(scope["path"], headers, receive)
+            await self._app(scope, receive, send_and_count)
         except ClientDisconnect:
             pass
         except Exception as error:
             api_error = as_api_error(error)
             # Left unfinished, a response closes its connection, so the client cannot take it for complete.
-            if not started:
+            if not status:
                 await json_reply(api_error.body, api_error.status, api_error.headers)(scope, receive, send_and_count)
+        finally:
+            path, seconds = quote(scope["path"][:200], errors="replace"), time.perf_counter() - arrived
+            log.info("%s %s %s %d %.3f s", name, scope.get("method", "WS"), path, status or _LEFT, seconds)
 
     def _check_caller(self, path: str, headers: Headers) -> None:
         if path in ("/", "/health") or path.startswith("/page/"):
@@ -71,12 +84,14 @@ class RequestMiddleware:
     def _limited(self, path: str, headers: Headers, receive: Receive) -> Receive:
         """Refuses by the declared length at once, and by the bytes received where none is declared."""
         is_upload = path in _UPLOAD_ROUTES and headers.get("content-type", "").lower().startswith("multipart/")
-        limit = self._settings.max_upload_mib << 20 if is_upload else MAX_JSON_BYTES
+        most = limit = self._settings.max_upload_mib << 20 if is_upload else MAX_JSON_BYTES
+        if path == _CLONING_ROUTE:  # the route itself holds all but the recording to the lower limit
+            most, limit = self._settings.max_cloning_bytes, self._settings.max_upload_mib << 20
         received = 0
 
         def check(size: int) -> None:
-            if size > limit:
-                raise ApiError(f"The request is over the limit of {limit >> 20} MiB.", 413, "request_too_large")
+            if size > most:
+                raise too_large(limit)
 
         async def receive_and_count() -> Message:
             nonlocal received

@@ -46,6 +46,7 @@ class Served:
             self._open = partial(self._open, memory=self.needs)
             self.model = self._open()
         self.worker: Worker | None = None
+        self.can_clone: bool | None = None  # known once it has been loaded
         self.loading: asyncio.Task[None] | None = None
         self.requests = 0  # admitted and not yet ended
         self.last_used = 0.0
@@ -55,6 +56,7 @@ class Served:
         log.info("Loading %s, which needs %s.", self.name, in_units(self.needs))
         model = self._open().load()  # a new one, so that a failure leaves no weights behind
         model.warn_if_noise()
+        self.can_clone = isinstance(model, SpeechModel) and model.can_clone()
         self.model, self.worker = model, get_ready(model)
         log.info("Loaded %s in %.1f s.", self.name, time.perf_counter() - started)
 
@@ -74,8 +76,12 @@ class Served:
     @contextmanager
     def running(self, job: Job) -> Iterator[asyncio.Event]:
         """Run `job` until the block ends. The event is set whenever the job has news."""
-        assert self.worker, "a model with admitted requests stays loaded"
         news = asyncio.Event()
+        if job.done:  # it needed no model
+            news.set()
+            yield news
+            return
+        assert self.worker, "a model with admitted requests stays loaded"
         self.worker.submit(job, partial(asyncio.get_running_loop().call_soon_threadsafe, news.set))
         try:
             yield news

@@ -33,11 +33,17 @@ class Server(uvicorn.Server):
     """It listens from the start, so that /health can answer while the models warm up and while work drains."""
 
     def __init__(self, pool: ModelPool, settings: Settings) -> None:
-        app = create_app(pool, settings)
-        patience = _LAST_DOWNLOADS_SECONDS
-        super().__init__(
-            uvicorn.Config(app, lifespan="off", ws="none", log_level="warning", timeout_graceful_shutdown=patience)
+        config = uvicorn.Config(
+            create_app(pool, settings),
+            lifespan="off",
+            log_level="warning",
+            timeout_graceful_shutdown=_LAST_DOWNLOADS_SECONDS,
+            ws="websockets-sansio",
+            ws_max_size=settings.max_cloning_bytes,
+            ws_ping_interval=None,  # a player that reads in real time would find the ping minutes late
+            ws_per_message_deflate=False,  # audio hardly shrinks
         )
+        super().__init__(config)
         self.pool = pool
         self._listener = _listen(settings.host, settings.port)
         host = f"[{settings.host}]" if ":" in settings.host else settings.host

@@ -16,6 +16,9 @@ SONGS_KEPT = 50
 STALLED_READER_SECONDS = 300
 # Supervisors kill a server that is slow to stop: Docker does after 10 s.
 STALLED_READER_SECONDS_WHILE_STOPPING = 3
+# A WebSocket's limits are those that vLLM-Omni's clients are used to.
+CONFIG_SECONDS, IDLE_SECONDS = 10, 30
+MAX_MESSAGE_BYTES = 128 << 10
 
 
 def default_data_folder() -> Path:
@@ -39,6 +42,11 @@ class Settings:
     max_upload_mib: int = 100
     data: Path = field(default_factory=default_data_folder)
     lexicon: Lexicon | None = None
+
+    @property
+    def max_cloning_bytes(self) -> int:
+        """Of JSON that holds an upload. Base64 adds a third, and some writers escape slashes or wrap lines."""
+        return MAX_JSON_BYTES + (self.max_upload_mib << 20) * 3 // 2
 
     def __post_init__(self) -> None:
         check_number("--port", self.port, 0, 65_535, whole=True)

@@ -4,7 +4,7 @@ import time
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
-from starlette.datastructures import FormData, UploadFile
+from starlette.datastructures import FormData
 
 from jaxaudio.audio.encoders import FORMATS
 from jaxaudio.audio.shaping import Shaping
@@ -13,9 +13,12 @@ from jaxaudio.models.speech_request import SpeechRequest
 from jaxaudio.server.errors import ApiError
 from jaxaudio.server.http import SHAPING, blaming, file_field, read_shaping, required_text, text_field
 from jaxaudio.server.model_pool import ModelPool, Served
-from jaxaudio.server.voices import KnownVoice, Voices
+from jaxaudio.server.reference import read_reference
+from jaxaudio.server.settings import Settings
+from jaxaudio.server.voices import KnownVoice, Upload, Voices
 
 _PROTOCOL = {"model", "input", "voice", "instructions", "response_format", "stream_format", "stream"}
+_CLONING = ("ref_audio", "ref_text")
 # The rest of a `SpeechRequest` can name a file, or make a chunk outgrow the programs that were compiled.
 _SETTINGS = (
     "speed",
@@ -39,11 +42,10 @@ _PCM_RATE = 24_000
 class SpeechCall:
     served: Served
     request: SpeechRequest  # without its voice
-    voice: KnownVoice | UploadFile
+    voice: KnownVoice | Upload
     shaping: Shaping
     as_events: bool = False
     stream: bool = True
-    transcript: str | None = None  # of an uploaded recording
     notes: list[str] = field(default_factory=list)  # what was not done quite as asked
     arrived: float = field(default_factory=time.perf_counter)
 
@@ -69,10 +71,11 @@ def _with_settings(request: SpeechRequest, body: dict[str, Any]) -> SpeechReques
     return request
 
 
-def from_openai(body: dict[str, Any], pool: ModelPool, voices: Voices, max_characters: int) -> SpeechCall:
-    served = pool.find(body.get("model"), "speech")
+def from_openai(body: dict[str, Any], pool: ModelPool, voices: Voices, settings: Settings) -> SpeechCall:
+    served, max_characters = pool.find(body.get("model"), "speech"), settings.max_characters
     request = _with_settings(SpeechRequest(required_text(body, "input", max_characters)), body)
-    voice = voices.find(served, body.get("voice"), "voice")
+    reference = read_reference(body, settings)  # OpenAI's client insists on a `voice` too
+    voice = reference or voices.find(served, body.get("voice"), "voice")
     shaping = read_shaping(_choice(body, "response_format", FORMATS, "mp3"), body)
     call = SpeechCall(served, request, voice, shaping)
     call.as_events = _choice(body, "stream_format", ("audio", "sse"), "audio") == "sse"
@@ -94,13 +97,15 @@ def from_openai(body: dict[str, Any], pool: ModelPool, voices: Voices, max_chara
             raise ApiError(f"{refusal} Leave them out.", code="unsupported_parameter", param="instructions")
         else:  # a client that asks for OpenAI's models cannot know, and tts-1 ignores them too
             call.notes.append(f"{refusal} They were ignored.")
-    if unknown := body.keys() - {*_PROTOCOL, *_SETTINGS, *SHAPING}:
+    if body.get("ref_text") and not reference:
+        call.notes.append("ref_text says what ref_audio holds. There is no ref_audio, so it was ignored.")
+    if unknown := body.keys() - {*_PROTOCOL, *_CLONING, *_SETTINGS, *SHAPING}:
         call.notes.append(f"Unknown fields were ignored: {', '.join(sorted(unknown))}.")
     return call
 
 
-def from_form(form: FormData, pool: ModelPool, voices: Voices, max_characters: int) -> SpeechCall:
-    served = pool.find(form.get("model") or None, "speech")
+def from_form(form: FormData, pool: ModelPool, voices: Voices, settings: Settings) -> SpeechCall:
+    served, max_characters = pool.find(form.get("model") or None, "speech"), settings.max_characters
     request = SpeechRequest(required_text(form, "text", max_characters))
     name, upload = text_field(form, "voice_url", max_characters), file_field(form, "voice_wav")
     if name and upload:
@@ -108,5 +113,6 @@ def from_form(form: FormData, pool: ModelPool, voices: Voices, max_characters: i
     transcript = text_field(form, "transcript", max_characters)
     if transcript and not upload:
         raise ApiError("transcript says what voice_wav holds, and there is no voice_wav.", param="transcript")
-    voice, shaping = upload or voices.find(served, name, "voice_url"), read_shaping("wav", form)
-    return SpeechCall(served, request, voice, shaping, stream=shaping.loudness is None, transcript=transcript)
+    voice = Upload(upload.file.read, transcript, "voice_wav") if upload else voices.find(served, name, "voice_url")
+    shaping = read_shaping("wav", form)
+    return SpeechCall(served, request, voice, shaping, stream=shaping.loudness is None)

@@ -1,13 +1,13 @@
 """The voices that clients can name: a model's own, OpenAI's aliases, and uploads."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
 from fastapi import Request, Response
-from starlette.datastructures import UploadFile
 
+from jaxaudio.errors import warn
 from jaxaudio.models.speech import Voice
 from jaxaudio.server.errors import ApiError
 from jaxaudio.server.http import (
@@ -28,6 +28,7 @@ OPENAI_VOICES = frozenset(
     {"alloy", "ash", "ballad", "cedar", "coral", "echo", "fable", "marin", "nova", "onyx", "sage", "shimmer", "verse"}
 )
 _FILE = "voice.safetensors"
+_TRANSCRIPT_FIELDS = ("transcript", "ref_text")
 
 
 class KnownVoice(NamedTuple):
@@ -36,9 +37,20 @@ class KnownVoice(NamedTuple):
     param: str  # the field that named it
 
 
-async def read_upload(served: Served, upload: UploadFile, transcript: str | None, param: str) -> Voice:
-    with blaming(param):
-        return await long_work(lambda: served.model.read_voice(upload.file.read(), transcript))
+class Upload(NamedTuple):
+    """A recording or a voice file that came with a request."""
+
+    read: Callable[[], bytes]
+    transcript: str | None
+    param: str
+
+    async def voice(self, served: Served) -> Voice:
+        transcript = self.transcript
+        if transcript and "voice_text" not in served.model.settings:  # clients send one whatever the model
+            warn(f"{served.name} clones from the recording alone, so the transcript was ignored.")
+            transcript = None
+        with blaming(self.param):
+            return await long_work(lambda: served.model.read_voice(self.read(), transcript))
 
 
 class Voices:
@@ -59,7 +71,7 @@ class Voices:
         name = wanted.get("id", wanted) if isinstance(wanted, dict) else wanted
         if not isinstance(name, str | None):
             raise ApiError(f'{param} must be a name, or an object such as {{"id": "voice_1234"}}.', param=param)
-        voices = self._of(served)
+        name, voices = name if name and name.strip() else None, self._of(served)
         found = [voice for voice in voices if name in (voice["id"], voice["name"])]
         if found := found or (voices if name is None or name in OPENAI_VOICES else []):
             return KnownVoice(found[0]["id"], found[0]["type"] == "built_in", param)
@@ -85,22 +97,25 @@ class Voices:
         name = request.query_params.get("model")
         models = [self._pool.find(name, "speech")] if name else self._pool.models.values()
         voices = [voice for served in models if served.kind == "speech" for voice in self._of(served)]
-        return json_reply({"object": "list", "data": voices})
+        names = {voice["id"]: voice["name"] for voice in voices}  # as Open WebUI reads them
+        brief = [{"id": voice_id, "name": name} for voice_id, name in names.items()]
+        return json_reply({"object": "list", "data": voices, "voices": brief})
 
     async def upload(self, form: Form) -> Response:
         served = self._pool.find(form.get("model") or None, "speech")
         name = required_text(form, "name", MAX_NAME_CHARACTERS).strip()
-        transcript = text_field(form, "transcript", self._settings.max_characters)
+        transcript, ref_text = (text_field(form, each, self._settings.max_characters) for each in _TRANSCRIPT_FIELDS)
         sample = file_field(form, "audio_sample")
         if sample is None:
             message = "Upload a recording or a voice file as audio_sample."
             raise ApiError(message, code="missing_required_parameter", param="audio_sample")
         self._check_place(served, name)
-        notes: list[str] = []
+        differ = transcript and ref_text and transcript != ref_text
+        notes = ["transcript and ref_text differ, so ref_text was ignored."] if differ else []
         with self._pool.admitted(served):
             await self._pool.load(served)
             with warnings_into(notes):
-                voice = await read_upload(served, sample, transcript, "audio_sample")
+                voice = await Upload(sample.file.read, transcript or ref_text, "audio_sample").voice(served)
             record = self._store.new_record(served.name, object="audio.voice", type="audio_sample", name=name)
             await long_work(self._keep, served, record, voice)
         return json_reply({**record, "warnings": notes})

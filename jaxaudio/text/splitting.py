@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterator
 
-from jaxaudio.errors import JaxAudioError
+from jaxaudio.errors import NothingToSay
 
 _PICTOGRAPHS = "\U0001f000-\U0001faff\u2300-\u23ff\u2600-\u27bf\u2b00-\u2bff\ufe0f\u20e3\U000e0020-\U000e007f"
 _EMOJI = re.compile(f"[{_PICTOGRAPHS}][{_PICTOGRAPHS}\u200d]*")
@@ -16,7 +16,7 @@ _LEADING_MARKS = re.compile(r"^(?:[\s!?…,;:。！？；，、]|\.(?!\d))+")
 _SENTENCE_END = re.compile(f"(?<![.!?…])[.!?…]++[{_CLOSERS}]*+(?: |(?={_CHINESE.pattern}))|[。！？]+[{_CLOSERS}]* ?")
 _CLAUSE_END = re.compile(f"(?:(?<!\\d)[,;:]|[,;:](?!\\d)|[；，、：—]| –)++(?!//)[{_CLOSERS}]* ?")
 _BLANK_LINE = re.compile(r"\n[ \t\r]*+\n")
-_SPACE = re.compile(" ")
+_SPACE, _ANY_SPACE = re.compile(" "), re.compile(r"\s")
 _NUMBER_OR_CHARACTER = re.compile(r"\d+(?:[.,:]\d+)*|.[\u0300-\u036f]*")
 _CHARACTER = re.compile(".")
 _TITLES = (
@@ -37,7 +37,7 @@ def is_chinese(text: str) -> bool:
 
 def check_has_speech(text: str) -> None:
     if not has_speech(text):
-        raise JaxAudioError("The text has nothing to say: it holds no letters or digits.")
+        raise NothingToSay("The text has nothing to say: it holds no letters or digits.")
 
 
 def clean(text: str) -> str:
@@ -134,6 +134,12 @@ def split_text(text: str, size: Callable[[str], int], budget: int) -> list[str]:
         return [text]
     packer.add(text, (_SENTENCE_END, _CLAUSE_END, _SPACE, _NUMBER_OR_CHARACTER, _CHARACTER))
     return [chunk.strip() for chunk in packer.chunks if has_speech(chunk)]
+
+
+def sentence_ends(text: str) -> set[int]:
+    """The places that follow a sentence's last mark and its space, or a blank line."""
+    marks = filter(_ends_sentence, _SENTENCE_END.finditer(_ANY_SPACE.sub(" ", text)))
+    return {match.end() for match in (*marks, *_BLANK_LINE.finditer(text))}
 
 
 def sentence_parts(text: str) -> list[str]:

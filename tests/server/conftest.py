@@ -1,3 +1,4 @@
+import logging
 import time
 from contextlib import ExitStack
 
@@ -28,6 +29,14 @@ def hold_songs(client, monkeypatch):
         return step()
 
     return lambda: monkeypatch.setattr(engine, "step", step_unless_held)
+
+
+@pytest.fixture
+def logged(caplog, monkeypatch):
+    """The command, if it has run in this process, has stopped the log from reaching pytest."""
+    monkeypatch.setattr(logging.getLogger("jaxaudio"), "propagate", True)
+    caplog.set_level(logging.INFO, "jaxaudio")
+    return caplog
 
 
 @pytest.fixture

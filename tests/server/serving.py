@@ -1,11 +1,13 @@
 """Real servers on loopback, and clients for them."""
 
+import base64
 import io
 import json
 import socket
 import threading
 import time
 from contextlib import contextmanager
+from types import SimpleNamespace
 from urllib.parse import urlsplit
 
 import av
@@ -13,6 +15,8 @@ import httpx2
 import numpy as np
 import openai
 from prometheus_client.parser import text_string_to_metric_families
+from websockets.exceptions import ConnectionClosed
+from websockets.sync.client import connect
 
 from jaxaudio import Audio
 from jaxaudio.server.model_pool import ModelPool, Served
@@ -42,6 +46,50 @@ def eventually(condition, seconds=120):
     return result
 
 
+class Session:
+    """Of the WebSocket. It keeps what has come, with each sentence's audio beside its two events."""
+
+    def __init__(self, connection):
+        self.connection, self.events, self.sentences = connection, [], []
+
+    def send(self, kind, **keys):
+        self.connection.send(json.dumps({"type": kind, **keys}))
+
+    def write(self, *pieces):
+        for piece in pieces:
+            self.send("input.text", text=piece)
+
+    def until(self, kind):
+        """The next event of this type. Audio has the type `audio`, and the connection's end `closed`."""
+        while True:
+            try:
+                frame = self.connection.recv(120)
+            except ConnectionClosed as closed:
+                assert kind == "closed", self.events
+                return closed.rcvd.code
+            event = {"type": "audio"} if isinstance(frame, bytes) else json.loads(frame)
+            if event["type"] == "audio.start":
+                self.sentences.append(SimpleNamespace(start=event, frames=[], done=None))
+            elif event["type"] == "audio":
+                assert not self.sentences[-1].done
+                self.sentences[-1].frames.append(frame)
+            elif event["type"] == "audio.done":
+                self.sentences[-1].done = event
+            self.events.append(event)
+            if event["type"] == kind:
+                return event
+
+    def finish(self):
+        """The texts that were spoken."""
+        self.send("input.done")
+        assert self.until("session.done")["total_sentences"] == len(self.sentences)
+        assert self.until("closed") == 1000
+        for index, each in enumerate(self.sentences):
+            assert each.start["sentence_index"] == each.done["sentence_index"] == index
+            assert each.done["total_bytes"] == sum(map(len, each.frames))
+        return [each.done["sentence_text"] for each in self.sentences]
+
+
 class Client:
     def __init__(self, url, key="unused"):
         self.url = url
@@ -60,6 +108,20 @@ class Client:
         families = text_string_to_metric_families(self.http.get("/metrics").text)
         samples = [sample for family in families for sample in family.samples if sample.name == name]
         return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
+
+    @contextmanager
+    def socket(self, **headers):
+        address = self.url.replace("http", "ws") + "/v1/audio/speech/stream"
+        with connect(
+            address, additional_headers=headers, proxy=None, open_timeout=120, close_timeout=0.1
+        ) as connection:
+            yield Session(connection)
+
+    @contextmanager
+    def session(self, **config):
+        with self.socket() as session:
+            session.send("session.config", **{"response_format": "pcm", "stream_audio": True, "seed": 1, **config})
+            yield session
 
     @contextmanager
     def unread(self, **body):
@@ -103,6 +165,10 @@ def assert_refused(response, status, says="", **fields):
 def seconds_in(content):
     with av.open(io.BytesIO(content)) as media:
         return sum(frame.samples / frame.sample_rate for frame in media.decode(audio=0))
+
+
+def data_url(content):
+    return f"data:audio/wav;base64,{base64.b64encode(content).decode()}"
 
 
 def recording(seconds=1.0, format="wav", seed=0, level=0.1, rate=16_000):

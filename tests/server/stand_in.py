@@ -70,6 +70,7 @@ def stand_in_family():
 
     class StandIn:
         sample_rate, batch_size, is_noise, backend, settings = 24_000, 2, False, Backend.of(None), frozenset()
+        takes_streamed_text = False
 
         def __init__(self, name, memory=100 * MIB):
             self.name, self.budget = name, memory
@@ -97,7 +98,7 @@ def stand_in_family():
         def voice_names(self):
             return ["default"]
 
-        voice = warm_up = warn_if_noise = release = lambda *_: None
+        voice = can_clone = warm_up = warn_if_noise = release = lambda *_: None
 
     SpeechModel.register(StandIn)
     return StandIn, controls

@@ -2,7 +2,6 @@
 
 import asyncio
 import errno
-import logging
 import shutil
 import socket
 import threading
@@ -55,13 +54,6 @@ class Pause:
             finally:
                 self._go_on.set()
             return reply.result()
-
-
-@pytest.fixture
-def logged(caplog, monkeypatch):
-    """The command, if it has run in this process, has stopped the log from reaching pytest."""
-    monkeypatch.setattr(logging.getLogger("jaxaudio"), "propagate", True)
-    return caplog
 
 
 @contextmanager
@@ -214,6 +206,7 @@ def test_a_damaged_voice_file_is_named_without_its_folder(client):
     [
         ("Cannot read /srv/my models/a.pt: Input/output error.", "Cannot read a.pt: Input/output error."),
         ("No such file: '../b/a.pt', nor ~/c/d.pt.", "No such file: 'a.pt', nor d.pt."),
+        ('Cannot read the pause <break time="x"/>.', None),
         ("Accept the terms of owner/repo at https://hub.test/owner/repo.", None),
     ],
 )

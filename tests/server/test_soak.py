@@ -8,22 +8,27 @@ import subprocess
 import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
+import numpy as np
 import pytest
 
+from jaxaudio import Audio
 from jaxaudio.audio.encoders import FORMATS
 from jaxaudio.models.pocket_tts.voices import PocketVoice
 from jaxaudio.models.registry import open_model
-from tests.server.serving import Client, assert_refused, eventually, recording, seconds_in
+from jaxaudio.study.listening import error_rate, whisper
+from tests.hearing import RECOGNISER
+from tests.server.serving import Client, assert_refused, data_url, eventually, recording, seconds_in
 from tests.support import ROOT, SENTENCES
 
-pytestmark = pytest.mark.soak
 REQUESTS, VOICES = 2000, 50
-MALFORMED = [{"input": "?!"}, {"voice": "nobody"}, {"speed": 0}, {"model": 7}, {"input": "a" * 30_000}, {"seed": "x"}]
+MALFORMED = [{"input": " "}, {"voice": "nobody"}, {"speed": 0}, {"model": 7}, {"input": "a" * 30_000}, {"seed": "x"}]
 
 
-@pytest.fixture
-def command(tmp_path):
+@pytest.fixture(scope="module")
+def command(tmp_path_factory):
+    tmp_path = tmp_path_factory.mktemp("data")
     log = tmp_path / "log"
     arguments = [sys.executable, "-m", "jaxaudio", "serve", "--model", "starter", "--port", "0", "--data", tmp_path]
     arguments += ["--rungs", "batch=1,4 capacity=448 text=24"]  # a third of the default's compiling
@@ -31,7 +36,7 @@ def command(tmp_path):
         try:
             eventually(lambda: "Ready" in log.read_text() or process.poll() is not None, 600)
             assert process.poll() is None, log.read_text()
-            yield process, Client(re.search(r"Ready on (\S+)", log.read_text())[1])
+            yield process, Client(re.search(r"Ready on (\S+)", log.read_text())[1]), log
         finally:
             process.kill()
     assert "Traceback" not in log.read_text()
@@ -44,7 +49,20 @@ def upload_voices(client, folder):
         assert client.upload(f"v{index}", (folder / "voice.safetensors").read_bytes()).status_code == 200
 
 
-def one_request(client, index):
+def one_session(client, draw, text, voice):
+    """A quarter are abandoned or malformed."""
+    kind = draw.choice(["whole"] * 6 + ["left", "broken"])
+    with client.session(voice=voice, force_seconds=0.08, stream_audio=draw.random() < 0.5) as session:
+        session.write(text[:3], text[3:] + ". ")
+        if kind == "left":
+            return "abandoned", False
+        if kind == "broken":
+            session.connection.send("{")
+            session.until("error")
+        return "session", bool(session.finish()) and not any(each.done["error"] for each in session.sentences)
+
+
+def one_request(client, voice_file, index):
     """Returns its kind and status. Most are cut to a few frames, since it is the count that matters."""
     draw = random.Random(index)
     words = draw.choice(SENTENCES).split()
@@ -56,6 +74,14 @@ def one_request(client, index):
             input=" ".join(SENTENCES), voice=voice, response_format=draw.choice(["wav", "mp3", "opus"])
         ) as socket:
             return "abandoned", draw.random() < 0.5 and int(socket.recv(4096).split()[1])
+    if index % 10 == 5:
+        return one_session(client, draw, text, voice)
+    if index % 100 == 2:
+        return "valid", client.http.get(draw.choice(["/v1/audio/voices", "/v1/audio/models"])).status_code
+    if index % 100 == 3:
+        return "valid", client.speak("...", response_format=draw.choice(FORMATS)).status_code
+    if index % 100 == 4:
+        return "valid", client.speak(text, ref_audio=data_url(voice_file), force_seconds=0.08).status_code
     if index % 100 == 1:
         return "valid", client.http.post("/tts", data={"text": text, "voice_url": voice}).status_code
     fields = {
@@ -69,21 +95,42 @@ def one_request(client, index):
     return "valid", client.speak(text, voice=voice, seed=index, **fields).status_code
 
 
+@pytest.mark.peers
+def test_whisper_hears_text_that_was_streamed_in(command):
+    text = " ".join(SENTENCES)
+    with command[1].session() as session:
+        for start in range(0, len(text), 4):
+            session.write(text[start : start + 4])
+            if start == 120:
+                session.until("audio")
+        assert session.finish() == SENTENCES
+    listen, spoken = whisper(RECOGNISER, "en"), (b"".join(each.frames) for each in session.sentences)
+    heard = [listen(Audio(np.frombuffer(pcm, "<i2") / np.float32(32_768), 24_000)) for pcm in spoken]
+    print(f"Word error: {(rate := error_rate(SENTENCES, heard)):.1%}")
+    assert rate < 0.03
+
+
+@pytest.mark.soak
 def test_2000_mixed_requests_and_then_sigterm(command, tmp_path):
-    process, client = command
+    process, client, log = command
+    assert log.read_text().count("Compiling") == 1
     compiled = client.metric("jaxaudio_compilations_total")
     assert compiled > 0
     assert_refused(client.upload("me", recording()), 400, "cannot clone")
+    assert_refused(client.speak(ref_audio=data_url(recording())), 400, "cannot clone", param="ref_audio")
+    assert client.http.get("/v1/models/starter").json()["can_clone"] is False
     upload_voices(client, tmp_path)
+    request = partial(one_request, client, (tmp_path / "voice.safetensors").read_bytes())
 
     outcomes, resident = Counter(), []
     with ThreadPoolExecutor(8) as pool:
         for start in range(0, REQUESTS, REQUESTS // 20):
-            outcomes.update(pool.map(lambda index: one_request(client, index), range(start, start + REQUESTS // 20)))
+            outcomes.update(pool.map(request, range(start, start + REQUESTS // 20)))
             eventually(lambda: client.metric("jaxaudio_active_requests") == 0)
             resident.append(client.metric("process_resident_memory_bytes") / 2**20)
     print(dict(outcomes), [round(size) for size in resident])
-    assert outcomes["valid", 200] == 0.9 * REQUESTS
+    assert outcomes["valid", 200] == 0.8 * REQUESTS
+    assert outcomes["session", True] > 0.08 * REQUESTS and not outcomes["session", False]
     assert {status for kind, status in outcomes if kind == "malformed"} == {400, 404, 413}
     assert client.metric("jaxaudio_responses_total", status="500") == 0
     assert client.metric("jaxaudio_jobs_total", outcome="failed") == 0

@@ -1,4 +1,5 @@
 import json
+import threading
 from pathlib import Path
 
 import pytest
@@ -6,7 +7,17 @@ import pytest
 from jaxaudio.errors import JaxAudioWarning
 from jaxaudio.server import voices
 from jaxaudio.server.store import Store
-from tests.server.serving import COSY, POCKET, assert_refused, recording, seconds_in, serving, tiny
+from tests.server.serving import (
+    COSY,
+    POCKET,
+    assert_refused,
+    data_url,
+    eventually,
+    recording,
+    seconds_in,
+    serving,
+    tiny,
+)
 
 VOICE_FILE = Path(POCKET) / "checkpoint" / "embeddings" / "synthetic.safetensors"
 
@@ -113,7 +124,7 @@ def test_what_is_put_in_the_store_outlives_the_process(tmp_path):
 
 
 @pytest.mark.soak
-def test_cosyvoice_speaks_an_uploaded_voice_as_instructed(tmp_path):
+def test_cosyvoice_clones_follows_instructions_and_takes_words_as_they_come(tmp_path):
     with serving([tiny(COSY)], tmp_path) as client:
         assert_refused(client.speak(voice="alloy"), 400, "no voice yet")
         assert_refused(client.upload("long", recording(30.1)), 400, "30")
@@ -123,3 +134,23 @@ def test_cosyvoice_speaks_an_uploaded_voice_as_instructed(tmp_path):
         assert plain.headers["x-voice"] == voice["id"]
         assert seconds_in(plain.content) == seconds_in(instructed.content) == pytest.approx(1.2)
         assert plain.content != instructed.content
+
+        by_other_name = client.upload("too", recording(), ref_text="Hello.").json()
+        assert by_other_name["warnings"] == []
+        for cloned in ({"voice": "too"}, {"ref_audio": data_url(recording()), "ref_text": "Hello."}):
+            assert client.speak(**settings | cloned).content == plain.content
+        assert client.speak(**settings, ref_audio=data_url(recording())).content != plain.content
+        assert seconds_in(client.speak("...", response_format="wav").content) < 1
+
+        words = ["So", "we", "go", "on", "to", "it", "as", "we", "do", "and", "so", "we", "go", "on", "and", "on"]
+        with client.session(instructions="Whisper.") as session:
+            session.write(*(f"{word} " for word in words))
+            session.until("audio")  # though no sentence has ended
+            session.write("to the end. And", " again.")
+            assert session.finish() == [" ".join([*words, "to the end."]), "And again."]
+        assert all(each.frames and not each.done["error"] for each in session.sentences)
+        with client.session() as session:
+            session.write("So we go on ")
+            eventually(lambda: client.server.pool.models[COSY].worker.engine.jobs)
+        eventually(lambda: not any(thread.name == "text" for thread in threading.enumerate()))
+        eventually(lambda: not client.server.pool.models[COSY].worker.engine.jobs)

@@ -86,6 +86,7 @@ class CosyVoice3(SpeechModel):
     parts = ("lm", "flow", "codec")
     settings = TEXT_SETTINGS | {"voice_text", "instruct", "source", "steps", "guidance"}
     voices_need_weights = False  # the two ONNX graphs make them
+    takes_streamed_text = True
     options_type = CosyOptions
     options: CosyOptions
     sample_rate = SAMPLE_RATE
@@ -274,6 +275,9 @@ class CosyVoice3(SpeechModel):
             source = voices.read_speaker(TorchFile(place[0]), place[1], self.tokenizer, str(place[0]))
         voice = voices.checked(super().voice(source), self.config.lm.speech_tokens, "The voice")
         return voice if text is None else replace(voice, text=text)
+
+    def can_clone(self) -> bool:
+        return self.is_synthetic or importlib.util.find_spec("onnxruntime") is not None
 
     def read_voice(self, source: Recording, text: str | None = None) -> voices.CosyVoice:
         label, opening = label_of(source), b"" if isinstance(source, Audio) else read_bytes(source, 9)

@@ -198,9 +198,20 @@ class PocketTTS(SpeechModel):
             raise JaxAudioError(f"{self.name} clones from the recording alone. Leave the transcript out.")
         label = label_of(source)
         if isinstance(source, Audio) or not voices.is_voice_file(read_bytes(source, 9)):
-            audio = voices.prompt_audio(voices.read_prompt(source), self.sample_rate)
+            audio = voices.prompt_audio(self._prompt(source), self.sample_rate)
             return self.voice_fit.own(self.cloner.voice_from_rows(self.cloner.encode(audio)[1]))
         return self.voice_fit.checked(voices.read_voice_file(source, label), label)
+
+    def _prompt(self, source: Recording) -> Audio:
+        try:
+            return voices.read_prompt(source)
+        except JaxAudioError as error:
+            if self.can_clone():
+                raise
+            raise JaxAudioError(  # a better recording would not help
+                f"That is not a voice file, and {self.name} cannot clone a recording. Use one of its own voices, or "
+                "a .safetensors voice file that was made for it."
+            ) from error
 
     def script(self, request: SpeechRequest) -> Script:
         return self.chunker.read(self._whole_text(request), request)[0]
