@@ -1,38 +1,29 @@
-import { $, call, callForJson, onSubmit, pause, report } from "./common.js";
-import { showSongs } from "./songs.js";
-import { showSpeech } from "./speech.js";
+import { $, onSubmit, report, setState } from "./common.js";
+import { keepKey, readKey } from "./drafts.js";
+import "./song_form.js";
+import "./song_list.js";
+import "./speech.js";
+import { on, refresh } from "./sync.js";
 
-async function untilWarm() {
-  for (;;) {
-    try {
-      return await call("health");
-    } catch (error) {
-      report("server-status", error.status ? "Warming up…" : error.message, !error.status);
-      await pause(1000);
-    }
-  }
+function askForKey() {
+  const wasWrong = Boolean(readKey());
+  report("server-status", wasWrong ? "That key is not right." : "This server needs its API key.", wasWrong);
+  if (!$("key-form").hidden) return;
+  $("key-form").hidden = false;
+  if (document.activeElement === document.body) $("key").focus(); // never from a field that is being typed in
 }
 
-async function open() {
-  await untilWarm();
-  try {
-    const { data: models } = await callForJson("v1/models");
-    $("key-form").hidden = true;
-    await showSpeech(models.filter((model) => model.kind === "speech"));
-    showSongs(models.filter((model) => model.kind === "song"));
-    report("server-status", "Ready");
-  } catch (error) {
-    const needsKey = error.status === 401;
-    const wasWrong = needsKey && sessionStorage.getItem("key") !== null;
-    const aboutKey = wasWrong ? "That key is not right." : "This server needs its API key.";
-    report("server-status", needsKey ? aboutKey : error.message, wasWrong || !needsKey);
-    $("key-form").hidden = !needsKey;
-    $("key").focus();
-  }
-}
+on("trouble", (error) => {
+  if (error?.code === "invalid_api_key") return askForKey();
+  if (error?.code === "starting") return report("server-status", "Warming up…");
+  if (error) return report("server-status", `${error.message} Trying again…`, true);
+  setState($("key-form"), "hidden", true, $($("speech").hidden ? "style" : "text"));
+  report("server-status", "Ready");
+});
 
 onSubmit("key-form", () => {
-  sessionStorage.setItem("key", $("key").value.trim());
-  open();
+  keepKey($("key").value.trim());
+  report("server-status", "Checking the key…");
+  refresh();
 });
-open();
+refresh();

@@ -1,0 +1,82 @@
+import os
+import shutil
+from contextlib import ExitStack
+from unittest import mock
+
+import pytest
+
+from jaxaudio.server import warm_up
+from tests.server.page.stand_ins import stand_ins
+from tests.server.serving import serving
+
+# Counts the pieces that the page hands to the loudspeaker, and their samples.
+LISTENER = """
+window.played = [];
+const start = AudioBufferSourceNode.prototype.start;
+AudioBufferSourceNode.prototype.start = function (when) { played.push(this.buffer.length); start.call(this, when); };
+"""
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import expect, sync_playwright
+
+    path = os.environ.get("CHROMIUM") or shutil.which("chromium")
+    assert path, "Install Chromium, or set CHROMIUM to its path."
+    quiet = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
+    expect.set_options(timeout=60_000)
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path, args=["--disable-gpu", *quiet])
+
+
+@pytest.fixture
+def visit(browser):
+    """Opens a server's page. The test fails on a script's error, or on a request to any other site."""
+    from tests.server.page.users import User
+
+    faults = []
+
+    def visit(url, by_keyboard=False, script=""):
+        size = {"width": 340 if by_keyboard else 1200, "height": 800}
+        context = contexts.enter_context(browser.new_context(viewport=size))
+        context.set_default_timeout(60_000)
+        context.on("weberror", lambda error: faults.append(error.error))
+        context.on("console", lambda entry: "Content Security Policy" in entry.text and faults.append(entry.text))
+        context.on("request", lambda sent: sent.url.startswith((url, "blob:", "data:")) or faults.append(sent.url))
+        context.add_init_script(LISTENER + script)
+        return User(context.new_page(), url, by_keyboard)
+
+    with ExitStack() as contexts:
+        yield visit
+    assert not faults
+
+
+@pytest.fixture(params=[False, True], ids=["desk-mouse", "phone-keyboard"])
+def by_keyboard(request):
+    return request.param
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Starts a server of stand-ins. Its `go_on` ends a hold, and its `close` stops it."""
+
+    def start(data=tmp_path / "data", **settings):
+        models, go_on = stand_ins()
+        own = servers.enter_context(ExitStack())
+        server = own.enter_context(serving(models, data, **settings))
+        own.callback(go_on.set)
+        server.go_on, server.close = go_on, own.close
+        return server
+
+    with mock.patch.object(warm_up, "collect_garbage"), ExitStack() as servers:
+        yield start
+
+
+@pytest.fixture
+def server(start):
+    return start(max_characters=200, max_upload_mib=1)
+
+
+@pytest.fixture
+def user(server, visit, by_keyboard):
+    return visit(server.url, by_keyboard)

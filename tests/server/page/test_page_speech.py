@@ -1,0 +1,92 @@
+import re
+
+import pytest
+
+from tests.server.page.stand_ins import MARKUP
+from tests.server.serving import eventually
+
+pytestmark = pytest.mark.browser
+API_WORDS = re.compile(r"/v1/|GET|POST|\b(input|abc|cot)\b|[a-z]_[a-z]")
+
+
+def test_speech_is_heard_before_it_ends_and_stop_frees_the_server(server, user):
+    user.speaks("one hold two", "Speaking…")
+    user.sees("#length", " s")
+    assert user.page.evaluate("played")
+    user.press("#stop")
+    user.sees("#speech-status", "Stopped")
+    user.find("#speak:focus").wait_for()
+    eventually(lambda: not server.server.pool.models["a1"].requests)
+
+
+def test_speech_that_reaches_a_length_limit_says_so(user):
+    for format in ("WAV", "MP3"):  # a stream and a whole file
+        user.choose("#format", format)
+        user.speaks("an endless text", "The speech was cut short")
+        said = user.find("#speech-status").inner_text()
+        assert "Done" not in said and said.count("cut short") == 1
+    user.speaks("a short text", "Done.")
+
+
+def test_errors_use_the_pages_labels(user):
+    def refused(field, text, button, status, says):
+        before = user.find(field).input_value()
+        user.type(field, text)
+        user.press(button)
+        user.sees(status, says)
+        assert not API_WORDS.search(user.find(status).inner_text())
+        assert user.find(field).input_value() == text
+        is_marked = user.find(field).get_attribute("aria-invalid")
+        user.type(field, before)
+        return is_marked
+
+    user.speaks("Go on.")
+    speech, song = ("#speak", "#speech-status"), ("#sing", "#song-form-status")
+    assert refused("#text", "a" * 201, *speech, "Text has 201 characters, over the limit of 200.")
+    assert user.find("#speech-result").is_hidden()
+    assert refused("#text", " ", *speech, "Text is empty")
+    assert refused("#speed", "9", *speech, "Speed must be a number from 0.25 to 4.")
+    assert refused("#speech-seed", str(2**63), *speech, "Seed must be a whole number")
+    refused("#text", "one fail", *speech, "This one failed.")
+    user.adds_voice("default", b"x", "A voice has this name already. Change Name")
+    user.adds_voice("big", bytes(1 << 20), "Recording or voice file is over this server's limit of 1 MiB.")
+    user.sings("la", 1)
+    assert refused("#lyrics", "a" * 201, *song, "Lyrics has 201 characters")
+    assert refused("#seed", "1.5", *song, "Seed must be a whole number")
+    assert refused("#score", " ", "#render", "#score-status", "Score is empty")
+    refused("#lyrics", "overflow", *song, "Shorten the lyrics or the score.")
+
+
+def test_the_voices_follow_other_tabs_and_other_clients(server, user):
+    user.sees("#server-status", "Ready")
+    user.page.evaluate("setTimeout = () => {}; for (let id = 0; id < 100; id++) clearTimeout(id)")  # no polling
+    other = user.new_tab()
+    other.adds_voice(MARKUP, b"x", f"Added {MARKUP}")
+    user.sees("#voice", MARKUP)
+    user.finds("#voice", "default")
+    user.choose("#voice", MARKUP)
+    with user.page.expect_response("**/v1/audio/speech") as reply:
+        user.speaks("Go on.")
+    assert reply.value.headers["x-voice"].startswith("voice_")
+
+    other.press("#delete-voice")
+    user.sees("#speech-status", f"The voice {MARKUP} is no longer on the server. Voice is now default.")
+    assert user.find("img, b").count() == 0 and user.page.title() == "jaxaudio"
+    user.speaks("Go on.")
+
+    voice = server.upload("theirs", b"x").json()
+    user.page.evaluate("dispatchEvent(new Event('focus'))")
+    user.sees("#voice", "theirs")
+    user.choose("#voice", "theirs")
+    server.http.delete(f"/v1/audio/voices/{voice['id']}")
+    user.speaks("Go on.", "no longer on the server")
+    user.finds("#voice", "default")
+    user.speaks("Go on.")
+
+
+def test_the_page_works_where_nothing_can_be_stored(server, visit):
+    full = "Storage.prototype.setItem = () => { throw new DOMException('', 'QuotaExceededError'); };"
+    user = visit(server.url, script=full)
+    user.speaks("Go on.")
+    user.sings("la", 1)
+    user.sees("#storage-status", "cannot keep what you type")
