@@ -24,6 +24,14 @@ from jaxaudio.server.speech_socket import run_session
 from jaxaudio.server.voices import Voices
 
 _PAGE = Path(__file__).parent / "page"
+_REVALIDATE = {"Cache-Control": "no-cache"}  # or a browser may mix the scripts of two releases
+
+
+class _PageFiles(StaticFiles):
+    def file_response(self, *arguments: Any, **options: Any) -> Response:
+        response = super().file_response(*arguments, **options)
+        response.headers.update(_REVALIDATE)
+        return response
 
 
 class _Overview:
@@ -31,7 +39,7 @@ class _Overview:
         self._pool, self._started = pool, int(time.time())
 
     async def page(self) -> Response:
-        return FileResponse(_PAGE / "index.html")
+        return FileResponse(_PAGE / "index.html", headers=_REVALIDATE)
 
     async def health(self) -> Response:
         return json_reply({"status": self._pool.state}, 200 if self._pool.state == "healthy" else 503)
@@ -102,7 +110,7 @@ def create_app(pool: ModelPool, settings: Settings) -> FastAPI:
         method, path = route.split()
         app.add_api_route(path, handler, methods=[method])
     app.add_api_websocket_route("/v1/audio/speech/stream", partial(run_session, speaker))
-    app.mount("/page", StaticFiles(directory=_PAGE))
+    app.mount("/page", _PageFiles(directory=_PAGE))
     app.add_exception_handler(HTTPException, _in_our_shape)
     app.add_middleware(RequestMiddleware, settings=settings, metrics=metrics)
     return app
