@@ -128,8 +128,8 @@ def batch(
     """Make every row of a manifest, on all devices. Run it again to finish what is missing."""
     if ray is not None:
         jax.config.update("jax_platforms", "cpu")  # this machine's accelerators are for its actors
-    columns = BarColumn(), TextColumn("{task.description}")
-    progress = Progress(*columns, console=err, transient=True, disable=not err.is_terminal)
+    bar = BarColumn(), TextColumn("{task.description}")
+    progress = Progress(*bar, console=err, transient=True, disable=not err.is_terminal)
     with redirect_stdout(sys.stderr), progress:  # Ray prints its notices where --json goes
         summary = run_batch(
             manifest,

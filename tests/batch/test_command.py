@@ -3,13 +3,18 @@ import os
 import random
 import time
 
+import numpy as np
+import pyarrow.parquet as pq
 import pytest
 import soundfile
+from safetensors.numpy import save_file
 
 from jaxaudio import Audio
-from jaxaudio.batch import run_batch
+from jaxaudio.batch import job, run_batch
 from jaxaudio.models.base import Model
+from jaxaudio.models.registry import open_model
 from tests.batch.jobs import (
+    TINY,
     TINY_FLAGS,
     assert_complete,
     records_in,
@@ -21,7 +26,7 @@ from tests.batch.jobs import (
     whole_seconds,
     write_manifest,
 )
-from tests.support import SENTENCES, run_command
+from tests.support import PACKS, SENTENCES, run_command
 
 
 def test_a_bad_row_gives_exit_code_1_and_a_summary(tmp_path, capsys):
@@ -31,6 +36,33 @@ def test_a_bad_row_gives_exit_code_1_and_a_summary(tmp_path, capsys):
     said = capsys.readouterr()
     assert all(part in said.err for part in ("Line 2:", "1 made", "on padding", "audio is noise"))
     assert json.loads(said.out)["audio_seconds"] == whole_seconds(tmp_path / "out" / "1.wav") == 0.4
+
+
+def test_the_flags_for_data_sets_reach_the_job(tmp_path, out):
+    (tmp_path / "rows.csv").write_text("name,sentence,topic\na,Go on.,sea\nb,Come in.,land\n")
+    flags = ["--column", "text=sentence", "--column", "id=name", "--keep", "topic", "--set", "force_seconds=0.16"]
+    flags += ["--voices", TINY / "checkpoint" / "embeddings", "--layout", "parquet", "--rows-per-file", 1]
+    assert run_command("batch", tmp_path / "rows.csv", "-o", out, *TINY_FLAGS, "--batch-size", 2, *flags) == 0
+    rows = [row for shard in out.glob("*.parquet") for row in pq.read_table(shard).to_pylist()]
+    assert sorted((row["id"], row["text"], row["topic"]) for row in rows) == [
+        ("a", "Go on.", "sea"),
+        ("b", "Come in.", "land"),
+    ]
+    assert len(list(out.glob("*.parquet"))) == 2
+    assert all(record["voice"].endswith(".safetensors") for record in records_in(out))
+
+
+def test_the_flags_of_sing_reach_the_model(tmp_path, monkeypatch):
+    opened = []
+    monkeypatch.setattr(job, "open_model", lambda *name, **how: opened.append(open_model(*name, **how)) or opened[0])
+    factors = {"lora_A": np.ones((4, 48), np.float32), "lora_B": np.ones((32, 4), np.float32)}
+    adapter = tmp_path / "adapter.safetensors"
+    save_file({f"layers.0.nar_self_attn.k_proj.{name}": values for name, values in factors.items()}, adapter)
+    manifest = write_manifest(tmp_path, [{"style": "folk", "lyrics": "rain"}])
+    flags = ["-m", PACKS / "yue2" / "tiny", "--lora", f"{adapter}:0.5", "--memory-saver", "--vae-tile-frames", 16]
+    assert run_command("batch", manifest, *flags, "--dry-run") == 0
+    options = opened[0].options
+    assert (options.lora, options.memory_saver, options.vae_tile_frames) == ({str(adapter): 0.5}, True, 16)
 
 
 def test_a_dry_run_checks_every_row_without_weights_or_files(tmp_path, capsys, monkeypatch):
@@ -52,7 +84,7 @@ def test_a_dry_run_checks_every_row_without_weights_or_files(tmp_path, capsys, m
         ("empty.txt -o out", "has no rows"),
         ("rows.jsonl", "Give the folder"),
         ("rows.jsonl -o rows.jsonl", "Cannot write to"),
-        ("rows.jsonl -o out --format aiff", "one of wav, flac, mp3, opus"),
+        ("rows.jsonl -o out --format aiff", "one of wav, pcm, flac, mp3"),
         ("rows.jsonl -o out --set speed", "NAME=VALUE"),
         ("rows.jsonl -o out --voice nobody", "neither a file nor a voice"),
         ("rows.jsonl -o out --device cpu:0,cpu:99", "no device 'cpu:99'"),
