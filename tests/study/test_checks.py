@@ -85,7 +85,7 @@ def test_the_official_package_agrees_and_its_pack_is_kept(tmp_path, capsys):
         (["--model", "starter", "--save-pack", PACKS], "already exists"),
         (["--model", "starter", "--upstream", TINY], "Is it a checkout?"),
         ([TINY, "--listen", "openai/whisper-base"], "go with --model"),
-        (["--model", "starter", "--weights", "bf16,int4"], "not 'int4'"),
+        (["--model", "starter", "--weights", "bf16,int3"], "not 'int3'"),
         (["--model", "starter", "--weights", "bf16,f16", "--codec-weights", "f32,f16,bf16"], "pair up"),
         (["--model", "starter", "--seconds", 0], "force_seconds"),
         (["--model", "starter", "--reference", TINY], "need --report"),

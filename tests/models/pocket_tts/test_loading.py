@@ -94,7 +94,7 @@ def test_a_file_cut_short_is_named(folder, name):
     [
         ("pocket", {}, "not a known name"),
         ("pocket-tts:klingon", {}, "no config 'klingon'"),
-        ("starter", {"weights": "int4"}, "f32, bf16, f16, int8"),
+        ("starter", {"weights": "int3"}, "f32, bf16, f16, int8, int4"),
         ("starter", {"device": "gpu:99"}, "no device 'gpu:99'"),
         ("starter", {"memory": "lots"}, "8GiB"),
         ("starter", {"rungs": "frames=4"}, "ladder"),
