@@ -5,9 +5,11 @@ As a program it runs one job, whose arguments come as JSON, and prints how many 
 
 import io
 import json
+import re
 import sys
 import time
 import wave
+from pathlib import Path
 
 import numpy as np
 
@@ -82,13 +84,16 @@ def text_in(audio):
     return np.rint(samples / _STEP).astype(np.uint8).tobytes().decode()
 
 
-def _main(pause=0.0, patience=storage.PATIENCE_SECONDS, **arguments):
+def _main(pause=0.0, patience=storage.PATIENCE_SECONDS, show_peak=False, **arguments):
     storage.PATIENCE_SECONDS = patience
 
     def show(summary):
         print(summary.made + summary.skipped, flush=True)
 
-    return bool(run_batch(model=Speller(pause), on_progress=show, **arguments).failed)
+    summary = run_batch(model=Speller(pause), on_progress=show, **arguments)
+    if show_peak:  # in KiB; `getrusage` would count the parent's too
+        print(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+    return bool(summary.failed)
 
 
 if __name__ == "__main__":
