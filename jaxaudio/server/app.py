@@ -16,7 +16,7 @@ from jaxaudio.server.http import json_reply
 from jaxaudio.server.metrics import Metrics
 from jaxaudio.server.middleware import RequestMiddleware
 from jaxaudio.server.model_pool import ModelPool, Served
-from jaxaudio.server.settings import Settings
+from jaxaudio.server.settings import SOCKET_ROUTE, Settings
 from jaxaudio.server.songs import Songs
 from jaxaudio.server.speaker import Speaker
 from jaxaudio.server.speech import Speech
@@ -80,12 +80,17 @@ async def _in_our_shape(request: Request, error: Any) -> Response:
     return json_reply(ApiError(message, error.status_code, code).body, error.status_code, error.headers)
 
 
+async def _not_upgraded() -> Response:
+    raise ApiError("This is a WebSocket. A proxy must pass the Upgrade and Connection headers on.", 400, "not_upgraded")
+
+
 def create_app(pool: ModelPool, settings: Settings) -> FastAPI:
     metrics, overview, voices = Metrics(pool), _Overview(pool), Voices(pool, settings)
     speaker = Speaker(pool, voices, metrics, settings)
     speech, songs = Speech(speaker), Songs(pool, metrics, settings)
     routes: dict[str, Callable[..., Any]] = {
         "POST /v1/audio/speech": speech.openai,
+        f"GET {SOCKET_ROUTE}": _not_upgraded,
         "POST /tts": speech.pocket,
         "GET /v1/audio/models": overview.speech_models,
         "GET /v1/audio/voices": voices.listing,
@@ -109,7 +114,7 @@ def create_app(pool: ModelPool, settings: Settings) -> FastAPI:
     for route, handler in routes.items():
         method, path = route.split()
         app.add_api_route(path, handler, methods=[method])
-    app.add_api_websocket_route("/v1/audio/speech/stream", partial(run_session, speaker))
+    app.add_api_websocket_route(SOCKET_ROUTE, partial(run_session, speaker))
     app.mount("/page", _PageFiles(directory=_PAGE))
     app.add_exception_handler(HTTPException, _in_our_shape)
     app.add_middleware(RequestMiddleware, settings=settings, metrics=metrics)

@@ -13,7 +13,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from jaxaudio.server.errors import ApiError, as_api_error, request_id
 from jaxaudio.server.http import json_reply, too_large
 from jaxaudio.server.metrics import Metrics
-from jaxaudio.server.settings import MAX_JSON_BYTES, Settings, is_loopback
+from jaxaudio.server.settings import MAX_JSON_BYTES, SOCKET_ROUTE, Settings, is_loopback
 
 log = logging.getLogger(__name__)
 _UPLOAD_ROUTES, _CLONING_ROUTE = ("/tts", "/v1/audio/voices"), "/v1/audio/speech"
@@ -53,6 +53,8 @@ class RequestMiddleware:
             self._check_caller(scope["path"], headers)
             if scope["type"] == "http":
                 receive = self._limited(scope["path"], headers, receive)
+            elif scope["path"] != SOCKET_ROUTE:
+                raise ApiError(f"The only WebSocket is at {SOCKET_ROUTE}.", 404, "unknown_url")
             await self._app(scope, receive, send_and_count)
         except ClientDisconnect:
             pass

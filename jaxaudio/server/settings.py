@@ -8,6 +8,7 @@ from pathlib import Path
 from jaxaudio.errors import JaxAudioError, check_number
 from jaxaudio.text.lexicon import Lexicon
 
+SOCKET_ROUTE = "/v1/audio/speech/stream"
 MAX_JSON_BYTES = 1 << 20
 MAX_NAME_CHARACTERS = 100
 MAX_VOICES = 256

@@ -45,6 +45,7 @@ class Speaker:
                 await self.pool.load(served)
             with warnings_into(call.notes):
                 if not isinstance(wanted, KnownVoice):
+                    call.voice = wanted._replace(read=bytes)  # the recording is not held while the call speaks
                     return await wanted.voice(served)
                 with blaming("voice"):
                     return await asyncio.to_thread(served.model.voice, source)

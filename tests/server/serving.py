@@ -110,8 +110,8 @@ class Client:
         return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
 
     @contextmanager
-    def socket(self, **headers):
-        address = self.url.replace("http", "ws") + "/v1/audio/speech/stream"
+    def socket(self, path="/v1/audio/speech/stream", **headers):
+        address = self.url.replace("http", "ws") + path
         with connect(
             address, additional_headers=headers, proxy=None, open_timeout=120, close_timeout=0.1
         ) as connection:

@@ -113,6 +113,8 @@ def test_the_key_and_the_origin_rule_hold(serve_stand_ins):
     keys = [{}, {"Authorization": "Bearer wrong"}, {"Authorization": "Bearer right"}]
     assert [status(locked, **key) for key in keys] == [401, 401, 101]
     assert [status(local, Origin=origin) for origin in ("http://other.test", local.url)] == [403, 101]
+    assert status(local, path="/page/page.css") == 404
+    assert_refused(local.http.get("/v1/audio/speech/stream"), 400, "Upgrade")
 
 
 def test_a_session_holds_a_place_in_the_queue(serve_stand_ins):
