@@ -1,7 +1,7 @@
 // What the browser keeps. Each tab has its own copy of every value, in sessionStorage, so that no tab overwrites
 // another's. localStorage has the latest from any tab, and is only what a new tab starts from.
 
-import { $ } from "./common.js";
+import { $ } from "./dom.js";
 
 const PREFIX = "jaxaudio.1."; // the number is the format's version
 const values = new Map();

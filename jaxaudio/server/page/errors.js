@@ -1,6 +1,6 @@
 // Errors in the page's words. The server's messages are written for programs, and name their fields and routes.
 
-import { $, report, sentences, setText } from "./common.js";
+import { $, report, sentences, setText } from "./dom.js";
 
 const MAX_SEED = 2n ** 63n - 1n;
 const BY_CODE = {

@@ -1,8 +1,8 @@
-import { $, onSubmit, report, setState } from "./common.js";
+import { $, onSubmit, report, setState } from "./dom.js";
 import { keepKey, readKey } from "./drafts.js";
 import "./song_form.js";
 import "./song_list.js";
-import "./speech.js";
+import "./speech_form.js";
 import { on, refresh } from "./sync.js";
 
 function askForKey() {

@@ -1,7 +1,7 @@
 // The one song that is shown in full. All that it shows is cleared when another is opened.
 
 import { call, callForBlob, callForJson, callForText } from "./api.js";
-import { $, offerFile, report, setState, setText } from "./common.js";
+import { $, offerFile, report, setState, setText } from "./dom.js";
 import { keep, recall } from "./drafts.js";
 import { explain } from "./errors.js";
 import { offerScore } from "./score.js";
@@ -40,9 +40,10 @@ function draw() {
   setState($("song-result"), "hidden", !audio, $("open-title"));
   setState($("cancel"), "hidden", !isUnfinished(song), $("open-title"));
   setState($("reuse"), "hidden", !request || $("song-form").hidden, $("open-title"));
-  for (const [id, value] of [["own-style", request?.style], ["own-lyrics", request?.lyrics], ["own-score", text]]) {
-    setText($(id), value || "None");
+  for (const name of ["style", "lyrics"]) {
+    setText($(`own-${name}`), request === null ? "Not kept" : (request?.[name] ?? ""));
   }
+  setText($("own-score"), text || (isUnfinished(song) ? "None yet" : "None"));
   offerScore(song, text, request);
 }
 
@@ -77,11 +78,11 @@ async function fetchParts(mine) {
   if (shown === mine) draw();
 }
 
-/** With null, no song is open. */
-export function openSong(song) {
+/** With null, no song is open. A `request` that is known already saves the wait for it. */
+export function openSong(song, request) {
   if (song?.id !== openedId()) {
     shown?.leaving.abort();
-    shown = song && { song, leaving: new AbortController() };
+    shown = song && { song, request, leaving: new AbortController() };
     offerFile(null, "", $("song-audio"), $("song-download"));
     waveform.clear();
     keep("open-song", song?.id ?? null);

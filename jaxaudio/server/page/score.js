@@ -1,7 +1,7 @@
 // The score's editor. It shows the open song's score until the user edits it. From then on it holds the edit, whatever
 // song is opened, until the user gives that up.
 
-import { $, setState, setText } from "./common.js";
+import { $, setState, setText } from "./dom.js";
 import { keep, recall } from "./drafts.js";
 import { nameOf } from "./song_text.js";
 
@@ -35,6 +35,7 @@ export function showScore() {
 export const asTyped = (text) => text.replace(/\r\n?/g, "\n");
 
 export function offerScore(song, text, request) {
+  if (song?.id !== open.id && edit()?.text.trim() === "") keep("edit", null);
   const words = request && { style: request.style.replace(/[\r\n]/g, ""), lyrics: asTyped(request.lyrics) };
   open = { text: asTyped(text), ...(song && { id: song.id, name: nameOf(song), seed: song.seed, words }) };
   showScore();

@@ -1,5 +1,5 @@
 import { callForJson } from "./api.js";
-import { $, onSubmit, report, setOptions } from "./common.js";
+import { $, onSubmit, report, setOptions } from "./dom.js";
 import { fill, keepFields, recall } from "./drafts.js";
 import { reportError, requiredText, seedIn } from "./errors.js";
 import { cancel, openSong, opened } from "./open_song.js";
@@ -37,7 +37,7 @@ async function submit(withScore) {
     last = { form, at: performance.now() };
     json.seed ||= String(crypto.getRandomValues(new Uint32Array(1))[0]);
     report(status, "Sending…");
-    openSong(await callForJson("v1/songs", { json }));
+    openSong(await callForJson("v1/songs", { json }), json);
     report(status, "");
     changed();
   } catch (error) {

@@ -1,7 +1,7 @@
 // The server's songs. A song keeps its row from one update to the next, so the keyboard keeps its place.
 
 import { call, callForBlob } from "./api.js";
-import { $, report, setState, setText } from "./common.js";
+import { $, report, setState, setText } from "./dom.js";
 import { reportError } from "./errors.js";
 import { cancel, openSong, openedId } from "./open_song.js";
 import { fileNameOf, nameOf, stateOf, timeOf, titleOf } from "./song_text.js";

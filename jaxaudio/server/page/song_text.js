@@ -14,7 +14,7 @@ const WHEN = new Intl.DateTimeFormat(undefined, { month: "short", day: "numeric"
 
 export const titleOf = (song) => song.title || song.style || "Untitled song";
 export const nameOf = (song) => `“${titleOf(song)}” (seed ${song.seed})`;
-export const timeOf = (song) => WHEN.format(1000 * song.created_at);
+export const timeOf = (song) => WHEN.format(1000 * song.created_at).replaceAll(" ", "\u00a0");
 
 export function fileNameOf(song) {
   const words = titleOf(song).match(/[\p{L}\p{M}\p{N}]+/gu) ?? ["song"];

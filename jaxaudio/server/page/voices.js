@@ -1,7 +1,7 @@
 // The speech models and their voices.
 
 import { call, callForJson } from "./api.js";
-import { $, onSubmit, report, sentences, setOptions, setState, setText } from "./common.js";
+import { $, onSubmit, report, sentences, setOptions, setState, setText } from "./dom.js";
 import { keep, keepFields, recall } from "./drafts.js";
 import { fieldError, reportError, requiredText } from "./errors.js";
 import { changed, on, refresh } from "./sync.js";

@@ -7,6 +7,7 @@ import pytest
 
 from jaxaudio.server import warm_up
 from tests.server.page.stand_ins import stand_ins
+from tests.server.page.users import User
 from tests.server.serving import serving
 
 # Counts the pieces that the page hands to the loudspeaker, and their samples.
@@ -32,8 +33,6 @@ def browser():
 @pytest.fixture
 def visit(browser):
     """Opens a server's page. The test fails on a script's error, or on a request to any other site."""
-    from tests.server.page.users import User
-
     faults = []
 
     def visit(url, by_keyboard=False, script=""):
@@ -51,9 +50,10 @@ def visit(browser):
     assert not faults
 
 
-@pytest.fixture(params=[False, True], ids=["desk-mouse", "phone-keyboard"])
-def by_keyboard(request):
-    return request.param
+@pytest.fixture
+def by_keyboard():
+    """At a phone's width, too. Tests marked `both_ways` also run with a mouse at a desk."""
+    return True
 
 
 @pytest.fixture

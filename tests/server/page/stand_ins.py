@@ -14,8 +14,6 @@ from jaxaudio.runtime.memory import MemoryPlan
 from jaxaudio.server import model_pool
 from tests.server.stand_in import MIB, StandInRecipe, stand_in_family
 
-MARKUP = '<img src=x onerror="document.title=1"><b>Go</b>'
-
 
 def score_of(seed):
     return f"X:1\nT:{seed}\nK:C\nCDE"

@@ -10,6 +10,7 @@ import soundfile
 from jaxaudio.models.pocket_tts import model as pocket_tts
 from jaxaudio.server import warm_up
 from jaxaudio.server.model_pool import Served
+from tests.server.page.users import both_ways
 from tests.server.serving import SHORT_SONG, recording, serving
 
 pytestmark = pytest.mark.browser
@@ -19,6 +20,7 @@ def is_drawn(user, what):
     return user.find(what).evaluate("c => c.getContext('2d').getImageData(0, 0, c.width, c.height).data.some(Boolean)")
 
 
+@both_ways
 def test_the_seed_is_shown_and_gives_the_same_file_in_the_chosen_format(client, visit, by_keyboard):
     user = visit(client.url, by_keyboard)
     user.speaks("Go on.", "its audio is noise")

@@ -7,7 +7,8 @@ import pytest
 import soundfile
 
 from jaxaudio.server import process
-from tests.server.page.stand_ins import MARKUP, length_of, score_of
+from tests.server.page.stand_ins import length_of, score_of
+from tests.server.page.users import MARKUP, both_ways
 
 pytestmark = pytest.mark.browser
 RELEASED = Path(__file__).parents[2] / "stored" / "server_version_1"
@@ -21,6 +22,7 @@ def listed(server):
     return server.http.get("/v1/songs").json()["data"]
 
 
+@both_ways
 def test_every_song_is_listed_and_can_be_opened_downloaded_cancelled_and_deleted(server, user):
     user.sees("#no-songs", "None yet")
     largest = 2**63 - 1
@@ -143,6 +145,7 @@ def test_a_result_is_only_ever_its_own_songs(user):
     assert soundfile.info(user.downloads("#song-download")).frames == length_of(1)
 
 
+@both_ways
 def test_the_focus_stays_on_make_the_song_and_a_double_press_makes_one(server, user):
     user.type("#style", "folk")
     user.type("#lyrics", "hold on")
@@ -155,6 +158,10 @@ def test_the_focus_stays_on_make_the_song_and_a_double_press_makes_one(server, u
     user.sees("#song-status", "Done")
     assert user.find("#sing:focus").count() and len(listed(server)) == 1
     user.finds("#lyrics", "hold on")
+    with user.page.expect_response("**/audio"):
+        user.press("#render")
+    user.sees("#song-status", "Done")
+    assert user.find("#render:focus").count()
 
 
 def test_the_page_outlives_a_server_that_comes_back_with_a_key(start, visit, tmp_path, monkeypatch):

@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from tests.server.page.stand_ins import MARKUP
+from tests.server.page.users import MARKUP
 from tests.server.serving import eventually
 
 pytestmark = pytest.mark.browser
@@ -82,6 +82,10 @@ def test_the_voices_follow_other_tabs_and_other_clients(server, user):
     user.speaks("Go on.", "no longer on the server")
     user.finds("#voice", "default")
     user.speaks("Go on.")
+
+
+def test_a_browser_checks_its_copy_of_the_page_each_time(server):
+    assert {server.http.get(path).headers["cache-control"] for path in ("/", "/page/dom.js")} == {"no-cache"}
 
 
 def test_the_page_works_where_nothing_can_be_stored(server, visit):

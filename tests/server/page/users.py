@@ -2,11 +2,19 @@
 
 import io
 
-from playwright.sync_api import expect
+import pytest
 
+both_ways = pytest.mark.parametrize("by_keyboard", [False, True], ids=["desk-mouse", "phone-keyboard"])
+MARKUP = '<img src=x onerror="document.title=1"><b>Go</b>'
 _KEY_TOWARDS = """target => target === document.activeElement ? null
     : target.compareDocumentPosition(document.activeElement) & Node.DOCUMENT_POSITION_FOLLOWING ? "Shift+Tab" : "Tab"
 """
+
+
+def expect(locator):
+    from playwright import sync_api  # only browser tests need it installed
+
+    return sync_api.expect(locator)
 
 
 class User:

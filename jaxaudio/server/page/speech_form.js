@@ -1,5 +1,5 @@
 import { call, eventsOf, lostConnection, serverError } from "./api.js";
-import { $, offerFile, onSubmit, report, sentences, setState, setText } from "./common.js";
+import { $, offerFile, onSubmit, report, sentences, setState, setText } from "./dom.js";
 import { fill, keepFields } from "./drafts.js";
 import { fieldError, reportError, requiredText, seedIn } from "./errors.js";
 import { Player } from "./player.js";
