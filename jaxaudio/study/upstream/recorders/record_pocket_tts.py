@@ -163,7 +163,9 @@ def record_generate(pack: PackWriter, tts: Any, voice: Any) -> dict[str, Any]:
 
 def record_cloning(pack: PackWriter, tts: Any, speech: np.ndarray) -> Any:
     """Returns the voice's rows [frames, width]."""
-    speech = speech[: 2 * tts.sample_rate + 77] * (0.7 / np.abs(speech).max())
+    speech = speech[: 2 * tts.sample_rate + 77]
+    speech = speech - speech.mean()  # jaxaudio removes a large DC offset, and upstream keeps it
+    speech *= 0.7 / np.abs(speech).max()
     latents = tts.mimi.encode_to_latent(torch.from_numpy(speech)[None, None])
     pack.add("mimi_encode", "mimi_encode", {"audio": speech}, {"latents": latents[0]})
     rate, path = 44_100, pack.scratch / "recording.wav"
