@@ -299,7 +299,7 @@ class BucketStore(Store):
 
     def sha256(self, name: str) -> str:
         with self.open(name) as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
+            return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
 
     def copy(self, name: str, to: str) -> None:
         self._call(lambda: self._files.cp_file(f"{self._root}/{name}", f"{self._root}/{to}"), FileNotFoundError)

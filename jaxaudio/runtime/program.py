@@ -246,7 +246,7 @@ def compile_ahead(tasks: Iterable[CompileTask]) -> None:
 
 def compile_all(tasks: Iterable[CompileTask]) -> None:
     """With one line of progress: a bar on a terminal, and a count in a log."""
-    with ThreadPoolExecutor(_COMPILER_THREADS, initializer=_is_counted.set, initargs=[True]) as pool:
+    with ThreadPoolExecutor(_COMPILER_THREADS, initializer=partial(_is_counted.set, True)) as pool:
         futures = [pool.submit(task) for task in tasks]
         line = f"Compiling {len(futures)} programs"
         shows_bar = log.isEnabledFor(logging.INFO) and sys.stderr.isatty()

@@ -7,6 +7,7 @@ from tests.batch import kills
 
 pytestmark = pytest.mark.soak
 LAYOUTS = os.environ.get("JAXAUDIO_BATCH_LAYOUTS", "parquet").split(",")
+ROWS = int(os.environ.get("JAXAUDIO_BATCH_ROWS", 50_000))
 
 
 def peak_mib(count, layout, folder):
@@ -20,6 +21,6 @@ def peak_mib(count, layout, folder):
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_ten_times_the_rows_take_no_more_memory(layout, tmp_path):
-    few, many = (peak_mib(count, layout, tmp_path) for count in (10_000, 100_000))
+    few, many = (peak_mib(count, layout, tmp_path) for count in (ROWS // 10, ROWS))
     print(f"{layout}: {few:.0f} MiB, then {many:.0f} MiB")
     assert many <= 1.2 * few

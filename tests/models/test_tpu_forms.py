@@ -21,9 +21,8 @@ def _equations(task):
     return walk(task.program.trace(task.program.owner.backend.target(), task.arguments, task.static).jaxpr.jaxpr)
 
 
-@pytest.mark.parametrize(
-    "family", ["pocket_tts", *(pytest.param(name, marks=pytest.mark.full) for name in ("cosyvoice3", "yue2"))]
-)
+@pytest.mark.full
+@pytest.mark.parametrize("family", ["pocket_tts", "cosyvoice3", "yue2"])
 def test_they_pass_the_tiny_pack_on_the_cpu(family):
     model = open_pack(ROOT / "jaxaudio/models" / family / "tiny_pack", device=Backend.of(jax.devices("cpu")[0], "tpu"))
     results = list(check_pack(model))

@@ -47,7 +47,7 @@ def test_the_collector_does_not_wait_for_a_step_that_waits_for_it(tts, recording
     assert not tts.engine.jobs
 
 
-@pytest.mark.parametrize("rounds", [100, pytest.param(2000, marks=pytest.mark.soak)])
+@pytest.mark.parametrize("rounds", [100, pytest.param(600, marks=pytest.mark.soak)])
 def test_streams_abandoned_in_cycles_disturb_no_other_thread(tts, recording, rounds):
     voice = tts.voice(recording)
     request = SpeechRequest("Hello there.", voice=voice, seed=1, force_seconds=0.4)

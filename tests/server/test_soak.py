@@ -17,8 +17,7 @@ from jaxaudio import Audio
 from jaxaudio.audio.encoders import FORMATS
 from jaxaudio.models.pocket_tts.voices import PocketVoice
 from jaxaudio.models.registry import open_model
-from jaxaudio.study.listening import error_rate, whisper
-from tests.hearing import RECOGNISER
+from tests.hearing import joined_word_error_rate
 from tests.server.serving import Client, assert_refused, data_url, eventually, recording, seconds_in
 from tests.support import ROOT, SENTENCES
 
@@ -103,10 +102,11 @@ def test_whisper_hears_text_that_was_streamed_in(command):
             session.write(text[start : start + 4])
             if start == 120:
                 session.until("audio")
-        assert session.finish() == SENTENCES
-    listen, spoken = whisper(RECOGNISER, "en"), (b"".join(each.frames) for each in session.sentences)
-    heard = [listen(Audio(np.frombuffer(pcm, "<i2") / np.float32(32_768), 24_000)) for pcm in spoken]
-    print(f"Word error: {(rate := error_rate(SENTENCES, heard)):.1%}")
+        texts = session.finish()
+    assert " ".join(texts) == text
+    spoken = (np.frombuffer(b"".join(each.frames), "<i2") / np.float32(32_768) for each in session.sentences)
+    rate = joined_word_error_rate(texts, [Audio(samples, 24_000) for samples in spoken])
+    print(f"Word error: {rate:.1%}")
     assert rate < 0.03
 
 

@@ -41,6 +41,7 @@ def assert_same_speech(references, jobs):
         assert_equal_to_80_db(expected.mel, buffer.mel)
 
 
+@pytest.mark.full
 def test_it_equals_the_cpus_alone_and_batched_and_compiles_nothing_once_warm(cosy, warm):
     compiled = warm.programs.compiled_count
     references, alone, together = jobs_of(cosy), jobs_of(warm), jobs_of(warm)
@@ -65,6 +66,7 @@ def test_it_equals_the_cpus_alone_and_batched_and_compiles_nothing_once_warm(cos
 
 
 @pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.full
 def test_the_programs_guessed_for_a_first_request_are_ones_that_warming_up_compiles(warm, stream):
     job = warm.prepare(SpeechRequest("Hi.", voice=random_voice(), force_seconds=2), stream)
     tasks, compiled = list(warm.recipe.likely_tasks(warm.engine.stages, [job])), warm.programs.compiled_count

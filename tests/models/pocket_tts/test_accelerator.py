@@ -27,6 +27,7 @@ def accelerated():
 
 
 @pytest.mark.parametrize("way", ["whole", "batched", "streamed"])
+@pytest.mark.full
 def test_it_equals_the_cpus_path(tiny, accelerated, way):
     if way == "streamed":
         results = [np.concatenate([piece.samples for piece in accelerated.stream(each)]) for each in REQUESTS]

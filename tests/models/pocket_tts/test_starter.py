@@ -8,7 +8,7 @@ import pytest
 
 import jaxaudio
 from jaxaudio.runtime.snr import snr_db
-from tests.hearing import word_error_rate
+from tests.hearing import joined_word_error_rate
 from tests.support import SENTENCES
 
 pytestmark = pytest.mark.peers
@@ -17,7 +17,7 @@ pytestmark = pytest.mark.peers
 @pytest.mark.parametrize("weights", ["f32", "bf16", "int8"])
 def test_whisper_hears_the_sentences(weights, record_property):
     tts = jaxaudio.load("starter", weights=weights)
-    rate = word_error_rate(SENTENCES, [tts.generate(text, seed=seed) for seed, text in enumerate(SENTENCES)])
+    rate = joined_word_error_rate(SENTENCES, [tts.generate(text, seed=seed) for seed, text in enumerate(SENTENCES)])
     record_property("word_error_rate", rate)
     assert rate <= 0.05
 

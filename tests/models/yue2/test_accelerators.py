@@ -14,6 +14,7 @@ from tests.support import assert_lowers_for_tpu
 
 
 @pytest.mark.filterwarnings("ignore::jaxaudio.JaxAudioWarning")
+@pytest.mark.full
 def test_a_gpus_path_equals_the_cpus_alone_and_batched_and_compiles_nothing_once_warm(yue):
     """Several steps a call, a call in flight, a batch that grows and shrinks, and a cache that moves up a rung."""
     rungs = RUNGS.replace("capacity=128", "capacity=64,128")
