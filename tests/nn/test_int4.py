@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jaxaudio.models.registry import open_model
+from jaxaudio.nn import int4
 from jaxaudio.nn.storage import PackedMatrix, size_in_bytes
 from jaxaudio.nn.stored_linear import StoredLinear
 from jaxaudio.nn.target import Target, tracing_for
@@ -66,3 +67,13 @@ def test_yue2s_layers_take_four_and_a_half_bits_and_its_tables_eight(platform):
     assert 8 * size_in_bytes(weight.values) == 4.5 * 2048 * 6144
     for table in (tokens["stack"].embedding, tokens["semantic"].weight):
         assert (table.values.shape[1], table.values.dtype) == (2048, jnp.int8)
+
+
+def test_weights_that_the_format_can_hold_are_kept_exactly_whichever_sign_their_largest_has():
+    random = np.random.default_rng(0)
+    levels, multipliers = random.integers(-7, 8, (3, 4, int4.GROUP)), np.array([15, -15, 3, -7])[:, None]
+    levels[..., 5] = -8
+    weight = (levels * multipliers).reshape(3, -1)
+    packed, scale = int4.pack(0.01 * weight)
+    np.testing.assert_array_equal(int4.unpack(packed), weight)
+    np.testing.assert_allclose(scale, 0.01, rtol=1e-6)
