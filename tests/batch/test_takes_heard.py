@@ -13,7 +13,7 @@ from tests.support import SENTENCES
 
 pytestmark = pytest.mark.peers
 COUNT = int(os.environ.get("JAXAUDIO_BATCH_ROWS", 4))
-TEMPERATURE = 4
+TEMPERATURE = float(os.environ.get("JAXAUDIO_TEMPERATURE", 4))
 
 
 def test_retries_halve_the_word_error(starter, tmp_path):
