@@ -1,3 +1,8 @@
+import os
+
+# Before NumPy and torch load: their threads spin while they wait, which starves the tests that run beside them.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 import pytest
 from hypothesis import HealthCheck, settings
 

@@ -15,6 +15,7 @@ from jaxaudio.study.bench.point import Point
 from jaxaudio.study.common import figures
 from tests.support import PACKS, ROOT, run_command
 
+pytestmark = pytest.mark.full
 RUNGS = "batch=1,3 capacity=128 prefill=40 codec_frames=4"
 TINY = ("--model", PACKS / "pocket_tts" / "tiny", "--weights", "f32", "--seconds", 0.48, "--rungs", RUNGS)
 SAVED = ROOT / "tests" / "study" / "bench_version_1.json"
@@ -164,7 +165,6 @@ def test_the_ragged_workload_varies_lengths_and_voices(family, tokens, part):
     assert (again.text, getattr(again.voice, part).tobytes()) == (requests[1].text, voices[1].tobytes())
 
 
-@pytest.mark.full
 def test_the_start_is_timed_cold_and_warm_and_its_cache_is_kept(tmp_path, monkeypatch, capsys):
     entries, run = [], subprocess.run
 

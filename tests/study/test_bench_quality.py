@@ -20,6 +20,7 @@ from tests.hearing import RECOGNISER
 from tests.study.test_bench import RUNGS, SAVED, _held
 from tests.support import PACKS, ROOT, run_command
 
+pytestmark = pytest.mark.full
 QUICK = ("--runs", 1, "--no-stages", "--no-first-audio")
 LINES = ["Good morning.", "See you very soon.", "Thank you."]
 
@@ -234,7 +235,6 @@ def test_a_plot_of_random_weights_has_the_snr_of_each_count_of_steps(snr_sweep, 
     assert "SNR of f32, 1 step: spectrogram exact\n" in capsys.readouterr().out
 
 
-@pytest.mark.full
 def test_storage_and_its_override_are_set_against_plain_float32(snr_sweep):
     flags = ("--weights", "f32,int8", "--override", "lm.0=f16, lm.0=bf16", "--rungs", RUNGS, "--snr")
     wide, narrow = snr_sweep("pocket_tts", *flags)["results"]
@@ -242,7 +242,6 @@ def test_storage_and_its_override_are_set_against_plain_float32(snr_sweep):
     assert 0 < narrow["snr_db"] < wide["snr_db"] < 80
 
 
-@pytest.mark.full
 @pytest.mark.parametrize(("family", "default"), [("yue2", 32), ("cosyvoice3", 10)])
 def test_the_snr_rises_with_the_solvers_steps_until_the_default(snr_sweep, family, default):
     flags = ("--weights", "f32", "--steps", f"1,4,{default}", "--seeds", 1, "--snr")
@@ -251,7 +250,6 @@ def test_the_snr_rises_with_the_solvers_steps_until_the_default(snr_sweep, famil
     assert plots._logits_of(few)["snr_db"] is None
 
 
-@pytest.mark.full
 def test_stages_that_ignore_the_steps_are_not_called_exact(snr_sweep, monkeypatch):
     monkeypatch.setattr(snr, "_at_steps", lambda model, study, request, reference, steps: reference)
     (result,) = snr_sweep("pocket_tts", "--weights", "f32", "--rungs", RUNGS, "--steps", 2, "--snr", status=1)[
@@ -272,6 +270,7 @@ def test_a_reference_that_does_not_fit_loses_no_timing(snr_sweep, monkeypatch, c
 
 @pytest.mark.peers
 def test_the_starter_in_four_bits_is_understood_when_batched(capsys, record_property):
+    pytest.importorskip("transformers")  # the module's `full` selects it too
     flags = ("--texts", ROOT / "benchmarks" / "sentences.txt", "--listen", RECOGNISER, "--seeds", 1, *QUICK, "--json")
     model = ("--model", "starter", "--weights", "int4", "--rungs", "batch=8 capacity=256 codec_frames=8")
     assert run_command("bench", *model, "--batch", 8, *flags) == 0

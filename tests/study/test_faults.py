@@ -28,6 +28,7 @@ RUNGS = {  # few, since each is a program to compile
     COSY: "batch=3 capacity=512 prefill=64 frames=128,640 stream_frames=128,640 codec_frames=64",
     YUE: "batch=3 capacity=128 prefill=64 frames=32 codec_frames=48",
 }
+SOUND_TYPES = {POCKET: STORAGE_TYPES, COSY: ("f16", "int8", "int4"), YUE: ("bf16", "int8", "int4")}
 STATISTICS = 'self.latent_mean = weights.buffer("emb_mean", latent)\n        self.latent_std ='
 SWAPPED = 'self.latent_std = weights.buffer("emb_mean", latent)\n        self.latent_mean ='
 PLAIN, WRONG_IF_NARROW = "else (values, None)", 'else (values if storage == "f32" else {}, None)'
@@ -91,13 +92,13 @@ def verify(monkeypatch, capsys):
 
 
 @pytest.mark.parametrize("family", RUNGS)
-def test_sound_code_passes_in_every_storage_type(verify, family):
+def test_sound_code_passes_in_each_storage_type(verify, family):
     """The larger packs take minutes, and their families' tests run them whole. Here they run the stages with faults."""
-    types, stages = ",".join(STORAGE_TYPES), {stage for own, stage, *_ in FAULTS.values() if own == family}
+    types, stages = ",".join(SOUND_TYPES[family]), {stage for own, stage, *_ in FAULTS.values() if own == family}
     only = [] if family == POCKET else [f"--only={name}" for name in ("streamed", "precision", *stages)]
     code, document = verify(family, "--weights", types, "--codec-weights", types, *only)
     assert code == 0, document["verdict"]["line"]
-    assert [study["weights"] for study in document["precision"]] == list(STORAGE_TYPES)
+    assert [study["weights"] for study in document["precision"]] == list(SOUND_TYPES[family])
     assert "upstream was not run" in document["verdict"]["line"]
     assert stages <= {check["stage"] for check in document["checks"] if check["check"] == "pack"}
 

@@ -5,7 +5,6 @@ SmolLM2 has the layer of CosyVoice3 and YuE2, less the QKV bias and the head nor
 
 from typing import NamedTuple
 
-import gguf
 import jax
 import numpy as np
 import pytest
@@ -173,6 +172,7 @@ def test_batched_int8(reference):
 @pytest.fixture(scope="module")
 def q4_0(reference):
     """The SNR and the top-1 agreement with the same matrices in llama.cpp's format, which also takes 4.5 bits."""
+    import gguf
 
     def read(tensor):
         values, kind = reference.read(tensor), gguf.GGMLQuantizationType.Q4_0

@@ -113,6 +113,7 @@ def test_the_memory_plan_includes_the_ladder_up_to_its_budget(on_onnxruntime):
     assert on_onnxruntime.memory_plan().resident["npu"] == 1000 << 20
 
 
+@pytest.mark.full
 def test_the_check_command(on_onnxruntime, capsys, tmp_path):
     folder = shutil.copytree(on_onnxruntime.npu.folder, tmp_path / "engines")
     (folder / "flow_estimator_seq64.rknn").unlink()

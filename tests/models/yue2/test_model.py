@@ -42,6 +42,7 @@ def test_batched_equals_alone(yue):
     assert songs[0].codes.tolist() != songs[3].codes[:5].tolist()
 
 
+@pytest.mark.full
 def test_exact_shapes_and_every_memory_control_leave_the_song_alone(yue):
     request = short_song(force_seconds=1.0)
     reference = yue.run(request)
