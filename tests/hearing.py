@@ -13,7 +13,10 @@ def word_error_rate(sentences, audios):
 
 
 def joined_word_error_rate(sentences, audios):
-    """Heard six at a time, since Whisper takes as long over one sentence as over 30 s."""
+    """Heard six at a time, since Whisper takes as long over one sentence as over 30 s.
+
+    No sentence may follow itself: Whisper would write it once.
+    """
     audios, starts = list(audios), range(0, len(sentences), 6)
     rate = audios[0].sample_rate
     padded = [np.pad(audio.samples, (0, rate // 2)) for audio in audios]

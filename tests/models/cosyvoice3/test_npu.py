@@ -8,6 +8,7 @@ from contextlib import ExitStack, nullcontext
 import pytest
 
 import jaxaudio
+import jaxaudio.cli.rknn  # now, or it would keep the fake `Board` of the test that first ran a command
 from jaxaudio import JaxAudioError, SpeechRequest
 from jaxaudio.models.cosyvoice3.checks import PACK_STAGES
 from jaxaudio.models.registry import open_model
