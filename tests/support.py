@@ -2,6 +2,7 @@
 
 import json
 import re
+import time
 from pathlib import Path
 
 import numpy as np
@@ -30,6 +31,14 @@ def assert_equal_to_80_db(reference, result):
     assert np.shape(result) == np.shape(reference)
     assert np.any(reference), "the reference is empty or silent"
     assert snr_db(reference, result) >= 80
+
+
+def eventually(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.01)
+    return result
 
 
 def run_command(*arguments):

@@ -5,7 +5,6 @@ import io
 import json
 import socket
 import threading
-import time
 from contextlib import contextmanager
 from types import SimpleNamespace
 from urllib.parse import urlsplit
@@ -22,7 +21,7 @@ from jaxaudio import Audio
 from jaxaudio.server.model_pool import ModelPool, Served
 from jaxaudio.server.process import Server
 from jaxaudio.server.settings import Settings
-from tests.support import PACKS
+from tests.support import PACKS, eventually
 
 POCKET, COSY, YUE = (str(PACKS / family / "tiny") for family in ("pocket_tts", "cosyvoice3", "yue2"))
 _RUNGS = {
@@ -36,14 +35,6 @@ SHORT_SONG = {"force_seconds": 0.4, "steps": 2, "abc_sampling": {"min_tokens": 6
 def tiny(name):
     own = {"vae_tile_frames": 16} if name == YUE else {}
     return Served(name, {"weights": "f32", "rungs": _RUNGS[name], "memory": "8GiB", **own})
-
-
-def eventually(condition, seconds=120):
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.01)
-    return result
 
 
 class Session:

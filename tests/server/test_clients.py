@@ -9,8 +9,9 @@ import pytest
 
 from jaxaudio import JaxAudioError
 from jaxaudio.audio.encoders import FORMATS
-from tests.server.serving import POCKET, assert_refused, data_url, eventually, recording, seconds_in
+from tests.server.serving import POCKET, assert_refused, data_url, recording, seconds_in
 from tests.server.test_voices import VOICE_FILE, names
+from tests.support import eventually
 
 # As the OpenAI plug-ins of livekit-agents and pipecat-ai send them by default.
 LIVEKIT = {"model": "gpt-4o-mini-tts", "voice": "ash", "response_format": "mp3", "speed": 1.0, "stream_format": "sse"}

@@ -16,10 +16,11 @@ from fastapi.responses import FileResponse
 from jaxaudio import JaxAudioError
 from jaxaudio.server import songs, speech
 from tests.server import stand_in
-from tests.server.serving import POCKET, YUE, assert_refused, eventually, serving
+from tests.server.serving import POCKET, YUE, assert_refused, serving
 from tests.server.test_songs import once, submit
 from tests.server.test_speech import ENDLESS, LONG_TEXT
 from tests.server.test_voices import VOICE_FILE
+from tests.support import eventually
 
 NO_FLOAT = 10**400
 

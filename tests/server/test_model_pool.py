@@ -9,9 +9,9 @@ import openai
 import pytest
 
 from jaxaudio.server.model_pool import Served, open_served
-from tests.server.serving import POCKET, SHORT_SONG, YUE, assert_refused, eventually, serving, tiny
+from tests.server.serving import POCKET, SHORT_SONG, YUE, assert_refused, serving, tiny
 from tests.server.stand_in import PIECE
-from tests.support import ROOT, run_command
+from tests.support import ROOT, eventually, run_command
 
 WORD_BYTES = 2 * len(PIECE)
 

@@ -7,7 +7,8 @@ import pytest
 
 from jaxaudio import Audio
 from tests.audio.meters import lufs, read
-from tests.server.serving import SHORT_SONG, assert_refused, eventually
+from tests.server.serving import SHORT_SONG, assert_refused
+from tests.support import eventually
 
 SECOND = {"force_seconds": 0.96, "response_format": "wav"}
 

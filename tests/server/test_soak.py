@@ -18,8 +18,8 @@ from jaxaudio.audio.encoders import FORMATS
 from jaxaudio.models.pocket_tts.voices import PocketVoice
 from jaxaudio.models.registry import open_model
 from tests.hearing import joined_word_error_rate
-from tests.server.serving import Client, assert_refused, data_url, eventually, recording, seconds_in
-from tests.support import ROOT, SENTENCES
+from tests.server.serving import Client, assert_refused, data_url, recording, seconds_in
+from tests.support import ROOT, SENTENCES, eventually
 
 REQUESTS, VOICES = 2000, 50
 MALFORMED = [{"input": " "}, {"voice": "nobody"}, {"speed": 0}, {"model": 7}, {"input": "a" * 30_000}, {"seed": "x"}]

@@ -10,8 +10,9 @@ from websockets.exceptions import InvalidStatus
 
 from jaxaudio.server import speech_socket
 from tests.server import stand_in
-from tests.server.serving import POCKET, assert_refused, data_url, eventually, recording, seconds_in
+from tests.server.serving import POCKET, assert_refused, data_url, recording, seconds_in
 from tests.server.test_speech import ENDLESS, LONG_TEXT, assert_same_sound
+from tests.support import eventually
 
 
 def assert_all_free(client, model="a1"):

@@ -5,7 +5,8 @@ import pytest
 import soundfile
 
 from jaxaudio.server import songs
-from tests.server.serving import POCKET, SHORT_SONG, YUE, assert_refused, eventually
+from tests.server.serving import POCKET, SHORT_SONG, YUE, assert_refused
+from tests.support import eventually
 
 
 def submit(client, **fields):

@@ -12,8 +12,8 @@ import soundfile
 from jaxaudio.audio.encoders import FORMATS
 from jaxaudio.server import http, warm_up
 from jaxaudio.text.lexicon import Lexicon
-from tests.server.serving import POCKET, YUE, assert_refused, eventually, seconds_in
-from tests.support import run_command
+from tests.server.serving import POCKET, YUE, assert_refused, seconds_in
+from tests.support import eventually, run_command
 
 FOUR_SENTENCES = "The tide turned at noon. We hauled in the nets. Nobody said a word. Then the rain came down again."
 LONG_TEXT = "the boat drifts on " * 1000

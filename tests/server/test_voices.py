@@ -12,12 +12,12 @@ from tests.server.serving import (
     POCKET,
     assert_refused,
     data_url,
-    eventually,
     recording,
     seconds_in,
     serving,
     tiny,
 )
+from tests.support import eventually
 
 VOICE_FILE = Path(POCKET) / "checkpoint" / "embeddings" / "synthetic.safetensors"
 

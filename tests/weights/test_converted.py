@@ -12,6 +12,7 @@ from jaxaudio import JaxAudioError
 from jaxaudio.files import read_json, write_json
 from jaxaudio.weights.checkpoint import Folder
 from jaxaudio.weights.converted import MANIFEST, Converted, convert
+from tests.support import eventually
 
 FILE = "model.safetensors"
 NAMES = [f"model.layers.{layer}.{part}.weight" for part in ("text", "sound") for layer in (1, 2, 10)]
@@ -39,8 +40,12 @@ def test_a_layer_is_restored_at_a_time_and_none_is_kept(source, tmp_path, monkey
     for name in order:
         assert np.array_equal(file.read(name), TENSORS[name])
     assert [len(call) for call in calls][: len(sizes)] == sizes
-    gc.collect()
-    assert not [tensor for call in calls for tensor in call if tensor() is not None]
+
+    def are_freed():
+        gc.collect()
+        return all(tensor() is None for call in calls for tensor in call)
+
+    eventually(are_freed, 10)  # one of Orbax's futures can hold a tensor for a moment after the call
     assert np.array_equal(file.read(order[0]), TENSORS[order[0]])
 
 

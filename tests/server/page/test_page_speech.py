@@ -3,7 +3,7 @@ import re
 import pytest
 
 from tests.server.page.users import MARKUP
-from tests.server.serving import eventually
+from tests.support import eventually
 
 pytestmark = pytest.mark.browser
 API_WORDS = re.compile(r"/v1/|GET|POST|\b(input|abc|cot)\b|[a-z]_[a-z]")
