@@ -10,6 +10,7 @@ import pytest
 import soundfile
 
 from jaxaudio.batch import run_batch
+from jaxaudio.runtime.snr import snr_db
 from tests.batch.jobs import (
     TINY_FLAGS,
     assert_complete,
@@ -20,7 +21,7 @@ from tests.batch.jobs import (
     wait_for_files,
     write_manifest,
 )
-from tests.support import ROOT
+from tests.support import ROOT, run_command
 
 pytestmark = pytest.mark.ray
 HEAD = """
@@ -87,6 +88,18 @@ def test_a_job_ends_while_spare_workers_wait_for_machines(head, loopback_only, t
     assert "1 of 3 CPU workers wait" in job.communicate()[1]
     assert_complete(out, rows)
     assert soundfile.info(out / "r0.wav").samplerate == 16_000
+
+
+def test_workers_store_a_layer_as_the_override_says(head, loopback_only, tmp_path):
+    manifest, override = write_manifest(tmp_path, short_rows(1)), ["--override", "lm.0=int4"]
+    arguments = [manifest, "-o", tmp_path / "ray", *TINY_FLAGS, *override, "--ray", head.address, "--workers", 1]
+    with start_command(*arguments, env=loopback_only) as job:
+        assert run_command("batch", manifest, "-o", tmp_path / "same", *TINY_FLAGS, *override) == 0
+        assert run_command("batch", manifest, "-o", tmp_path / "plain", *TINY_FLAGS) == 0
+        job.communicate()
+    assert job.returncode == 0
+    made, same, plain = (soundfile.read(tmp_path / name / "r0.wav")[0] for name in ("ray", "same", "plain"))
+    assert snr_db(same, made) > snr_db(plain, made) + 20
 
 
 def test_an_address_without_a_cluster_is_refused_at_once(loopback_only, tmp_path):
