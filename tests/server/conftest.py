@@ -32,9 +32,7 @@ def hold_songs(client, monkeypatch):
 
 
 @pytest.fixture
-def logged(caplog, monkeypatch):
-    """The command, if it has run in this process, has stopped the log from reaching pytest."""
-    monkeypatch.setattr(logging.getLogger("jaxaudio"), "propagate", True)
+def logged(caplog):
     caplog.set_level(logging.INFO, "jaxaudio")
     return caplog
 
