@@ -1,5 +1,6 @@
 """What jaxaudio raises and warns about."""
 
+import importlib
 import math
 import numbers
 import os
@@ -44,6 +45,15 @@ def warn(message: str) -> None:
         frame = frame.f_back
     module = frame.f_globals.get("__name__", "<string>")
     warnings.warn_explicit(message, JaxAudioWarning, frame.f_code.co_filename, frame.f_lineno, module)
+
+
+def import_extra(module: str, extra: str, advice: str = "") -> Any:
+    """Import a module that one of jaxaudio's extras installs. `advice` ends the error's message if that fails."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        install = f'Install the `{extra}` extra: in a clone of jaxaudio, run pip install ".[{extra}]".'
+        raise JaxAudioError(f"This needs {module} ({error}). {install} {advice}".rstrip()) from error
 
 
 def check_number(name: str, value: object, low: float = -math.inf, high: float = math.inf, whole: bool = False) -> None:

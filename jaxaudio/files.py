@@ -1,5 +1,6 @@
 """Reading text, and writing files whole without harm to the user's others, with errors a user can act on."""
 
+import hashlib
 import json
 import os
 import shutil
@@ -8,7 +9,7 @@ import uuid
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from jaxaudio.errors import JaxAudioError
 
@@ -156,6 +157,14 @@ def read_bytes(source: PathLike | bytes, count: int) -> bytes:
             return file.read(count)
     except OSError as error:
         raise JaxAudioError(f"Cannot read {source}: {error.strerror}.") from error
+
+
+def sha256_of(source: PathLike | IO[bytes]) -> str:
+    """The SHA-256 of a file's content in hexadecimal. The file is given by path, or open and at its start."""
+    if isinstance(source, str | os.PathLike):
+        with open(source, "rb") as file:
+            return sha256_of(file)
+    return hashlib.file_digest(source, "sha256").hexdigest()  # type: ignore[arg-type]
 
 
 def read_text(path: PathLike, max_bytes: int = 64 << 20) -> str:
