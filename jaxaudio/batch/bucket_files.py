@@ -10,10 +10,10 @@ from jaxaudio.batch.audio_folder import text_lines
 from jaxaudio.batch.bucket_journal import PART_NAME, BucketJournal
 from jaxaudio.batch.bucket_uploads import Upload, Uploader
 from jaxaudio.batch.files_layout import FilesLayout
+from jaxaudio.batch.input.rows import Row
 from jaxaudio.batch.outputs import Outcome
 from jaxaudio.batch.records import RESULTS_NAME, parse_records
 from jaxaudio.batch.row_index import RowIndex
-from jaxaudio.batch.rows import Row
 from jaxaudio.batch.storage import BucketStore, cannot_write
 from jaxaudio.batch.takes import TakeRules
 from jaxaudio.errors import JaxAudioError

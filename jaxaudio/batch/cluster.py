@@ -15,9 +15,9 @@ from urllib.parse import urlsplit
 
 from jaxaudio.audio.shaping import Shaping
 from jaxaudio.batch.dispatch import MAX_LOSSES, Report, describe, gather
-from jaxaudio.batch.fingerprints import model_fingerprint
+from jaxaudio.batch.input.fingerprints import model_fingerprint
+from jaxaudio.batch.input.rows import Row
 from jaxaudio.batch.outputs import Outcome
-from jaxaudio.batch.rows import Row
 from jaxaudio.batch.worker import DeviceWorker, load_for_job
 from jaxaudio.errors import JaxAudioError, check_choice
 from jaxaudio.files import PathLike

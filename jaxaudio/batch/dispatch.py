@@ -9,8 +9,8 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import NamedTuple, Protocol
 
+from jaxaudio.batch.input.rows import Row
 from jaxaudio.batch.outputs import Outcome
-from jaxaudio.batch.rows import Row
 from jaxaudio.batch.storage import CannotWrite
 from jaxaudio.batch.takes import TakeRules, Takes
 from jaxaudio.errors import JaxAudioError

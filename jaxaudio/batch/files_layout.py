@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable
 
 from jaxaudio.batch import audio_folder
+from jaxaudio.batch.input.rows import Row
 from jaxaudio.batch.outputs import Outcome
 from jaxaudio.batch.records import (
     RESULTS_NAME,
@@ -18,7 +19,6 @@ from jaxaudio.batch.records import (
     success_fields,
 )
 from jaxaudio.batch.row_index import RowIndex
-from jaxaudio.batch.rows import Row
 from jaxaudio.batch.storage import Store
 from jaxaudio.batch.takes import TakeRules
 from jaxaudio.errors import JaxAudioError

@@ -11,19 +11,19 @@ from typing import Any
 from jaxaudio.audio.encoders import FORMATS
 from jaxaudio.audio.shaping import Shaping
 from jaxaudio.batch import cluster, local
-from jaxaudio.batch.columns import Entry, Names
 from jaxaudio.batch.dispatch import Dispatcher, describe
-from jaxaudio.batch.fingerprints import model_fingerprint
+from jaxaudio.batch.input.columns import Entry, Names
+from jaxaudio.batch.input.fingerprints import model_fingerprint
+from jaxaudio.batch.input.manifest import Manifest
+from jaxaudio.batch.input.rows import Row, RowMaker, id_of
+from jaxaudio.batch.input.voices import VoicePool
 from jaxaudio.batch.layouts import Layout, Output
-from jaxaudio.batch.manifest import Manifest
 from jaxaudio.batch.outputs import Outcome
 from jaxaudio.batch.records import failure_record
 from jaxaudio.batch.row_index import RowIndex
-from jaxaudio.batch.rows import Row, RowMaker, id_of
 from jaxaudio.batch.storage import CannotWrite
 from jaxaudio.batch.summary import Summary
 from jaxaudio.batch.takes import TakeRules, Takes
-from jaxaudio.batch.voice_pool import VoicePool
 from jaxaudio.errors import JaxAudioError, check_choice, check_number, warn
 from jaxaudio.files import PathLike
 from jaxaudio.models.base import Model

@@ -9,11 +9,11 @@ from typing import Protocol
 from jaxaudio.audio.shaping import Shaping
 from jaxaudio.batch.bucket_files import BucketFiles
 from jaxaudio.batch.folder import OutputFolder
-from jaxaudio.batch.manifest import Manifest
+from jaxaudio.batch.input.manifest import Manifest
+from jaxaudio.batch.input.rows import Row
 from jaxaudio.batch.outputs import Outcome
 from jaxaudio.batch.records import LAYOUTS
 from jaxaudio.batch.row_index import RowIndex
-from jaxaudio.batch.rows import Row
 from jaxaudio.batch.sharded import ShardedOutput
 from jaxaudio.batch.storage import BucketStore, open_store
 from jaxaudio.batch.takes import TakeRules

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from jaxaudio.audio.shaping import Shaping
 from jaxaudio.audio.sound import Audio, Timing
-from jaxaudio.batch.fingerprints import digest_of_file
+from jaxaudio.batch.input.fingerprints import digest_of_file
 from jaxaudio.batch.storage import cannot_write
 from jaxaudio.errors import JaxAudioError
 from jaxaudio.models.yue2.song import LOCK

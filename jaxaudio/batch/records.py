@@ -13,8 +13,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from jaxaudio.batch.input.rows import Row
 from jaxaudio.batch.outputs import Outcome
-from jaxaudio.batch.rows import Row
 from jaxaudio.errors import JaxAudioError
 
 Record = dict[str, Any]

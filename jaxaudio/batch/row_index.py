@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from jaxaudio.batch.addresses import is_address, plain_form
-from jaxaudio.batch.rows import Row
+from jaxaudio.batch.input.rows import Row
 from jaxaudio.files import PathLike, identity
 from jaxaudio.models.speech import VOICES_KEPT
 

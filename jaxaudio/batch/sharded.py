@@ -14,10 +14,10 @@ from typing import Any
 
 from jaxaudio.audio.shaping import Shaping
 from jaxaudio.batch import records
+from jaxaudio.batch.input.rows import Row
 from jaxaudio.batch.outputs import Outcome, song_file
 from jaxaudio.batch.records import Record
 from jaxaudio.batch.row_index import RowIndex
-from jaxaudio.batch.rows import Row
 from jaxaudio.batch.shards.collection import Collection, Gone
 from jaxaudio.batch.shards.formats import Format, Parquet, Sample, WebDataset
 from jaxaudio.batch.shards.index import ShardIndex

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from jaxaudio.batch.flags import MISHEARD, SILENT
+from jaxaudio.batch.input.rows import Row
 from jaxaudio.batch.outputs import Attempt, Outcome
 from jaxaudio.batch.ownership import remove
-from jaxaudio.batch.rows import Row
 from jaxaudio.errors import JaxAudioError, check_number
 from jaxaudio.models.base import Model
 from jaxaudio.study.listening import Transcriber, check_has_words, check_transcriber

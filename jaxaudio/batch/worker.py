@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 from jaxaudio.audio.shaping import Shaping
 from jaxaudio.batch.dispatch import Report, describe
 from jaxaudio.batch.flags import Passages, song_flags, speech_flags
+from jaxaudio.batch.input.rows import Row
 from jaxaudio.batch.listener import Heard, Listener
 from jaxaudio.batch.outputs import Outcome, stage
-from jaxaudio.batch.rows import Row
 from jaxaudio.batch.storage import CannotWrite
 from jaxaudio.errors import JaxAudioError
 from jaxaudio.models.base import Model

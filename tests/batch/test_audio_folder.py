@@ -11,9 +11,9 @@ import pytest
 
 from jaxaudio.batch import audio_folder
 from jaxaudio.batch.folder import OutputFolder
+from jaxaudio.batch.input.rows import Row
 from jaxaudio.batch.outputs import Outcome
 from jaxaudio.batch.row_index import RowIndex
-from jaxaudio.batch.rows import Row
 from jaxaudio.batch.takes import TakeRules
 from tests.batch.jobs import records_in
 

@@ -26,13 +26,14 @@ from hypothesis import strategies as st
 
 from jaxaudio import JaxAudioError, JaxAudioWarning
 from jaxaudio.audio.shaping import Shaping
-from jaxaudio.batch import recordings, run_batch, text_rows
-from jaxaudio.batch.kept import InferredTypes
+from jaxaudio.batch import run_batch
+from jaxaudio.batch.input import recordings, text_rows
+from jaxaudio.batch.input.kept import InferredTypes
+from jaxaudio.batch.input.manifest import Manifest
+from jaxaudio.batch.input.rows import RowMaker
+from jaxaudio.batch.input.voices import VoicePool
 from jaxaudio.batch.locations import folder_of, named_in_cell
-from jaxaudio.batch.manifest import Manifest
 from jaxaudio.batch.records import RESERVED
-from jaxaudio.batch.rows import RowMaker
-from jaxaudio.batch.voice_pool import VoicePool
 from jaxaudio.models.registry import open_model
 from tests.batch.jobs import records_in, short_rows
 from tests.support import PACKS

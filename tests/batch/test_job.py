@@ -10,8 +10,8 @@ import soundfile
 
 from jaxaudio import JaxAudioError
 from jaxaudio.batch import outputs, row_index, run_batch
-from jaxaudio.batch.fingerprints import model_fingerprint
 from jaxaudio.batch.folder import OutputFolder
+from jaxaudio.batch.input.fingerprints import model_fingerprint
 from jaxaudio.models.registry import open_model
 from tests.batch.jobs import (
     TINY,

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from jaxaudio import JaxAudioError, JaxAudioWarning
 from jaxaudio.audio.shaping import Shaping
-from jaxaudio.batch.manifest import Manifest
+from jaxaudio.batch.input.manifest import Manifest
+from jaxaudio.batch.input.rows import Row, RowMaker, default_seed
 from jaxaudio.batch.row_index import in_running_order
-from jaxaudio.batch.rows import Row, RowMaker, default_seed
 from jaxaudio.models.registry import open_model
 from tests.support import PACKS
 

@@ -12,8 +12,8 @@ import soundfile
 
 from jaxaudio import JaxAudioError, SpeechRequest
 from jaxaudio.batch import Summary, local, run_batch, worker
+from jaxaudio.batch.input.rows import Row
 from jaxaudio.batch.outputs import Outcome
-from jaxaudio.batch.rows import Row
 from jaxaudio.batch.takes import TakeRules, Takes, retry_seed
 from jaxaudio.models.pocket_tts.model import PocketTTS
 from jaxaudio.runtime.engine import Engine

@@ -6,8 +6,8 @@ import sqlite3
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from jaxaudio.batch.input.rows import Row
 from jaxaudio.batch.records import Record, row_fields
-from jaxaudio.batch.rows import Row
 from jaxaudio.batch.shards.ledger import ShardName
 
 _TABLES = """

@@ -16,12 +16,12 @@ from typing import Any
 
 from jaxaudio.audio.shaping import Shaping
 from jaxaudio.batch.addresses import is_address, shown
-from jaxaudio.batch.columns import REFERENCE, Entry, column_name
-from jaxaudio.batch.fingerprints import digest_of, digest_of_file, settings_made
+from jaxaudio.batch.input.columns import REFERENCE, Entry, column_name
+from jaxaudio.batch.input.fingerprints import digest_of, digest_of_file, settings_made
+from jaxaudio.batch.input.recordings import EmbeddedRecording, Recordings, RemoteRecording
+from jaxaudio.batch.input.tables import MISSING
+from jaxaudio.batch.input.voices import VoicePool
 from jaxaudio.batch.locations import location_of, named_in_cell, read_whole
-from jaxaudio.batch.recordings import EmbeddedRecording, Recordings, RemoteRecording
-from jaxaudio.batch.tables import MISSING
-from jaxaudio.batch.voice_pool import VoicePool
 from jaxaudio.errors import JaxAudioError
 from jaxaudio.files import PathLike, decode_text, identity
 from jaxaudio.models.base import Model

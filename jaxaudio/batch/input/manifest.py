@@ -13,11 +13,11 @@ from contextlib import ExitStack, closing
 from typing import IO, Any
 
 from jaxaudio.batch.addresses import shown
-from jaxaudio.batch.columns import Columns, Entry, Names, mapped_columns
-from jaxaudio.batch.kept import InferredTypes, kept_columns
+from jaxaudio.batch.input.columns import Columns, Entry, Names, mapped_columns
+from jaxaudio.batch.input.kept import InferredTypes, kept_columns
+from jaxaudio.batch.input.parquet_rows import ParquetRows
+from jaxaudio.batch.input.text_rows import text_entries
 from jaxaudio.batch.locations import folder_of, is_streamed, location_of, name_of, opened
-from jaxaudio.batch.parquet_rows import ParquetRows
-from jaxaudio.batch.text_rows import text_entries
 from jaxaudio.errors import JaxAudioError
 from jaxaudio.files import PathLike
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from jaxaudio.batch.columns import Names, column_name, name_pairs
+from jaxaudio.batch.input.columns import Names, column_name, name_pairs
 from jaxaudio.batch.records import RESERVED
 from jaxaudio.errors import JaxAudioError, warn
 

@@ -8,9 +8,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import IO
 
-from jaxaudio.batch.columns import REFERENCE, Columns, Entry, column_name
-from jaxaudio.batch.kept import Cell
-from jaxaudio.batch.tables import MAX_LINE, Header, Line, find_header, table_rows
+from jaxaudio.batch.input.columns import REFERENCE, Columns, Entry, column_name
+from jaxaudio.batch.input.kept import Cell
+from jaxaudio.batch.input.tables import MAX_LINE, Header, Line, find_header, table_rows
 from jaxaudio.errors import JaxAudioError, warn
 
 _HEAD_LINES = 30  # how far down a header can be

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from jaxaudio.batch.columns import Columns, column_name
+from jaxaudio.batch.input.columns import Columns, column_name
 from jaxaudio.errors import JaxAudioError, warn
 
 MAX_LINE = 32_000_000  # characters; the longest text fits even when JSON escapes all of it

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from decimal import Decimal
 from typing import IO, Any
 
-from jaxaudio.batch.columns import Columns, Entry, column_name
+from jaxaudio.batch.input.columns import Columns, Entry, column_name
 from jaxaudio.errors import JaxAudioError
 
 _BATCH_ROWS = 128  # few, since each may hold a recording
