@@ -2,7 +2,3 @@
 
 Copy this folder to jaxaudio/models/toy, add "toy" to `FAMILIES` in jaxaudio/models/registry.py, and use `--model toy`.
 """
-
-from .model import Toy
-
-MODEL = Toy

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jaxaudio.models.base import Defaults
+from jaxaudio.models.options import Defaults
 from jaxaudio.models.script import FrontEnd, Script
 from jaxaudio.models.speech import TEXT_SETTINGS, SpeechModel
 from jaxaudio.models.speech_job import Segments, SpeechJob
@@ -75,3 +75,6 @@ class Toy(SpeechModel):
 
     def workload(self, seed: int, seconds: float | None = None) -> SpeechRequest:
         return SpeechRequest("So we go on.", seed=seed, force_seconds=seconds or 2.0)
+
+
+MODEL = Toy

@@ -5,19 +5,18 @@ import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import numpy as np
 from flax import nnx
 
-from jaxaudio.errors import check_choice, check_number, warn
+from jaxaudio.errors import warn
 from jaxaudio.files import PathLike
+from jaxaudio.models.options import Defaults, Options
 from jaxaudio.nn.freeze import Storage, frozen_shapes
-from jaxaudio.nn.override import Override, numbered, rules_of, storage_by_layer
-from jaxaudio.nn.storage import STORAGE_TYPES
+from jaxaudio.nn.override import numbered, rules_of, storage_by_layer
 from jaxaudio.nn.switched import narrow_only
 from jaxaudio.nn.target import tracing_for
 from jaxaudio.nn.transformer import Transformer
@@ -25,7 +24,7 @@ from jaxaudio.runtime.backend import Backend
 from jaxaudio.runtime.devices import find_device
 from jaxaudio.runtime.engine import Engine, Recipe
 from jaxaudio.runtime.job import Job, Usage
-from jaxaudio.runtime.ladder import Ladder, Rungs, choose_ladders
+from jaxaudio.runtime.ladder import Ladder, choose_ladders
 from jaxaudio.runtime.memory import MemoryPlan, free_memory, parse_size
 from jaxaudio.runtime.program import CompileTask, Programs, compile_ahead, compile_all, distinct
 from jaxaudio.runtime.weight_store import WeightStore
@@ -34,33 +33,6 @@ from jaxaudio.weights.converted import convert
 from jaxaudio.weights.fingerprint import Fingerprint
 from jaxaudio.weights.loading import Published, Read, Weights, variables_of
 from jaxaudio.weights.weight_file import Edits, WeightFile, edits_in, with_edits
-
-
-class Defaults(NamedTuple):
-    """A family's choices for one platform. Storage is the fastest that keeps quality there."""
-
-    weights: str
-    codec_weights: str
-    rungs: Mapping[str, tuple[int, ...]]  # by ladder; "batch" counts the rows that decode together
-
-
-@dataclass(frozen=True, kw_only=True)
-class Options:
-    """The arguments of `load`. A family with more of its own extends this."""
-
-    weights: str | None = None
-    codec_weights: str | None = None
-    override: Override | None = None  # the storage of single layers
-    device: Any = None  # a name, a `jax.Device` or a `Backend`
-    batch_size: int | None = None
-    memory: int | str | None = None
-    rungs: Rungs | None = None
-
-    def __post_init__(self) -> None:
-        check_choice("weights", self.weights, STORAGE_TYPES)
-        check_choice("codec_weights", self.codec_weights, STORAGE_TYPES)
-        rules_of(self.override)
-        check_number("batch_size", self.batch_size, 1, 4096, whole=True)
 
 
 class Model(ABC):

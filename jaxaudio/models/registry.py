@@ -16,7 +16,7 @@ from jaxaudio.models.base import Model
 from jaxaudio.weights.checkpoint import Checkpoint, Folder, Hub, Pack, Synthetic, read_pack
 from jaxaudio.weights.converted import MANIFEST, Converted
 
-# Each is a folder of this package that exports its `Model` subclass as MODEL.
+# Each is a folder of this package whose `model.py` names its `Model` subclass MODEL.
 FAMILIES = ("pocket_tts", "cosyvoice3", "yue2")
 DEFAULT_MODEL = "pocket-tts"
 
@@ -24,7 +24,7 @@ DEFAULT_MODEL = "pocket-tts"
 def family(name: str) -> type[Model]:
     if name not in FAMILIES:
         raise JaxAudioError(f"Unknown model family {name!r}. This release has {', '.join(FAMILIES)}.")
-    return importlib.import_module(f"jaxaudio.models.{name}").MODEL
+    return importlib.import_module(f"jaxaudio.models.{name}.model").MODEL
 
 
 def checks_of(model: Model) -> ModuleType:

@@ -11,16 +11,8 @@ from jaxaudio.nn.freeze import Storage
 from jaxaudio.nn.linear import Linear, frozen_together
 from jaxaudio.nn.norms import LayerNorm, RMSNorm
 from jaxaudio.nn.rope import Rotation
+from jaxaudio.nn.sizes import Heads
 from jaxaudio.nn.stored_linear import StoredLinear
-
-
-@dataclass(frozen=True)
-class Heads:
-    queries: int
-    key_values: int
-    width: int
-    rope_base: float
-    rope_adjacent: bool = False
 
 
 @dataclass(frozen=True)

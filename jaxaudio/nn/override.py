@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from jaxaudio.errors import JaxAudioError, check_choice
-from jaxaudio.nn.storage import STORAGE_TYPES
+from jaxaudio.nn.sizes import STORAGE_TYPES
 
 Override = Mapping[str, str] | str | Sequence[str]  # patterns to storage types, or text with commas between the rules
 Rule = tuple[str, str]

@@ -1,23 +1,12 @@
 """The Qwen2 and Qwen3 layer, under its published tensor names."""
 
-from dataclasses import dataclass
-
-from jaxaudio.nn.block import Block, Heads, swiglu
+from jaxaudio.nn.block import Block, swiglu
 from jaxaudio.nn.linear import Linear
 from jaxaudio.nn.norms import RMSNorm
+from jaxaudio.nn.sizes import QwenShape
 from jaxaudio.weights.loading import Weights
 
 LAYER_PARTS = ("input_layernorm", "self_attn", "post_attention_layernorm", "mlp")
-
-
-@dataclass(frozen=True)
-class QwenShape:
-    width: int
-    hidden: int
-    heads: Heads
-    eps: float
-    qkv_bias: bool = False  # Qwen2
-    head_norms: bool = False  # Qwen3
 
 
 def qwen_block(layer: Weights, shape: QwenShape, parts: tuple[str, ...] = LAYER_PARTS) -> Block:

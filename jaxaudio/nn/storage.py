@@ -8,16 +8,9 @@ import numpy as np
 from flax import nnx
 
 from jaxaudio.nn import int4
+from jaxaudio.nn.sizes import STORAGE_TYPES
 from jaxaudio.nn.target import target
 from jaxaudio.weights.loading import Tensor, namespace
-
-STORAGE_TYPES: dict[str, Any] = {
-    "f32": jnp.float32,
-    "bf16": jnp.bfloat16,
-    "f16": jnp.float16,
-    "int8": jnp.int8,
-    "int4": jnp.int8,  # two in each
-}
 
 
 def stored(tensor: Tensor, dtype: Any = np.float32) -> jax.Array:

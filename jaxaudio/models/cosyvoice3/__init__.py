@@ -1,5 +1,1 @@
 """FunAudioLLM's CosyVoice3."""
-
-from jaxaudio.models.cosyvoice3.model import CosyVoice3
-
-MODEL = CosyVoice3

@@ -9,9 +9,8 @@ import yaml
 
 from jaxaudio.errors import JaxAudioError, check_number
 from jaxaudio.files import PathLike, read_json, read_text
-from jaxaudio.models.base import Defaults, Options
+from jaxaudio.models.options import Defaults, Options
 from jaxaudio.weights.checkpoint import Checkpoint, Hub
-from jaxaudio.weights.weight_file import WeightFile
 
 CONFIG_FILE = "cosyvoice3.yaml"
 QWEN_FOLDER = "CosyVoice-BlankEN"
@@ -269,15 +268,7 @@ def has_speakers(checkpoint: Checkpoint) -> bool:
     return not is_published and bool(checkpoint.find(SPEAKERS_FILE))
 
 
-def _older_name(name: str) -> str:
+def older_name(name: str) -> str:
     """A vocoder's tensor without a trainer's prefix, and with weight norm's parts under their older names."""
     name = name.removeprefix("generator.").replace("parametrizations.weight.original0", "weight_g")
     return name.replace("parametrizations.weight.original1", "weight_v")
-
-
-def weight_files(checkpoint: Checkpoint) -> dict[str, WeightFile]:
-    return {
-        LM_FILE: WeightFile(checkpoint, lm_file(checkpoint), unread=("llm.model.lm_head.weight",)),
-        FLOW_FILE: WeightFile(checkpoint, FLOW_FILE),
-        HIFT_FILE: WeightFile(checkpoint, HIFT_FILE, rename=_older_name),
-    }

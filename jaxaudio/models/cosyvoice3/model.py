@@ -18,7 +18,6 @@ from jaxaudio.audio.clips import Recording, label_of
 from jaxaudio.audio.sound import Audio
 from jaxaudio.errors import JaxAudioError
 from jaxaudio.files import read_bytes
-from jaxaudio.models.base import Options
 from jaxaudio.models.cosyvoice3 import config, voices
 from jaxaudio.models.cosyvoice3.codec import HiFT
 from jaxaudio.models.cosyvoice3.config import (
@@ -51,6 +50,7 @@ from jaxaudio.models.cosyvoice3.text import (
     read_script,
     text_segments,
 )
+from jaxaudio.models.options import Options
 from jaxaudio.models.script import FrontEnd, Script
 from jaxaudio.models.speech import TEXT_SETTINGS, WORKLOAD_SECONDS, SpeechModel
 from jaxaudio.models.speech_job import Segments
@@ -125,7 +125,11 @@ class CosyVoice3(SpeechModel):
         return super().layers() | numbered("dit", flow.estimator.blocks) | vocoder
 
     def weight_files(self) -> dict[str, WeightFile]:
-        return config.weight_files(self.checkpoint)
+        return {
+            config.LM_FILE: WeightFile(self.checkpoint, config.lm_file(self.checkpoint), ("llm.model.lm_head.weight",)),
+            config.FLOW_FILE: WeightFile(self.checkpoint, config.FLOW_FILE),
+            config.HIFT_FILE: WeightFile(self.checkpoint, config.HIFT_FILE, rename=config.older_name),
+        }
 
     def contents(self) -> tuple[list[str], list[str]]:
         files = [CONFIG_FILE, QWEN_CONFIG_FILE, *TOKENIZER_FILES, config.TOKENIZER_GRAPH, config.SPEAKER_GRAPH]
@@ -375,3 +379,6 @@ class CosyVoice3(SpeechModel):
     def workload(self, seed: int, seconds: float | None = None) -> SpeechRequest:
         text, length = self.workload_text(1), seconds or WORKLOAD_SECONDS
         return SpeechRequest(text, voice=self._workload_voice, seed=seed, force_seconds=length, normalize=False)
+
+
+MODEL = CosyVoice3

@@ -12,8 +12,8 @@ import yaml
 
 from jaxaudio.errors import JaxAudioError, warn
 from jaxaudio.files import read_json, read_text
-from jaxaudio.models.base import Defaults
-from jaxaudio.nn.block import Heads
+from jaxaudio.models.options import Defaults
+from jaxaudio.nn.sizes import Heads
 from jaxaudio.weights.checkpoint import Checkpoint, Folder, Hub, Synthetic
 from jaxaudio.weights.hub import HubError
 from jaxaudio.weights.schema import parse

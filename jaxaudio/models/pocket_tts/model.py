@@ -15,7 +15,7 @@ from jaxaudio.audio.clips import Recording, label_of
 from jaxaudio.audio.sound import Audio
 from jaxaudio.errors import JaxAudioError, warn
 from jaxaudio.files import read_bytes
-from jaxaudio.models.base import Options
+from jaxaudio.models.options import Options
 from jaxaudio.models.pocket_tts import config, voices
 from jaxaudio.models.pocket_tts.codec import MimiDecoder, VoiceEncoder
 from jaxaudio.models.pocket_tts.config import PocketConfig
@@ -288,3 +288,6 @@ class PocketTTS(SpeechModel):
 
 def _given(value: float | None, default: float) -> float:
     return default if value is None else value
+
+
+MODEL = PocketTTS

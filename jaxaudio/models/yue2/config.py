@@ -11,11 +11,10 @@ from typing import Any, TypeVar
 
 from jaxaudio.errors import JaxAudioError, check_choice, check_number
 from jaxaudio.files import PathLike, read_json
-from jaxaudio.models.base import Defaults, Options
+from jaxaudio.models.options import Defaults, Options
 from jaxaudio.models.yue2.request import CONTEXT, Sampling
 from jaxaudio.models.yue2.song import PROTOCOL
-from jaxaudio.nn.block import Heads
-from jaxaudio.nn.qwen import QwenShape
+from jaxaudio.nn.sizes import Heads, QwenShape
 from jaxaudio.weights.checkpoint import Checkpoint, Folder, Hub, Synthetic
 
 Config = TypeVar("Config", "LMConfig", "VaeConfig")

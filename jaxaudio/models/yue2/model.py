@@ -269,3 +269,6 @@ def _warned(songs: list[SongResult]) -> list[SongResult]:
     if any(song.truncated for song in songs):
         warn(TRUNCATED)
     return songs
+
+
+MODEL = YuE2
