@@ -11,11 +11,11 @@ from jaxaudio.batch.bucket_journal import PART_NAME, BucketJournal
 from jaxaudio.batch.bucket_uploads import Upload, Uploader
 from jaxaudio.batch.files_layout import FilesLayout
 from jaxaudio.batch.input.rows import Row
-from jaxaudio.batch.outputs import Outcome
+from jaxaudio.batch.output.encode import Outcome
+from jaxaudio.batch.quality import TakeRules
 from jaxaudio.batch.records import RESULTS_NAME, parse_records
 from jaxaudio.batch.row_index import RowIndex
 from jaxaudio.batch.storage import BucketStore, cannot_write
-from jaxaudio.batch.takes import TakeRules
 from jaxaudio.errors import JaxAudioError
 
 _MAX_NAME_BYTES = 1024 - 32  # the limit of S3 and of Google, less room for a song's files or a kept copy

@@ -6,7 +6,8 @@ from collections.abc import Iterable
 
 from jaxaudio.batch import audio_folder
 from jaxaudio.batch.input.rows import Row
-from jaxaudio.batch.outputs import Outcome
+from jaxaudio.batch.output.encode import Outcome
+from jaxaudio.batch.quality import TakeRules
 from jaxaudio.batch.records import (
     RESULTS_NAME,
     Record,
@@ -20,7 +21,6 @@ from jaxaudio.batch.records import (
 )
 from jaxaudio.batch.row_index import RowIndex
 from jaxaudio.batch.storage import Store
-from jaxaudio.batch.takes import TakeRules
 from jaxaudio.errors import JaxAudioError
 from jaxaudio.files import PathLike
 

@@ -18,12 +18,12 @@ from typing import Any
 
 from jaxaudio.batch.files_layout import FilesLayout
 from jaxaudio.batch.input.rows import Row
-from jaxaudio.batch.outputs import Outcome, size_of_folder
+from jaxaudio.batch.output.encode import Outcome, size_of_folder
 from jaxaudio.batch.ownership import clear_staging, is_cut_short, is_untouched, move_aside, remove
+from jaxaudio.batch.quality import TakeRules
 from jaxaudio.batch.records import RESULTS_NAME, as_line, read_records, results_stem
 from jaxaudio.batch.row_index import RowIndex
 from jaxaudio.batch.storage import LocalStore, cannot_write
-from jaxaudio.batch.takes import TakeRules
 from jaxaudio.errors import JaxAudioError
 from jaxaudio.files import locked, resolved
 from jaxaudio.models.yue2.song import LOCK, holds_song

@@ -8,22 +8,23 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing
 from typing import Any
 
+from jaxaudio.asr import Transcriber
 from jaxaudio.audio.encoders import FORMATS
 from jaxaudio.audio.shaping import Shaping
-from jaxaudio.batch import cluster, local
-from jaxaudio.batch.dispatch import Dispatcher, describe
 from jaxaudio.batch.input.columns import Entry, Names
 from jaxaudio.batch.input.fingerprints import model_fingerprint
 from jaxaudio.batch.input.manifest import Manifest
 from jaxaudio.batch.input.rows import Row, RowMaker, id_of
 from jaxaudio.batch.input.voices import VoicePool
 from jaxaudio.batch.layouts import Layout, Output
-from jaxaudio.batch.outputs import Outcome
+from jaxaudio.batch.output.encode import Outcome
+from jaxaudio.batch.quality import TakeRules, Takes
 from jaxaudio.batch.records import failure_record
 from jaxaudio.batch.row_index import RowIndex
 from jaxaudio.batch.storage import CannotWrite
 from jaxaudio.batch.summary import Summary
-from jaxaudio.batch.takes import TakeRules, Takes
+from jaxaudio.batch.workers import cluster, local
+from jaxaudio.batch.workers.dispatch import Dispatcher, describe
 from jaxaudio.errors import JaxAudioError, check_choice, check_number, warn
 from jaxaudio.files import PathLike
 from jaxaudio.models.base import Model
@@ -31,7 +32,6 @@ from jaxaudio.models.local_files import model_files
 from jaxaudio.models.registry import DEFAULT_MODEL, open_model
 from jaxaudio.models.speech import SpeechModel
 from jaxaudio.models.speech_request import MAX_SEED
-from jaxaudio.study.listening import Transcriber
 
 _WARNINGS_SHOWN = 10
 

@@ -11,12 +11,12 @@ from jaxaudio.batch.bucket_files import BucketFiles
 from jaxaudio.batch.folder import OutputFolder
 from jaxaudio.batch.input.manifest import Manifest
 from jaxaudio.batch.input.rows import Row
-from jaxaudio.batch.outputs import Outcome
+from jaxaudio.batch.output.encode import Outcome
+from jaxaudio.batch.quality import TakeRules
 from jaxaudio.batch.records import LAYOUTS
 from jaxaudio.batch.row_index import RowIndex
 from jaxaudio.batch.sharded import ShardedOutput
 from jaxaudio.batch.storage import BucketStore, open_store
-from jaxaudio.batch.takes import TakeRules
 from jaxaudio.errors import JaxAudioError, check_choice, check_number
 from jaxaudio.files import PathLike
 

@@ -5,11 +5,10 @@ import os
 import threading
 from typing import NamedTuple
 
+from jaxaudio.asr import Transcriber, whisper, word_errors
 from jaxaudio.audio.sound import Audio
-from jaxaudio.batch.flags import Passages
-from jaxaudio.batch.word_error import word_errors
-from jaxaudio.errors import JaxAudioError
-from jaxaudio.study.listening import Transcriber, extra, whisper
+from jaxaudio.batch.quality import Passages
+from jaxaudio.errors import JaxAudioError, import_extra
 from jaxaudio.text.language import language_of
 from jaxaudio.text.lexicon import Lexicon
 
@@ -20,7 +19,7 @@ _one_at_a_time = threading.Lock()  # a process's devices share one recogniser, w
 def _leave_cores_to_the_engine() -> None:
     """Torch's threads spin while they wait for each other, which is very slow when one has no core."""
     if "OMP_NUM_THREADS" not in os.environ:
-        torch = extra("torch")
+        torch = import_extra("torch", "listen")
         torch.set_num_threads(max(1, torch.get_num_threads() // 2))
 
 

@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from jaxaudio.batch.outputs import digest_of_folder, size_of_folder
+from jaxaudio.batch.output.encode import digest_of_folder, size_of_folder
 from jaxaudio.models.yue2.song import LOCK, own_files
 
 _STAGED_NAME = re.compile(r"[0-9a-f]{12}-\d+(\.old)?|records")

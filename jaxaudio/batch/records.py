@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxaudio.batch.input.rows import Row
-from jaxaudio.batch.outputs import Outcome
+from jaxaudio.batch.output.encode import Outcome
 from jaxaudio.errors import JaxAudioError
 
 Record = dict[str, Any]

@@ -15,7 +15,8 @@ from typing import Any
 from jaxaudio.audio.shaping import Shaping
 from jaxaudio.batch import records
 from jaxaudio.batch.input.rows import Row
-from jaxaudio.batch.outputs import Outcome, song_file
+from jaxaudio.batch.output.encode import Outcome, song_file
+from jaxaudio.batch.quality import TakeRules
 from jaxaudio.batch.records import Record
 from jaxaudio.batch.row_index import RowIndex
 from jaxaudio.batch.shards.collection import Collection, Gone
@@ -24,7 +25,6 @@ from jaxaudio.batch.shards.index import ShardIndex
 from jaxaudio.batch.shards.ledger import ShardName, sha256_of
 from jaxaudio.batch.shards.spool import UPLOADS, Packer, Spool
 from jaxaudio.batch.storage import CannotWrite, Store
-from jaxaudio.batch.takes import TakeRules
 from jaxaudio.errors import JaxAudioError
 
 log = logging.getLogger(__name__)

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from jaxaudio.batch.flags import FLAGS
-from jaxaudio.batch.outputs import Outcome
+from jaxaudio.batch.output.encode import Outcome
+from jaxaudio.batch.quality import FLAGS
 
 ERRORS_KEPT = 100
 

@@ -12,7 +12,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from jaxaudio.audio.encoders import FORMATS
 from jaxaudio.audio.shaping import Shaping
-from jaxaudio.batch.outputs import song_file
+from jaxaudio.batch.output.encode import song_file
 from jaxaudio.cli.common import (
     Json,
     LoadOptions,

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from jaxaudio.audio.shaping import Shaping
-from jaxaudio.batch.outputs import song_file
+from jaxaudio.batch.output.encode import song_file
 from jaxaudio.batch.ownership import move_aside
 from jaxaudio.errors import JaxAudioError, check_number, warn
 from jaxaudio.files import Inputs, check_writable, identity, locked, reachable, read_bytes, write_bytes

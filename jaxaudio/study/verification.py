@@ -5,12 +5,12 @@ from collections.abc import Collection, Iterator
 from itertools import chain
 from typing import Any
 
+from jaxaudio.asr import Transcriber
 from jaxaudio.audio.sound import not_finite
 from jaxaudio.errors import JaxAudioError, check_number
 from jaxaudio.files import PathLike
 from jaxaudio.models.registry import DEFAULT_MODEL, checks_of
 from jaxaudio.models.speech import SpeechModel
-from jaxaudio.study.listening import Transcriber
 from jaxaudio.study.numerics import evidence
 from jaxaudio.study.numerics.checks import SELF_CHECKS, Check, check_against_itself
 from jaxaudio.study.numerics.evidence import Outside

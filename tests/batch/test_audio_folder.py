@@ -12,9 +12,9 @@ import pytest
 from jaxaudio.batch import audio_folder
 from jaxaudio.batch.folder import OutputFolder
 from jaxaudio.batch.input.rows import Row
-from jaxaudio.batch.outputs import Outcome
+from jaxaudio.batch.output.encode import Outcome
+from jaxaudio.batch.quality import TakeRules
 from jaxaudio.batch.row_index import RowIndex
-from jaxaudio.batch.takes import TakeRules
 from tests.batch.jobs import records_in
 
 

@@ -18,7 +18,7 @@ from jaxaudio.batch.addresses import explained, is_address
 from jaxaudio.batch.bucket_files import BucketFiles
 from jaxaudio.batch.bucket_journal import BucketJournal
 from jaxaudio.batch.input.rows import Row
-from jaxaudio.batch.outputs import Outcome
+from jaxaudio.batch.output.encode import Outcome
 from jaxaudio.batch.row_index import RowIndex
 from jaxaudio.batch.storage import open_store
 from jaxaudio.errors import JaxAudioError

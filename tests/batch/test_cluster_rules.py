@@ -11,7 +11,8 @@ import pytest
 
 from jaxaudio import JaxAudioError
 from jaxaudio.audio.shaping import Shaping
-from jaxaudio.batch import cluster, run_batch
+from jaxaudio.batch import run_batch
+from jaxaudio.batch.workers import cluster
 from jaxaudio.models.pocket_tts.model import PocketTTS
 from tests.batch.jobs import FEW_RUNGS, TINY, short_rows, write_manifest
 from tests.support import ROOT

@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from jaxaudio.asr import word_errors
 from jaxaudio.audio.sound import Audio, Timing
-from jaxaudio.batch.flags import Passages, song_flags, speech_flags
-from jaxaudio.batch.word_error import word_errors
+from jaxaudio.batch.quality import Passages, song_flags, speech_flags
 from jaxaudio.models.script import Script
 from jaxaudio.text.lexicon import Lexicon
 

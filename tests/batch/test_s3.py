@@ -14,8 +14,9 @@ from contextlib import ExitStack, suppress
 import fsspec
 import pytest
 
-from jaxaudio.batch import local, run_batch, storage
+from jaxaudio.batch import run_batch, storage
 from jaxaudio.batch.storage import open_store
+from jaxaudio.batch.workers import local
 from jaxaudio.errors import JaxAudioError
 from tests.batch import kills
 from tests.batch.jobs import TINY_FLAGS, assert_complete, short_rows, start_command, write_manifest

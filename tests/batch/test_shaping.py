@@ -1,7 +1,8 @@
 import pytest
 
 from jaxaudio import JaxAudioWarning
-from jaxaudio.batch import local, row_index
+from jaxaudio.batch import row_index
+from jaxaudio.batch.workers import local
 from tests.audio.meters import lufs, read
 from tests.batch.jobs import TINY_FLAGS, records_in, short_rows, write_manifest
 from tests.support import run_command

@@ -17,10 +17,11 @@ import pytest
 import soundfile
 
 from jaxaudio import JaxAudioError
-from jaxaudio.batch import dispatch, run_batch
+from jaxaudio.batch import run_batch
 from jaxaudio.batch.shards import formats
 from jaxaudio.batch.shards.spool import Spool
 from jaxaudio.batch.storage import LocalStore, open_store
+from jaxaudio.batch.workers import dispatch
 from jaxaudio.models.registry import open_model
 from tests.batch.jobs import records_in, write_manifest
 from tests.batch.kills import ARGUMENTS, assert_data_set, assert_same_rows, numbered_rows, rows_in, write_table

@@ -11,10 +11,12 @@ import pytest
 import soundfile
 
 from jaxaudio import JaxAudioError, SpeechRequest
-from jaxaudio.batch import Summary, local, run_batch, worker
+from jaxaudio.batch import Summary, run_batch
 from jaxaudio.batch.input.rows import Row
-from jaxaudio.batch.outputs import Outcome
-from jaxaudio.batch.takes import TakeRules, Takes, retry_seed
+from jaxaudio.batch.output.encode import Outcome
+from jaxaudio.batch.quality import TakeRules, Takes, retry_seed
+from jaxaudio.batch.workers import device as worker
+from jaxaudio.batch.workers import local
 from jaxaudio.models.pocket_tts.model import PocketTTS
 from jaxaudio.runtime.engine import Engine
 from tests.batch.jobs import FEW_RUNGS, TINY, records_in, short_rows, write_manifest

@@ -6,8 +6,8 @@ import pytest
 import soundfile
 
 from jaxaudio import Audio
+from jaxaudio.asr import error_rate, whisper
 from jaxaudio.batch import run_batch
-from jaxaudio.study.listening import error_rate, whisper
 from tests.batch.jobs import records_in, write_manifest
 from tests.support import SENTENCES
 

@@ -6,9 +6,9 @@ import pytest
 
 from jaxaudio import JaxAudioError
 from jaxaudio.batch import run_batch
-from jaxaudio.batch.dispatch import MAX_LOSSES, Dispatcher, Report
 from jaxaudio.batch.input.rows import Row
-from jaxaudio.batch.outputs import Outcome
+from jaxaudio.batch.output.encode import Outcome
+from jaxaudio.batch.workers.dispatch import MAX_LOSSES, Dispatcher, Report
 from jaxaudio.runtime.engine import Engine
 from tests.batch.jobs import assert_complete, records_in, short_rows, write_manifest
 

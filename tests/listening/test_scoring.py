@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 from jaxaudio import Audio, JaxAudioError
+from jaxaudio.asr import error_rate, whisper
 from jaxaudio.models.registry import open_model
-from jaxaudio.study.listening import CannotListen, error_rate, hear, languages_of, listen, whisper
+from jaxaudio.study.listening import CannotListen, hear, languages_of, listen
 from jaxaudio.study.sentences import SENTENCES
 from tests.support import PACKS
 

@@ -8,7 +8,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from jaxaudio import Audio, JaxAudioError
-from jaxaudio.study.listening import error_rate, whisper
+from jaxaudio.asr import error_rate, whisper
 from tests.hearing import RECOGNISER
 from tests.support import SENTENCES, run_command
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from jaxaudio.study.listening import error_rate, whisper
+from jaxaudio.asr import error_rate, whisper
 from tests.hearing import RECOGNISER
 
 pytestmark = pytest.mark.peers

@@ -29,7 +29,7 @@ from jaxaudio.study.bench.stages import StageTable
 from jaxaudio.study.bench.start import cache_settings, starts
 from jaxaudio.study.bench.texts import Texts
 from jaxaudio.study.bench.trace import traced
-from jaxaudio.study.bench.word_error import Listener
+from jaxaudio.study.bench.word_error import WordErrorMeter
 from jaxaudio.study.bench.workload import Workload, check_steps, requests_of, with_steps
 from jaxaudio.study.listening import check_audible
 
@@ -120,7 +120,7 @@ class Benchmark:
         self._listener, self._timed_count = None, 0
         if sweep.texts and sweep.listen is not None:
             with holding(sweep.lock, alone=False):
-                self._listener = Listener(model, sweep.listen, sweep.texts, sweep.seeds, sweep.language)
+                self._listener = WordErrorMeter(model, sweep.listen, sweep.texts, sweep.seeds, sweep.language)
         if sweep.start:
             with holding(sweep.lock, alone=True):
                 start = {"start": starts(sweep.model, settings, sweep.seconds[0], sweep.cache)}

@@ -6,12 +6,12 @@ import unicodedata
 from dataclasses import dataclass
 from pathlib import Path
 
+from jaxaudio.asr import count_words
 from jaxaudio.errors import JaxAudioError
 from jaxaudio.files import read_text
 from jaxaudio.models.base import Model
 from jaxaudio.models.speech import SpeechModel
 from jaxaudio.models.speech_request import SpeechRequest
-from jaxaudio.study.listening import count_words
 
 MAX_BYTES = 1 << 20
 MAX_UTTERANCES = 4096  # their audio is kept in memory until it has been heard

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxaudio import asr
 from jaxaudio.audio.sound import Audio
 from jaxaudio.models.base import Model
 from jaxaudio.study import listening
@@ -32,7 +33,7 @@ def interval(errors: np.ndarray, words: np.ndarray) -> list[float]:
     return [float(min(low, fewest / words.sum())), float(max(high, most / words.sum()))]
 
 
-class Listener:
+class WordErrorMeter:
     """Constructing one loads the recogniser, so that a wrong name costs no sweep."""
 
     def __init__(self, model: Model, recogniser: str, texts: Texts, seeds: int, language: str | None) -> None:
@@ -55,8 +56,8 @@ class Listener:
         for seed, audio in enumerate(audios[: errors.size]):
             turn, sentence = divmod(seed, len(self._sentences))
             text, heard = self._sentences[sentence], self._transcript(sentence, audio)
-            words[sentence, turn] = listening.count_words(text)
-            errors[sentence, turn] = count = listening.count_errors(text, heard)
+            words[sentence, turn] = asr.count_words(text)
+            errors[sentence, turn] = count = asr.count_errors(text, heard)
             if count:
                 misheard.append({"text": text, "seed": seed, "heard": heard, "errors": count})
         return {

@@ -10,11 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from jaxaudio.asr import Transcriber
 from jaxaudio.errors import JaxAudioError, JaxAudioWarning
 from jaxaudio.files import PathLike
 from jaxaudio.models.base import Model
 from jaxaudio.models.checks import PublicValue, Unavailable
-from jaxaudio.study.listening import Transcriber, listen
+from jaxaudio.study.listening import listen
 from jaxaudio.study.numerics.checks import Check
 from jaxaudio.study.numerics.subject import Subject
 from jaxaudio.study.packs import CaseResult, check_case, chosen_cases, open_pack, tiny_pack_of

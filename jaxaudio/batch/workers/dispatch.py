@@ -10,9 +10,9 @@ from queue import Empty, SimpleQueue
 from typing import NamedTuple, Protocol
 
 from jaxaudio.batch.input.rows import Row
-from jaxaudio.batch.outputs import Outcome
+from jaxaudio.batch.output.encode import Outcome
+from jaxaudio.batch.quality import TakeRules, Takes
 from jaxaudio.batch.storage import CannotWrite
-from jaxaudio.batch.takes import TakeRules, Takes
 from jaxaudio.errors import JaxAudioError
 from jaxaudio.runtime.job import Usage
 

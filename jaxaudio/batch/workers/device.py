@@ -12,19 +12,20 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
+from jaxaudio.asr import Transcriber
 from jaxaudio.audio.shaping import Shaping
-from jaxaudio.batch.dispatch import Report, describe
-from jaxaudio.batch.flags import Passages, song_flags, speech_flags
 from jaxaudio.batch.input.rows import Row
 from jaxaudio.batch.listener import Heard, Listener
-from jaxaudio.batch.outputs import Outcome, stage
+from jaxaudio.batch.output.encode import Outcome, stage
+from jaxaudio.batch.quality import Passages, song_flags, speech_flags
 from jaxaudio.batch.storage import CannotWrite
+from jaxaudio.batch.workers.dispatch import Report, describe
 from jaxaudio.errors import JaxAudioError
 from jaxaudio.models.base import Model
 from jaxaudio.models.script import Script
 from jaxaudio.models.speech_job import SpeechJob
 from jaxaudio.runtime.job import Job, Usage
-from jaxaudio.study.listening import Transcriber, only_language
+from jaxaudio.study.listening import only_language
 
 log = logging.getLogger(__name__)
 _PREPARERS = 4

@@ -13,18 +13,18 @@ from queue import SimpleQueue
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
+from jaxaudio.asr import Transcriber
 from jaxaudio.audio.shaping import Shaping
-from jaxaudio.batch.dispatch import MAX_LOSSES, Report, describe, gather
 from jaxaudio.batch.input.fingerprints import model_fingerprint
 from jaxaudio.batch.input.rows import Row
-from jaxaudio.batch.outputs import Outcome
-from jaxaudio.batch.worker import DeviceWorker, load_for_job
+from jaxaudio.batch.output.encode import Outcome
+from jaxaudio.batch.workers.device import DeviceWorker, load_for_job
+from jaxaudio.batch.workers.dispatch import MAX_LOSSES, Report, describe, gather
 from jaxaudio.errors import JaxAudioError, check_choice
 from jaxaudio.files import PathLike
 from jaxaudio.models.base import Model
 from jaxaudio.models.registry import open_model
 from jaxaudio.runtime.job import Usage
-from jaxaudio.study.listening import Transcriber
 
 log = logging.getLogger(__name__)
 MAX_WORKERS = 4096

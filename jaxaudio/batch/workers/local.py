@@ -7,14 +7,14 @@ from typing import Any
 
 import jax
 
+from jaxaudio.asr import Transcriber
 from jaxaudio.audio.shaping import Shaping
-from jaxaudio.batch.dispatch import Report
-from jaxaudio.batch.worker import DeviceWorker, load_for_job
+from jaxaudio.batch.workers.device import DeviceWorker, load_for_job
+from jaxaudio.batch.workers.dispatch import Report
 from jaxaudio.files import PathLike
 from jaxaudio.models.base import Model
 from jaxaudio.models.registry import open_model
 from jaxaudio.runtime.devices import find_device
-from jaxaudio.study.listening import Transcriber
 
 
 def local_devices(chosen: Any) -> list[jax.Device]:
