@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxaudio.errors import JaxAudioError, warn
+from jaxaudio.errors import JaxAudioError, import_extra, warn
 from jaxaudio.npu.contract import Shape
 from jaxaudio.npu.residency import OutOfMemory
 from jaxaudio.npu.settings import ANY_ONE_CORE, THREE_CORES
@@ -34,17 +34,12 @@ def _lite_type() -> Any:
     aliases = logging.getLevelNamesMapping()
     names = {level: logging.getLevelName(level) for level in aliases.values()}
     try:
-        from rknnlite.api import RKNNLite
-    except ImportError as error:
-        raise JaxAudioError(
-            f"The NPU needs rknn-toolkit-lite2 ({error}). Install jaxaudio's `rknn` extra, on Python 3.11 or 3.12."
-        ) from error
+        return import_extra("rknnlite.api", "rknn", "It needs an ARM board with Python 3.11 or 3.12.").RKNNLite
     finally:
         for name, level in aliases.items():
             logging.addLevelName(level, name)
         for level, name in names.items():
             logging.addLevelName(level, name)
-    return RKNNLite
 
 
 @contextmanager

@@ -1,13 +1,12 @@
 """Compiling a ladder of engines, checking each in the simulator, and recording it in the manifest."""
 
-import hashlib
 import logging
 import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
 from jaxaudio.errors import JaxAudioError, check_choice, check_number, warn
-from jaxaudio.files import reachable, written_whole
+from jaxaudio.files import reachable, sha256_of, written_whole
 from jaxaudio.npu import compiler, contract
 from jaxaudio.npu.folder import engine_name, engine_paths
 from jaxaudio.npu.manifest import EngineRecord, Manifest, read_manifest
@@ -15,11 +14,6 @@ from jaxaudio.npu.test_inputs import MIN_SNR_DB, Estimator, probes
 from jaxaudio.runtime.snr import snr_db
 
 log = logging.getLogger(__name__)
-
-
-def _sha256(path: Path) -> str:
-    with open(path, "rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _manifest_for(folder: Path, rungs: list[int], estimator: Estimator, chip: str) -> Manifest:
@@ -40,12 +34,12 @@ def _manifest_for(folder: Path, rungs: list[int], estimator: Estimator, chip: st
 def _is_done(path: Path, record: EngineRecord | None, min_snr_db: float) -> bool:
     if record is None or not path.exists():
         return False
-    return min(record.snr_db.values()) >= min_snr_db and _sha256(path) == record.file_sha256
+    return min(record.snr_db.values()) >= min_snr_db and sha256_of(path) == record.file_sha256
 
 
 def _set_aside_if_changed(path: Path, record: EngineRecord | None) -> None:
     """A damaged engine cannot be told from another that the user has put in its place."""
-    if record is None or not path.exists() or (digest := _sha256(path)) == record.file_sha256:
+    if record is None or not path.exists() or (digest := sha256_of(path)) == record.file_sha256:
         return
     aside = path.with_name(f"{path.name}.{digest[:12]}.changed")
     try:
@@ -70,7 +64,7 @@ def _checked(engine: compiler.Compiled, frames: int, estimator: Estimator, min_s
         inputs={name: list(shape) for name, shape in contract.input_shapes(frames, estimator.mel_channels).items()},
         outputs={name: list(shape) for name, shape in contract.output_shapes(frames, estimator.mel_channels).items()},
         file_bytes=engine.path.stat().st_size,
-        file_sha256=_sha256(engine.path),
+        file_sha256=sha256_of(engine.path),
         weight_bytes=engine.log.weight_bytes,
         internal_bytes=engine.log.internal_bytes,
         snr_db=ratios,

@@ -10,16 +10,6 @@ from jaxaudio.errors import JaxAudioError, check_choice, check_number
 
 Rungs = str | Mapping[str, Iterable[int]]
 MAX_RUNG = 1 << 20
-# Earlier names of ladders, which `rungs` still takes.
-_RENAMED = {
-    "text": "prefill",
-    "prompt": "prefill",
-    "prefill_batch": "prefill_rows",
-    "flow_batch": "flow_rows",
-    "vocoder_batch": "codec_rows",
-    "vocoder_frames": "codec_frames",
-    "tile": "codec_frames",
-}
 
 
 @dataclass(frozen=True, init=False)
@@ -94,19 +84,13 @@ def column(values: Iterable[int], rows: int, dtype: Any = np.int32) -> np.ndarra
     return padded(np.array(list(values), dtype), rows)
 
 
-class _Ladders(dict[str, Ladder]):
-    def __missing__(self, name: str) -> Ladder:
-        return self[_RENAMED[name]]
-
-
 def choose_ladders(defaults: Mapping[str, Iterable[int]], chosen: Rungs | None) -> dict[str, Ladder]:
     """A model's ladders, with the user's rungs (a mapping, or text like "batch=1,8 capacity=512") in place."""
     try:
         if isinstance(chosen, str):
             settings = (setting.split("=") for setting in chosen.replace(";", " ").split())
             chosen = {name: [int(rung) for rung in rungs.split(",")] for name, rungs in settings}
-        chosen = {_RENAMED.get(name, name): rungs for name, rungs in {**(chosen or {})}.items()}
-        ladders = _Ladders({name: Ladder(rungs) for name, rungs in {**defaults, **chosen}.items()})
+        ladders = {name: Ladder(rungs) for name, rungs in {**defaults, **(chosen or {})}.items()}
     except (ValueError, TypeError) as error:
         raise JaxAudioError(f'Write rungs as "batch=1,8 capacity=512". The ladders: {", ".join(defaults)}.') from error
     for name in ladders:

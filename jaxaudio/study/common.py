@@ -6,7 +6,7 @@ from types import ModuleType
 from typing import Any
 
 from jaxaudio.audio.sound import Audio
-from jaxaudio.errors import JaxAudioError
+from jaxaudio.errors import import_extra
 from jaxaudio.models.base import Model
 from jaxaudio.runtime.program import Program, Variant
 
@@ -29,8 +29,4 @@ def observed(model: Model, observer: Observer) -> Iterator[None]:
 
 def figures() -> ModuleType:
     """`matplotlib.figure`, which draws without a display or global state."""
-    try:
-        import matplotlib.figure
-    except ImportError as error:
-        raise JaxAudioError("Drawing needs matplotlib: install jaxaudio with its `plot` extra.") from error
-    return matplotlib.figure
+    return import_extra("matplotlib.figure", "plot")

@@ -5,7 +5,7 @@ import re
 import threading
 from typing import Any
 
-from jaxaudio.errors import JaxAudioError
+from jaxaudio.errors import JaxAudioError, import_extra
 
 _lock = threading.Lock()
 # It is given one clause at a time, as its cost grows faster than the text, and only characters that it knows.
@@ -24,13 +24,7 @@ _SIGNS = {
 
 @functools.cache
 def _normaliser() -> Any:
-    try:
-        import wetext
-    except ImportError as error:
-        raise JaxAudioError(
-            "This needs wetext: install jaxaudio with its `cosyvoice` extra, or turn `normalize` off."
-        ) from error
-    return wetext.Normalizer()
+    return import_extra("wetext", "cosyvoice", "Or turn `normalize` off.").Normalizer()
 
 
 def wetext_normalize(text: str, language: str) -> str:

@@ -141,7 +141,7 @@ def test_the_starters_rows_are_understood_after_three_kills(tmp_path):
 
     count = int(os.environ.get("JAXAUDIO_BATCH_ROWS", 40))
     rows = [{"id": f"r{number}", "text": SENTENCES[number % len(SENTENCES)]} for number in range(count)]
-    out = finish_despite_kills(rows, tmp_path, ["--model", "starter", "--rungs", "batch=4 capacity=320 text=40"])
+    out = finish_despite_kills(rows, tmp_path, ["--model", "starter", "--rungs", "batch=4 capacity=320 prefill=40"])
     sample = random.Random(0).sample(list(zip(rows, records_in(out), strict=True)), min(count // 2, 40))
     audios = [Audio(*soundfile.read(out / record["path"], dtype="float32")) for _, record in sample]
     error = word_error_rate([row["text"] for row, _ in sample], audios)

@@ -16,7 +16,7 @@ from jaxaudio.models.base import Model
 from jaxaudio.study.packs import open_pack
 from tests.support import PACKS, run_command
 
-TINY = ("--model", PACKS / "pocket_tts" / "tiny", "--weights", "f32", "--rungs", "batch=1,4 capacity=48,96 text=12")
+TINY = ("--model", PACKS / "pocket_tts" / "tiny", "--weights", "f32", "--rungs", "batch=1,4 capacity=48,96 prefill=12")
 SHORT = (*TINY, "--seed", 1, "--force-seconds", 0.4)
 
 

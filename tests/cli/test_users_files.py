@@ -27,7 +27,7 @@ ALIASES = {"soft.wav": "me.wav", "hard.wav": "me.wav"}
 def pocket(tmp_path_factory):
     """The folder of a model. Commands get it, and YuE2, loaded already, so that nothing compiles twice."""
     folder = write_folder(TINY, tmp_path_factory.mktemp("pocket") / "model")
-    speaker = open_model(folder, weights="f32", rungs="batch=1,4 capacity=48,96 text=12").load()
+    speaker = open_model(folder, weights="f32", rungs="batch=1,4 capacity=48,96 prefill=12").load()
     singer = open_model(yue2.TINY, weights="f32", rungs=yue2.RUNGS, vae_tile_frames=16).load()
     with pytest.MonkeyPatch.context() as patch:
         for model in (speaker, singer):

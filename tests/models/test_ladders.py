@@ -1,7 +1,8 @@
-"""The published models' ladders: their earlier names, and how many programs they come to."""
+"""The published models' ladders: their names, and how many programs they come to."""
 
 import pytest
 
+from jaxaudio.errors import JaxAudioError
 from jaxaudio.models.registry import open_model
 from jaxaudio.runtime.backend import Backend
 from tests.support import PACKS
@@ -16,19 +17,6 @@ def test_the_number_of_programs_that_a_gpu_warms_up(family, networks, movers):
     assert (len(names) - names.count("slots"), names.count("slots")) == (networks, movers)
 
 
-@pytest.mark.parametrize(
-    ("family", "old", "new"),
-    [
-        ("pocket_tts", "text", "prefill"),
-        ("cosyvoice3", "prefill_batch", "prefill_rows"),
-        ("cosyvoice3", "flow_batch", "flow_rows"),
-        ("cosyvoice3", "vocoder_batch", "codec_rows"),
-        ("cosyvoice3", "vocoder_frames", "codec_frames"),
-        ("yue2", "prompt", "prefill"),
-        ("yue2", "tile", "codec_frames"),
-    ],
-)
-def test_a_ladders_earlier_name_is_accepted(family, old, new):
-    for rungs in (f"{old}=3,7", {old: [3, 7]}):
-        ladders = open_model(PACKS / family / "tiny", rungs=rungs).ladders
-        assert ladders[new].rungs[:2] == (3, 7) and ladders[old] == ladders[new]
+def test_an_unknown_ladder_is_refused_with_the_names_that_there_are():
+    with pytest.raises(JaxAudioError, match=r"one of batch, capacity, prefill, .*not 'text'"):
+        open_model(PACKS / "pocket_tts" / "tiny", rungs="text=3,7")

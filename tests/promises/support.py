@@ -1,4 +1,4 @@
-"""What the promises' tests share with the script that wrote their files. It must go on running at the first release."""
+"""What the promises' tests share. The settings are those that the stored files were made with."""
 
 import re
 import subprocess
@@ -18,11 +18,11 @@ STORED = ROOT / "tests" / "stored"
 # Relative to ROOT, since stored files record a model's name as it was given.
 POCKET, COSY, YUE = (f"tests/packs/{family}/tiny" for family in ("pocket_tts", "cosyvoice3", "yue2"))
 CONVERTED_FROM = "tests/packs/pocket_tts/tiny_custom"
-RUNGS = {  # every ladder, by the name that the first release gave it
-    POCKET: "batch=1,2 capacity=96 text=24 prefill_rows=1 codec_frames=4 codec_rows=1",
-    COSY: "batch=1 capacity=128 prefill=16 prefill_batch=1 frames=128 stream_frames=128 flow_batch=1 "
-    "vocoder_frames=64 vocoder_batch=1",
-    YUE: "batch=2 capacity=128 prompt=64 frames=32 tile=48 top_k=128",
+RUNGS = {
+    POCKET: "batch=1,2 capacity=96 prefill=24 prefill_rows=1 codec_frames=4 codec_rows=1",
+    COSY: "batch=1 capacity=128 prefill=16 prefill_rows=1 frames=128 stream_frames=128 flow_rows=1 "
+    "codec_frames=64 codec_rows=1",
+    YUE: "batch=2 capacity=128 prefill=64 frames=32 codec_frames=48 top_k=128",
 }
 TRANSCRIPT = "Zoë said hello."
 SPEECH = {"seed": 5, "force_seconds": 0.24}

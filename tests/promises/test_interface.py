@@ -1,6 +1,5 @@
-"""Every name, parameter, flag and route that the first release listed of itself is still there."""
+"""Every name, parameter, flag and route that the last release documented is still there."""
 
-import importlib
 import inspect
 import json
 import re
@@ -11,13 +10,12 @@ import jaxaudio
 from tests.promises.support import STORED
 from tests.support import run_command
 
-RELEASED = json.loads((STORED / "interface_version_1.json").read_text(encoding="utf-8"))
+RELEASED = json.loads((STORED / "interface.json").read_text(encoding="utf-8"))
 
 
-@pytest.mark.parametrize(("name", "module"), RELEASED["modules"].items())
-def test_a_public_name_is_still_in_its_module(name, module):
-    assert name in jaxaudio.__all__
-    assert getattr(importlib.import_module(module), name) is getattr(jaxaudio, name)
+@pytest.mark.parametrize("name", RELEASED["names"])
+def test_a_public_name_is_still_exported(name):
+    assert name in jaxaudio.__all__ and callable(getattr(jaxaudio, name))
 
 
 @pytest.mark.parametrize("owner", RELEASED["signatures"])

@@ -30,7 +30,7 @@ def command(tmp_path_factory):
     tmp_path = tmp_path_factory.mktemp("data")
     log = tmp_path / "log"
     arguments = [sys.executable, "-m", "jaxaudio", "serve", "--model", "starter", "--port", "0", "--data", tmp_path]
-    arguments += ["--rungs", "batch=1,4 capacity=448 text=24"]  # a third of the default's compiling
+    arguments += ["--rungs", "batch=1,4 capacity=448 prefill=24"]  # a third of the default's compiling
     with log.open("w") as errors, subprocess.Popen(arguments, cwd=ROOT, stderr=errors) as process:
         try:
             eventually(lambda: "Ready" in log.read_text() or process.poll() is not None, 600)

@@ -1,7 +1,6 @@
 """From a user's text to the token ids of the segments that are spoken one by one."""
 
 import functools
-import importlib
 import os
 import re
 import unicodedata
@@ -9,14 +8,13 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import tokenizers
 from tokenizers import decoders, normalizers, pre_tokenizers
 
 from jaxaudio.audio.sound import Audio
-from jaxaudio.errors import JaxAudioError
+from jaxaudio.errors import JaxAudioError, import_extra
 from jaxaudio.files import read_json, read_text
 from jaxaudio.models.cosyvoice3.config import QWEN_FOLDER, TOKEN_RATE
 from jaxaudio.models.script import FrontEnd, Script
@@ -92,13 +90,6 @@ class Tokenizer:
         return text + self._bpe.decode(ids[start:])
 
 
-def extra(module: str, remedy: str = "") -> Any:
-    try:
-        return importlib.import_module(module)
-    except ImportError as error:
-        raise JaxAudioError(f"This needs {module}: install jaxaudio with its `cosyvoice` extra{remedy}.") from error
-
-
 def prompt_text(transcript: str = "", instruction: str = "") -> str:
     """What the language model reads before the text. A part that already has the marker is taken as it is."""
     for part in (instruction, transcript):
@@ -131,7 +122,7 @@ def default_segments(text: str, tokenizer: Tokenizer) -> list[str]:
 
 
 def _in_words(digits: re.Match[str]) -> str:
-    spell = extra("inflect").engine().number_to_words
+    spell = import_extra("inflect", "cosyvoice").engine().number_to_words
     return spell(digits[0]) if len(digits[0]) <= 36 else " ".join(map(spell, digits[0]))  # it has no larger names
 
 

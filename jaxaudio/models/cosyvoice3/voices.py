@@ -12,7 +12,7 @@ from jaxaudio.audio.clips import Recording, checked_speech, label_of, read_clip,
 from jaxaudio.audio.features import kaldi_fbank, vocoder_mel, whisper_mel
 from jaxaudio.audio.sinc import resample
 from jaxaudio.audio.sound import Audio
-from jaxaudio.errors import JaxAudioError
+from jaxaudio.errors import JaxAudioError, import_extra
 from jaxaudio.files import PathLike, write_bytes
 from jaxaudio.models.cosyvoice3.config import (
     FRAME_SAMPLES,
@@ -25,7 +25,7 @@ from jaxaudio.models.cosyvoice3.config import (
     TOKEN_RATE,
     TOKENIZER_GRAPH,
 )
-from jaxaudio.models.cosyvoice3.text import Tokenizer, extra
+from jaxaudio.models.cosyvoice3.text import Tokenizer
 from jaxaudio.models.speech import Voice
 from jaxaudio.text.qwen import encodable
 from jaxaudio.weights.checkpoint import Checkpoint
@@ -156,7 +156,7 @@ class VoiceEncoder:
         self._lock = threading.Lock()
 
     def _run(self, name: str, *inputs: np.ndarray) -> np.ndarray:
-        runtime = extra("onnxruntime", ", on Python 3.14 or earlier, or use a voice file")
+        runtime = import_extra("onnxruntime", "cosyvoice", "It needs Python 3.14 or earlier. Or use a voice file.")
         path = self._checkpoint.file(name)
         try:
             with self._lock:

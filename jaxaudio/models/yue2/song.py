@@ -18,7 +18,7 @@ import numpy as np
 
 from jaxaudio.audio.sound import Audio
 from jaxaudio.errors import JaxAudioError
-from jaxaudio.files import PathLike, json_bytes, read_json, write_bytes, write_json
+from jaxaudio.files import PathLike, json_bytes, read_json, sha256_of, write_bytes, write_json
 from jaxaudio.models.yue2.request import CONTEXT, STAGES, SongRequest
 
 PROGRESS = "progress.json"
@@ -119,7 +119,7 @@ def own_files(folder: Path) -> list[Path]:
             if path.name in records:
                 return bool(records[path.name])
             if path.name in digests:
-                return _digest(path) == digests[path.name]
+                return sha256_of(path) == digests[path.name]
             if path.name in _ARRAYS and "files" not in progress:  # an unfinished song that has no digests of them
                 array = np.load(path, mmap_mode="r", allow_pickle=False)
                 return isinstance(array, np.ndarray) and (array.dtype, array.ndim) == _ARRAYS[path.name]
@@ -143,11 +143,6 @@ def replaced_files(stage: str, folder: Path) -> list[Path]:
     return paths
 
 
-def _digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
 def _digests(contents: Mapping[str, bytes]) -> dict[str, str]:
     return {name: hashlib.sha256(content).hexdigest() for name, content in contents.items()}
 
@@ -166,7 +161,7 @@ def write_progress(song: SongResult, folder: Path, coming: Mapping[str, bytes] |
     """`coming` holds the files that will be written next, so that a kill leaves none that is not known as ours."""
     facts = {name: getattr(song, name) for name in ("semantic_truncated", "model", "is_noise", "timing")}
     request = replace(song.request, stop_after=None).to_json()
-    files = {path.name: _digest(path) for path in own_files(folder) if path.name != PROGRESS} | _digests(coming or {})
+    files = {path.name: sha256_of(path) for path in own_files(folder) if path.name != PROGRESS} | _digests(coming or {})
     write_json(folder / PROGRESS, {"version": VERSION, "request": request, **facts, "files": files})
 
 
@@ -260,7 +255,7 @@ def _read(folder: Path) -> dict[str, Any]:
             path = folder / name
             if not path.exists() or (key == "audio" and not result):
                 break
-            if result and _digest(path) != result["artifacts"][name]["sha256"]:
+            if result and sha256_of(path) != result["artifacts"][name]["sha256"]:
                 raise JaxAudioError(f"{path} has changed since it was saved. Delete it to have it made again.")
             song[key] = _read_audio(path, song) if key == "audio" else np.load(path, allow_pickle=False)
         song["semantic_truncated"] = "codes" in song and song.get("semantic_truncated", False)
@@ -286,7 +281,7 @@ def _read_progress(folder: Path) -> dict[str, Any]:
 def _read_plan(folder: Path) -> dict[str, Any]:
     digests, plan = read_json(folder / "plan_manifest.json"), read_json(folder / "plan.json")
     for name in _FILES["plan"][plan["abc"] is None : -1]:
-        if _digest(folder / name) != digests[name]:
+        if sha256_of(folder / name) != digests[name]:
             raise JaxAudioError(
                 f"{folder / name} has changed since it was saved. "
                 "To use an edited score, give it as --abc (a request's abc) with a new output folder."

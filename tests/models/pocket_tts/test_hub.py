@@ -84,7 +84,7 @@ def hub(monkeypatch, tmp_path):
 
 
 def _load(model="pocket-tts"):
-    return jaxaudio.load(model, weights="f32", rungs="batch=1,4 capacity=48,96 text=12")
+    return jaxaudio.load(model, weights="f32", rungs="batch=1,4 capacity=48,96 prefill=12")
 
 
 def test_the_default_model_downloads_once_and_then_works_offline(hub, tiny):
