@@ -16,7 +16,7 @@ from pocket_cpu import ask, official, serve, summary
 def _measure(python: str, device: str, weights: str, runs: int) -> dict:
     from peer_checkpoint import TEXT, write_checkpoint
 
-    from jaxaudio.models.speech import WORKLOAD_SECONDS
+    from jaxaudio.models.workloads import WORKLOAD_SECONDS
     from jaxaudio.runtime.devices import host_cpu
 
     with tempfile.TemporaryDirectory() as folder:

@@ -11,8 +11,9 @@ if TYPE_CHECKING:
     from jaxaudio.errors import BatchError, JaxAudioError, JaxAudioWarning
     from jaxaudio.models.networks import load_networks, save_networks
     from jaxaudio.models.registry import load
-    from jaxaudio.models.speech import Voice
+    from jaxaudio.models.speech import SpeechModel, Voice
     from jaxaudio.models.speech_request import SpeechRequest
+    from jaxaudio.models.yue2.model import YuE2
     from jaxaudio.models.yue2.request import SongRequest
     from jaxaudio.models.yue2.song import SongResult
     from jaxaudio.study.capture import capture
@@ -32,6 +33,8 @@ else:
             "save_networks": "models.networks",
             "load": "models.registry",
             "Voice": "models.speech",
+            "SpeechModel": "models.speech",
+            "YuE2": "models.yue2.model",
             "SpeechRequest": "models.speech_request",
             "SongRequest": "models.yue2.request",
             "SongResult": "models.yue2.song",
@@ -47,9 +50,11 @@ __all__ = [
     "JaxAudioWarning",
     "SongRequest",
     "SongResult",
+    "SpeechModel",
     "SpeechRequest",
     "Timing",
     "Voice",
+    "YuE2",
     "capture",
     "load",
     "load_networks",

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import threading
 
 import jaxaudio
 from jaxaudio.models.registry import FAMILIES
@@ -26,3 +27,13 @@ print(sorted({{"jax", "jaxlib", "flax", "scipy"}} & sys.modules.keys()))
 def test_every_public_name_is_found_and_listed():
     assert all(getattr(jaxaudio, name).__name__ == name and name in dir(jaxaudio) for name in jaxaudio.__all__)
     assert not hasattr(jaxaudio, "laod")
+
+
+def test_leaving_a_with_block_ends_the_threads_and_the_model_still_works():
+    before = set(threading.enumerate())
+    with jaxaudio.load("starter", weights="f32", rungs="codec_frames=4") as tts:
+        first = tts.generate("Go on.", seed=0, force_seconds=0.3)
+        held = tts.engine, tts.stream("Go on.", seed=0, force_seconds=0.3)  # so that no collector ends them
+        assert set(threading.enumerate()) - before
+    assert not set(threading.enumerate()) - before
+    assert sum(len(piece.samples) for piece in held[1]) == len(first.samples)

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from jaxaudio.models.loader import Loader
 from jaxaudio.models.options import Defaults
 from jaxaudio.models.script import FrontEnd, Script
 from jaxaudio.models.speech import TEXT_SETTINGS, SpeechModel
@@ -21,9 +22,8 @@ FILE = "toy.safetensors"
 RUNGS = {"batch": (1, 4), "capacity": (256,), "codec_rows": (1, 4), "codec_frames": (8,)}
 
 
-class Toy(SpeechModel):
-    family, sample_rate, settings = "toy", SAMPLE_RATE, TEXT_SETTINGS
-    defaults = dict.fromkeys(("cpu", "gpu", "tpu"), Defaults("f32", "f32", RUNGS))
+class ToyLoader(Loader):
+    family = "toy"
 
     @classmethod
     def published(cls, name: str) -> Checkpoint | None:
@@ -46,11 +46,16 @@ class Toy(SpeechModel):
     def contents(self) -> tuple[list[str], list[str]]:
         return [], [FILE]
 
+
+class Toy(SpeechModel):
+    loader_type, sample_rate, settings = ToyLoader, SAMPLE_RATE, TEXT_SETTINGS
+    defaults = dict.fromkeys(("cpu", "gpu", "tpu"), Defaults("f32", "f32", RUNGS))
+
     def plan_for(self, batch_size: int) -> MemoryPlan:
         samples = batch_size * self.ladders["codec_frames"].top * FRAME_SAMPLES
-        return MemoryPlan({"weights": size_in_bytes(self.part_shapes)}, {"codec": 4 * samples})
+        return MemoryPlan({"weights": size_in_bytes(self.loader.part_shapes)}, {"codec": 4 * samples})
 
-    def new_recipe(self) -> ToyRecipe:
+    def _new_recipe(self) -> ToyRecipe:
         return ToyRecipe(self.programs, self.ladders)
 
     def script(self, request: SpeechRequest) -> Script:
@@ -72,9 +77,6 @@ class Toy(SpeechModel):
             frames = request.force_seconds * request.speed * SAMPLE_RATE / FRAME_SAMPLES
             parts = [np.resize(part, max(1, round(frames / len(parts)))) for part in parts]
         return SpeechJob(request.seeded(), stream, Segments(parts, len(parts), script), SAMPLE_RATE, self.is_noise)
-
-    def workload(self, seed: int, seconds: float | None = None) -> SpeechRequest:
-        return SpeechRequest("So we go on.", seed=seed, force_seconds=seconds or 2.0)
 
 
 MODEL = Toy

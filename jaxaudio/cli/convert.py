@@ -17,7 +17,7 @@ def convert(
 ) -> None:
     """Write an Orbax checkpoint that loads without its source, at any storage type."""
     source = open_model(model, device="cpu")
-    source.save(output)
+    source.loader.save(output)
     err.print(f"Wrote {output}. Use it with --model.")
     if as_json:
         print_json({"path": str(output), "family": source.family, "version": converted.VERSION})

@@ -23,7 +23,7 @@ def _describe(model: Model) -> dict[str, Any]:
         "weights": model.weights,
         "codec_weights": model.codec_weights,
         "override": model.overridden,
-        "layers": list(model.layers()),
+        "layers": list(model.loader.layers()),
         "batch_size": model.batch_size,
         "voices": model.voice_names() if isinstance(model, SpeechModel) else [],
         "rungs": {name: ladder.rungs for name, ladder in model.ladders.items()},

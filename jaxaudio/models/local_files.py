@@ -21,7 +21,7 @@ def files_at(path: PathLike) -> list[Path]:
 def _contents(model: Model) -> list[str] | None:
     """None if some of them come from an option, or are missing, which loading will report."""
     try:
-        small, weights = model.contents()
+        small, weights = model.loader.contents()
     except JaxAudioError:
         return None
     return [*small, *weights]

@@ -24,7 +24,7 @@ def load_networks(
 
     With `rngs`, the values are drawn afresh. `lora` and `vae` are YuE2's options of `load`.
     """
-    source = open_model(model, lora=lora, vae=vae)
+    source = open_model(model, lora=lora, vae=vae).loader
     networks: Any = source.define(Weights(source.adapted(source.reader())) if rngs is None else Weights.random(rngs))
     networks.origin = Origin(absolute_name(model), None if vae is None else str(vae))
     return networks
@@ -35,4 +35,4 @@ def save_networks(networks: Any, folder: PathLike, model: PathLike | None = None
     origin = getattr(networks, "origin", None) if model is None else Origin(absolute_name(model), None)
     if origin is None:
         raise JaxAudioError("These networks do not say where they came from. Name their source with model=.")
-    open_model(origin.model, vae=origin.vae).save(folder, networks)
+    open_model(origin.model, vae=origin.vae).loader.save(folder, networks)

@@ -8,13 +8,17 @@ from collections.abc import Iterator
 from dataclasses import fields
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 from jaxaudio.errors import JaxAudioError
 from jaxaudio.files import PathLike
 from jaxaudio.models.base import Model
+from jaxaudio.models.speech import SpeechModel
 from jaxaudio.weights.checkpoint import Checkpoint, Folder, Hub, Pack, Synthetic, read_pack
 from jaxaudio.weights.converted import MANIFEST, Converted
+
+if TYPE_CHECKING:
+    from jaxaudio.models.yue2.model import YuE2
 
 # Each is a folder of this package whose `model.py` names its `Model` subclass MODEL.
 FAMILIES = ("pocket_tts", "cosyvoice3", "yue2")
@@ -40,16 +44,16 @@ def _families() -> Iterator[type[Model]]:
 
 
 def model_names() -> list[str]:
-    return [name for kind in _families() for name in kind.names()]
+    return [name for kind in _families() for name in kind.loader_type.names()]
 
 
 def _published(name: str) -> tuple[type[Model], Checkpoint] | None:
-    return next(((kind, found) for kind in _families() if (found := kind.published(name))), None)
+    return next(((kind, found) for kind in _families() if (found := kind.loader_type.published(name))), None)
 
 
 def _recognised(checkpoint: Checkpoint) -> tuple[type[Model], Checkpoint]:
     for kind in _families():
-        if kind.recognises(checkpoint):
+        if kind.loader_type.recognises(checkpoint):
             return kind, checkpoint
     raise JaxAudioError(f"{checkpoint.label} holds no model that jaxaudio knows: it has no config file of any family.")
 
@@ -107,11 +111,20 @@ def open_model(model: PathLike = DEFAULT_MODEL, **options: Any) -> Model:
     return kind(checkpoint, kind.options_type(**given))
 
 
-def load(model: PathLike = DEFAULT_MODEL, *, networks: Any = None, **options: Any) -> Any:
+@overload
+def load(model: Literal["yue2"], *, networks: Any = None, **options: Any) -> "YuE2": ...
+@overload
+def load(
+    model: Literal["pocket-tts", "starter", "cosyvoice3"] = ..., *, networks: Any = None, **options: Any
+) -> SpeechModel: ...
+@overload
+def load(model: PathLike, *, networks: Any = None, **options: Any) -> "SpeechModel | YuE2": ...
+def load(model: PathLike = DEFAULT_MODEL, *, networks: Any = None, **options: Any) -> Model:
     """Load a model by name, hub id or folder.
 
     Every model takes `weights`, `codec_weights`, `override`, `device`, `batch_size`, `memory` and `rungs`. The weights
-    in `networks`, from `load_networks`, take the place of the checkpoint's.
+    in `networks`, from `load_networks`, take the place of the checkpoint's. The result is a `SpeechModel`, or `YuE2`
+    for songs. Leaving a `with` block calls its `release`.
     """
     loaded = open_model(model, **options).load(networks)
     loaded.warn_if_noise()

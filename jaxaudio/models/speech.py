@@ -18,13 +18,11 @@ from jaxaudio.models.base import Model, Options
 from jaxaudio.models.script import Script
 from jaxaudio.models.speech_job import SpeechJob
 from jaxaudio.models.speech_request import SpeechRequest
+from jaxaudio.models.workloads import Workloads
 from jaxaudio.runtime.lru import LruCache
 from jaxaudio.weights.checkpoint import Checkpoint
 
 VOICES_KEPT = 64
-WORKLOAD_SECONDS = 10.0
-# The ragged workload: its range of durations, its number of voices, and their lengths as shares of the even one's.
-_RAGGED_SECONDS, _RAGGED_VOICES, _RAGGED_VOICE_SHARES = (2.0, 20.0), 50, (0.6, 1.4)
 TRUNCATED = "The speech reached its length limit before the model ended it, so it may be cut short."
 TEXT_SETTINGS = frozenset({"normalize", "lexicon"})  # of a family that reads its text with a `FrontEnd`
 _COMMON_SETTINGS = {"text", "voice", "seed", "speed", "split", "force_seconds"}
@@ -52,6 +50,7 @@ class SpeechModel(Model):
     def __init__(self, checkpoint: Checkpoint, options: Options) -> None:
         super().__init__(checkpoint, options)
         self._voices: LruCache[Voice] = LruCache(VOICES_KEPT)
+        self.workloads = Workloads(self)
 
     def voice_names(self) -> list[str]:
         """The voices that come with the model, the default first. A model of one speaker keeps these four methods."""
@@ -150,27 +149,11 @@ class SpeechModel(Model):
         if job.truncated:
             warn(TRUNCATED)
 
-    def workload_text(self, share: float) -> str:
-        """A text with this share of the tokens in `workload`'s."""
-        raise JaxAudioError(f"{self.name} has no ragged workload.")
+    def workload(self, seed: int, seconds: float | None = None) -> SpeechRequest:
+        return self.workloads.even(seed, seconds)
 
     def workload_voice(self, seed: int, share: float) -> Voice:
-        """A voice of random values, with this share of the length of the synthetic model's."""
-        raise JaxAudioError(f"{self.name} has no ragged workload.")
-
-    def ragged_workload(self, count: int) -> list[SpeechRequest]:
-        """Requests of many lengths and voices. A smaller count gives the first of the same ones."""
-        durations = np.random.default_rng(0).uniform(*_RAGGED_SECONDS, count).tolist()
-        shares = np.random.default_rng(1).uniform(*_RAGGED_VOICE_SHARES, min(count, _RAGGED_VOICES)).tolist()
-        voices = [self.workload_voice(seed, share) for seed, share in enumerate(shares)]
-        return [
-            replace(
-                self.workload(seed, seconds),
-                text=self.workload_text(seconds / WORKLOAD_SECONDS),
-                voice=voices[seed % len(voices)],
-            )
-            for seed, seconds in enumerate(durations)
-        ]
+        return self.workloads.voice(seed, share)
 
     def _drop_caches(self) -> None:
         super()._drop_caches()

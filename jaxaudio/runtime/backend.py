@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
 import jax
+import numpy as np
 
 from jaxaudio.errors import check_choice
 from jaxaudio.nn.attention import fits_flash
@@ -71,6 +72,10 @@ class Backend:
 
     def compute_type(self, storage: str) -> Any:
         return compute_type(storage, self.platform)
+
+    def value_bytes(self, storage: str) -> int:
+        """Of one activation or cache entry."""
+        return np.dtype(self.compute_type(storage)).itemsize
 
     def has_flash(self, storage: str, head_width: int) -> bool:
         return self.flash_attention and fits_flash(self.compute_type(storage), head_width)

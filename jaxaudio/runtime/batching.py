@@ -101,14 +101,20 @@ class BatchStage(Stage, Generic[Item, Out]):
         self._batch_size, self._usage, self._min_fill, self._patience = batch_size, usage, min_fill, patience
         self._rows = Ladder(op.rows.up_to_fit(batch_size))
         self._most_items = calls_per_step and min(batch_size, calls_per_step * self._rows.top)
-        self._threads = (
-            (ThreadPoolExecutor(1, op.name), ThreadPoolExecutor(_COPY_THREADS, "copy")) if threaded else None
-        )
+        self._threads = self._new_threads() if threaded else None
         self._calls_per_step = calls_per_step
         self._queue: list[_Entry] = []
         self._calls: deque[tuple[list[_Entry], Future[list[Any]]]] = deque()  # those on the stage's thread
         self._free_slots = list(range(batch_size))
         self._states: Any = None  # touched only by the thread that makes the calls
+
+    def _new_threads(self) -> tuple[ThreadPoolExecutor, ThreadPoolExecutor]:
+        return ThreadPoolExecutor(1, self.op.name), ThreadPoolExecutor(_COPY_THREADS, "copy")
+
+    def end_threads(self) -> None:
+        for pool in self._threads or ():
+            pool.shutdown()
+        self._threads = self._threads and self._new_threads()
 
     @property
     def busy(self) -> bool:

@@ -104,6 +104,11 @@ class Engine:
                 raise JaxAudioError(f"{refusal} Let them finish, or close their streams.")
             yield
 
+    def end_threads(self) -> None:
+        with self._lock:
+            for stage in self.stages:
+                stage.end_threads()
+
     def _drop_abandoned(self) -> None:
         while self._abandoned:
             self.cancel(self._abandoned.popleft())

@@ -38,6 +38,9 @@ class Stage(ABC):
     @abstractmethod
     def compile_tasks(self) -> Iterable[CompileTask]: ...
 
+    def end_threads(self) -> None:  # noqa: B027
+        """Wait for the work that is on the stage's own threads, and end them. More work starts new ones."""
+
 
 class Pending(Generic[Out]):
     """A stage's result to come. Only the thread that steps the engine touches it, so it needs no lock."""

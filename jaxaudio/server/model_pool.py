@@ -102,7 +102,7 @@ def _overrides(names: Sequence[str], options: Mapping[str, Any]) -> dict[str, di
     """Each rule goes to the models that have a layer to match it."""
     if not (rules := rules_of(options.get("override"))):
         return {name: {} for name in names}
-    layers = {name: open_model(name, device=options.get("device")).layers() for name in names}
+    layers = {name: open_model(name, device=options.get("device")).loader.layers() for name in names}
     for pattern, _ in rules:
         require_matching(pattern, {layer: None for own in layers.values() for layer in own}, " or ".join(layers))
     return {

@@ -13,7 +13,7 @@ from jaxaudio import JaxAudioError
 from jaxaudio.audio.shaping import Shaping
 from jaxaudio.batch import run_batch
 from jaxaudio.batch.workers import cluster
-from jaxaudio.models.pocket_tts.model import PocketTTS
+from jaxaudio.models.pocket_tts.loader import PocketLoader
 from tests.batch.jobs import FEW_RUNGS, TINY, short_rows, write_manifest
 from tests.support import ROOT
 
@@ -104,9 +104,9 @@ def test_a_worker_whose_checkpoint_differs_refuses(ray, run_on_ray, tmp_path):
 
 
 def test_a_worker_that_gets_other_weights_from_the_hub_refuses(ray, run_on_ray, monkeypatch):
-    contents = PocketTTS.contents
+    contents = PocketLoader.contents
     addresses = ["hf://maker/gated/model.safetensors"]
-    monkeypatch.setattr(PocketTTS, "contents", lambda model: (contents(model)[0], addresses[-1:]))
+    monkeypatch.setattr(PocketLoader, "contents", lambda model: (contents(model)[0], addresses[-1:]))
     ray.before_start = lambda: addresses.append("hf://maker/open/model.safetensors")
     with pytest.raises(JaxAudioError, match=r"would use \S+/open/.* the job uses \S+/gated/.* login"):
         run_on_ray()

@@ -13,6 +13,7 @@ import soundfile
 
 from jaxaudio.audio.encoders import FORMATS
 from jaxaudio.models.base import Model
+from jaxaudio.models.loader import Loader
 from jaxaudio.study.packs import open_pack
 from tests.support import PACKS, run_command
 
@@ -100,7 +101,7 @@ def test_a_mistake_exits_with_one_message_and_loses_nothing(tmp_path, monkeypatc
 
 @pytest.mark.parametrize("model", ["starter", PACKS / "cosyvoice3" / "tiny"])
 def test_a_dry_run_shows_chunks_and_pauses_with_no_weights_voice_or_output(model, tmp_path, monkeypatch, capsys):
-    monkeypatch.delattr(Model, "reader")
+    monkeypatch.delattr(Loader, "reader")
     (tmp_path / "terms.csv").write_bytes(b"\xef\xbb\xbfNguyen;Win\r\n")
     text = '**Nguyen** has 3. <break time="250ms"/><break time="2s"/> Go on.<break/>'
     arguments = "speak", text, "--model", model, "--lexicon", tmp_path / "terms.csv"

@@ -46,14 +46,14 @@ def leaves_of(model, part):
 
 
 def assert_same_weights(first, second):
-    for part in first.part_shapes:
+    for part in first.loader.part_shapes:
         for one, other in zip(leaves_of(first, part), leaves_of(second, part), strict=True):
             np.testing.assert_array_equal(one, other, strict=True)
 
 
 def saved_tensors(folder):
     model = open_model(folder)
-    (name,) = model.contents()[1]
+    (name,) = model.loader.contents()[1]
     return model.checkpoint.tensors(name)
 
 
@@ -158,7 +158,7 @@ def test_fresh_networks_follow_their_seed(loaded):
     first, again, other = (jaxaudio.load_networks(POCKET, rngs=nnx.Rngs(seed)) for seed in (0, 0, 1))
     for one, same, *different in zip(*map(jax.tree.leaves, (first, again, other, nets)), strict=True):
         assert np.array_equal(one, same) and not any(np.array_equal(one, each) for each in different)
-    assert [variable.published for variable in variables_of(first)] == model.tensors
+    assert [variable.published for variable in variables_of(first)] == model.loader.tensors
 
 
 @pytest.mark.soak

@@ -44,7 +44,7 @@ def test_any_callable_can_judge():
 
 
 def test_every_published_pocket_model_is_tried_in_its_language():
-    for name in open_model("starter").names()[2:]:
+    for name in open_model("starter").loader.names()[2:]:
         [code] = languages_of(open_model(name))
         assert name.startswith(f"pocket-tts:{SENTENCES[code][0]}")
     assert languages_of(open_model("starter")) == ["en"]

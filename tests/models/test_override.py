@@ -9,7 +9,7 @@ import pytest
 
 from jaxaudio import JaxAudioError, capture
 from jaxaudio.batch.input.fingerprints import model_fingerprint
-from jaxaudio.models.base import Model
+from jaxaudio.models.loader import Loader
 from jaxaudio.models.pocket_tts.networks import pocket_block
 from jaxaudio.models.registry import open_model
 from jaxaudio.nn.block import Heads
@@ -56,17 +56,17 @@ def test_the_last_rule_to_match_wins(override):
     ],
 )
 def test_a_mistake_is_refused_before_weights_are_read(override, message, monkeypatch):
-    monkeypatch.delattr(Model, "reader")
+    monkeypatch.delattr(Loader, "reader")
     with pytest.raises(JaxAudioError, match=message):
         open_model(POCKET, override=override).load()
 
 
 @FAMILIES
 def test_the_named_layers_change_their_type_and_nothing_else_does(pack):
-    layers = open_model(pack).layers()
+    layers = open_model(pack).loader.layers()
     chosen = list(layers)[::2]
     model = open_model(pack, weights="f32", override=dict.fromkeys(chosen, "f16"))
-    narrow = sum(leaf.size for leaf in jax.tree.leaves(model.part_shapes) if leaf.dtype == np.float16)
+    narrow = sum(leaf.size for leaf in jax.tree.leaves(model.loader.part_shapes) if leaf.dtype == np.float16)
     tensors = [variable.published for name in chosen for variable in variables_of(layers[name])]
     matrices = [each for each in tensors if len(each.shape) > 1 and not each.name.endswith(("_g", "classifier.weight"))]
     assert narrow == sum(np.prod(each.shape) for each in matrices) > 0
@@ -145,5 +145,5 @@ def test_mixed_types_run_in_an_accelerators_forms_under_captures_names(pack):
     samples = getattr(result, "audio", result).samples
     assert np.isfinite(samples).all() and samples.any()
     assert values.keys() - {"flow.step", "hift.source"} == {
-        name for part in model.parts for name in model.layers_in(part)
+        name for part in model.loader.parts for name in model.loader.layers_in(part)
     }

@@ -62,7 +62,8 @@ def test_one_row_and_many_give_the_same_product(platform, width):
 
 @EITHER_LAYOUT
 def test_yue2s_layers_take_four_and_a_half_bits_and_its_tables_eight(platform):
-    tokens = open_model("synthetic:yue2", weights="int4", device=Backend.of(None, platform)).part_shapes["tokens"]
+    model = open_model("synthetic:yue2", weights="int4", device=Backend.of(None, platform))
+    tokens = model.loader.part_shapes["tokens"]
     weight = tokens["stack"].transformer.blocks[0].down.weight
     assert 8 * size_in_bytes(weight.values) == 4.5 * 2048 * 6144
     for table in (tokens["stack"].embedding, tokens["semantic"].weight):

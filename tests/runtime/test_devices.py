@@ -101,7 +101,7 @@ def test_only_cards_that_have_it_are_asked_for_cudnn_attention(card, expected, c
 def test_the_memory_plan_counts_the_scores_on_a_card_without_cudnn_attention(monkeypatch):
     monkeypatch.setenv("JAXAUDIO_KERNELS", "0")
     model = open_model("synthetic:cosyvoice3", weights="bf16", device="cpu")
-    monkeypatch.setattr(type(model), "part_shapes", {})
+    monkeypatch.setattr(type(model.loader), "part_shapes", {})
     needs = []
     for capability in ("8.0", "7.5"):
         model.backend = Backend.of(_card(capability))

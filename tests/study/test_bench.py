@@ -153,7 +153,7 @@ def test_a_result_of_version_1_is_compared_with_an_even_one_of_today(both, tmp_p
 @pytest.mark.parametrize(("family", "tokens", "part"), [("pocket_tts", 35, "cache"), ("cosyvoice3", 30, "mel")])
 def test_the_ragged_workload_varies_lengths_and_voices(family, tokens, part):
     model = open_model(PACKS / family / "tiny")
-    requests = model.ragged_workload(60)
+    requests = model.workloads.ragged(60)
     seconds = [request.force_seconds for request in requests]
     assert 2 <= min(seconds) < 3 and 19 < max(seconds) <= 20
     sizes = [model.prepare(request).input_tokens for request in requests]
@@ -161,7 +161,7 @@ def test_the_ragged_workload_varies_lengths_and_voices(family, tokens, part):
     voices = [getattr(request.voice, part) for request in requests]
     assert len({voice.tobytes() for voice in voices}) == 50
     assert len({voice.shape for voice in voices}) > 25
-    again = model.ragged_workload(2)[1]
+    again = model.workloads.ragged(2)[1]
     assert (again.text, getattr(again.voice, part).tobytes()) == (requests[1].text, voices[1].tobytes())
 
 

@@ -89,6 +89,6 @@ def test_the_reference_takes_no_override():
     ],
 )
 def test_a_mistake_is_refused_before_weights_are_read(flags, message, capsys, monkeypatch):
-    monkeypatch.setattr(type(open_model(POCKET)), "reader", None)
+    monkeypatch.setattr(type(open_model(POCKET).loader), "reader", None)
     assert run_command("verify", "--model", POCKET, *flags.split()) == 2
     assert message in capsys.readouterr().err

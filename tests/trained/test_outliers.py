@@ -40,5 +40,5 @@ def test_a_large_weight_leaves_the_rest_of_its_row_precise(rows, outliers):
 @pytest.mark.parametrize("platform", ["cpu", "gpu", "tpu"])
 def test_accelerators_keep_the_plain_rows_that_their_kernels_read(platform):
     model = open_model("starter", weights="int8", device=Backend.of(None, platform))
-    layer = model.part_shapes["lm"].backbone.blocks[0].out
+    layer = model.loader.part_shapes["lm"].backbone.blocks[0].out
     assert (layer.column_scale is not None) == (platform == "cpu")

@@ -72,7 +72,7 @@ def test_a_pack_of_a_synthetic_pack_stands_alone_and_keeps_its_vae(python, tmp_p
     opened = open_model(tmp_path / "pack")
     assert opened.checkpoint.root == tmp_path / "pack" / "checkpoint"
     assert opened.checkpoint.spec["weights"] == source.spec["weights"]
-    assert opened.sources.vae.checkpoint.root == vae
+    assert opened.loader.sources.vae.checkpoint.root == vae
 
 
 def test_a_pack_of_the_published_song_model_asks_the_hub_no_more_than_the_model_does(tmp_path, monkeypatch):
@@ -143,7 +143,7 @@ def test_upstream_is_only_unavailable_if_it_was_not_asked_for(model, python, tmp
 
 def test_a_conversion_is_laid_out_with_the_published_tensors(tmp_path):
     source = tiny("pocket-tts")
-    source.save(tmp_path / "converted")
+    source.loader.save(tmp_path / "converted")
     settings = LAYOUTS["pocket_tts"](open_model(tmp_path / "converted"), tmp_path / "out")
     assert names_in(tmp_path / "out") == sorted([*settings["files"].values(), "model.safetensors"])
     written = safetensors.numpy.load_file(tmp_path / "out" / "model.safetensors")

@@ -41,7 +41,7 @@ def chosen_files(model: Model) -> list[str]:
     """Pocket TTS takes its gated weights or its open ones, by what this machine may download. Others have no choice."""
     with suppress(JaxAudioError):  # the machine that runs the command need not reach the hub
         if model.family == "pocket_tts":
-            return model.contents()[1]
+            return model.loader.contents()[1]
     return []
 
 

@@ -12,36 +12,29 @@ from typing import Any, Self
 
 import jax
 import numpy as np
-from flax import nnx
 
 from jaxaudio.audio.clips import Recording, label_of
 from jaxaudio.audio.sound import Audio
 from jaxaudio.errors import JaxAudioError
 from jaxaudio.files import read_bytes
 from jaxaudio.models.cosyvoice3 import config, voices
-from jaxaudio.models.cosyvoice3.codec import HiFT
 from jaxaudio.models.cosyvoice3.config import (
-    CONFIG_FILE,
     FFT_HOP,
     FRAME_SAMPLES,
     MAX_FRAMES,
     MEL_BINS,
-    QWEN_CONFIG_FILE,
     SAMPLE_RATE,
-    SPEAKER_WIDTH,
     TOKEN_FRAMES,
-    Config,
     CosyOptions,
-    read_config,
 )
 from jaxaudio.models.cosyvoice3.decoding import Draws, StreamedSequence, TokenSequence
-from jaxaudio.models.cosyvoice3.networks import TILE_ROWS, Flow, SpeechLM
+from jaxaudio.models.cosyvoice3.loader import CosyLoader
+from jaxaudio.models.cosyvoice3.networks import TILE_ROWS
 from jaxaudio.models.cosyvoice3.npu import EstimatorTensors, XlaEstimator
 from jaxaudio.models.cosyvoice3.recipe import CosyJob, CosyRecipe, ModulationTables, changed_among
 from jaxaudio.models.cosyvoice3.streamed_text import StreamedSegments
 from jaxaudio.models.cosyvoice3.text import (
     MARKER,
-    TOKENIZER_FILES,
     TextSegment,
     Tokenizer,
     check_prompt,
@@ -50,52 +43,42 @@ from jaxaudio.models.cosyvoice3.text import (
     read_script,
     text_segments,
 )
+from jaxaudio.models.cosyvoice3.workloads import CosyWorkloads
 from jaxaudio.models.options import Options
 from jaxaudio.models.script import FrontEnd, Script
-from jaxaudio.models.speech import TEXT_SETTINGS, WORKLOAD_SECONDS, SpeechModel
+from jaxaudio.models.speech import TEXT_SETTINGS, SpeechModel
 from jaxaudio.models.speech_job import Segments
 from jaxaudio.models.speech_request import SpeechRequest
 from jaxaudio.nn.freeze import Storage
-from jaxaudio.nn.override import numbered
 from jaxaudio.nn.storage import size_in_bytes
 from jaxaudio.runtime.ladder import Ladder
 from jaxaudio.runtime.memory import MemoryPlan
 from jaxaudio.runtime.program import Programs
 from jaxaudio.runtime.weight_store import WeightStore
 from jaxaudio.weights.checkpoint import Checkpoint, Synthetic
-from jaxaudio.weights.loading import Read, Weights
+from jaxaudio.weights.loading import Read
 from jaxaudio.weights.torch_zip import TorchFile
-from jaxaudio.weights.weight_file import Edits, WeightFile
+from jaxaudio.weights.weight_file import Edits
 
-# The benchmark's request: a voice of this many tokens, and this much text.
-_WORKLOAD_VOICE_TOKENS, _WORKLOAD_TEXT_TOKENS = 150, 30
 _USUAL_PER_TEXT_TOKEN = 7  # speech tokens
-_PASSAGE = "A ferry leaves the harbour at seven and the gulls follow it past the old light and "
-
-
-class CosyNetworks(nnx.Module):
-    def __init__(self, weights: Weights, sizes: Config) -> None:
-        self.lm = SpeechLM(weights.of_file(config.LM_FILE), sizes.lm)
-        self.flow = Flow(weights.of_file(config.FLOW_FILE), sizes.flow)
-        self.codec = HiFT(weights.of_file(config.HIFT_FILE), sizes.hift)
 
 
 class CosyVoice3(SpeechModel):
-    family = "cosyvoice3"
     defaults = config.DEFAULTS
-    parts = ("lm", "flow", "codec")
+    loader_type = CosyLoader
+    loader: CosyLoader
     settings = TEXT_SETTINGS | {"voice_text", "instruct", "source", "steps", "guidance"}
     voices_need_weights = False  # the two ONNX graphs make them
     takes_streamed_text = True
     options_type = CosyOptions
     options: CosyOptions
+    workloads: CosyWorkloads
     sample_rate = SAMPLE_RATE
 
     def __init__(self, checkpoint: Checkpoint, options: Options) -> None:
         super().__init__(checkpoint, options)
         self.is_synthetic = isinstance(checkpoint, Synthetic)
-        self._lm_file = config.lm_file(checkpoint)
-        self.config = Config() if self.is_synthetic else read_config(checkpoint)
+        self.config, self.workloads = self.loader.config, CosyWorkloads(self)
         self.tokenizer = Tokenizer.stand_in() if self.is_synthetic else Tokenizer.read(checkpoint)
         if self.tokenizer.size > self.config.lm.text_tokens:
             raise JaxAudioError(
@@ -104,44 +87,12 @@ class CosyVoice3(SpeechModel):
         self.voice_encoder = (voices.StandInVoiceEncoder if self.is_synthetic else voices.VoiceEncoder)(checkpoint)
         self.backends_used: Counter[str] = Counter()  # how many flow solves each backend has run
 
-    @classmethod
-    def published(cls, name: str) -> Checkpoint | None:
-        return config.published(name)
-
-    @classmethod
-    def names(cls) -> list[str]:
-        return config.NAMES
-
-    @classmethod
-    def recognises(cls, checkpoint: Checkpoint) -> bool:
-        return bool(checkpoint.find(CONFIG_FILE))
-
-    def define(self, weights: Weights) -> CosyNetworks:
-        return CosyNetworks(weights, self.config)
-
-    def layers(self) -> dict[str, Any]:
-        flow, codec = self.abstract.flow, self.abstract.codec
-        vocoder = {"hift.pitch": codec.pitch} | numbered("hift", codec.blocks)
-        return super().layers() | numbered("dit", flow.estimator.blocks) | vocoder
-
-    def weight_files(self) -> dict[str, WeightFile]:
-        return {
-            config.LM_FILE: WeightFile(self.checkpoint, config.lm_file(self.checkpoint), ("llm.model.lm_head.weight",)),
-            config.FLOW_FILE: WeightFile(self.checkpoint, config.FLOW_FILE),
-            config.HIFT_FILE: WeightFile(self.checkpoint, config.HIFT_FILE, rename=config.older_name),
-        }
-
-    def contents(self) -> tuple[list[str], list[str]]:
-        files = [CONFIG_FILE, QWEN_CONFIG_FILE, *TOKENIZER_FILES, config.TOKENIZER_GRAPH, config.SPEAKER_GRAPH]
-        files += [config.SPEAKERS_FILE] if self._speakers else []
-        return files, [self._lm_file, config.FLOW_FILE, config.HIFT_FILE]
-
     def plan_for(self, batch_size: int) -> MemoryPlan:
         """At the top rung of each ladder."""
         lm, flow, hift, ladders = self.config.lm, self.config.flow, self.config.hift, self.ladders
-        flow_storage = self.widest_storage("flow")
+        flow_storage = self.loader.widest_storage("flow")
         value_bytes, flow_bytes, codec_bytes = map(
-            self.value_bytes, (self.weights, flow_storage, self.widest_storage("codec"))
+            self.backend.value_bytes, (self.weights, flow_storage, self.loader.widest_storage("codec"))
         )
 
         def rows(ladder: str) -> int:
@@ -152,7 +103,7 @@ class CosyVoice3(SpeechModel):
         scores = 0 if self.backend.has_flash(flow_storage, flow.head_width) else 2 * 4 * TILE_ROWS * heads_at_once
         flow_frame = 16 * flow.width * flow_bytes + scores
         vocoder_frame = 12 * (FRAME_SAMPLES // FFT_HOP) * (hift.width >> len(hift.rates)) * codec_bytes
-        resident = {"weights": size_in_bytes(self.part_shapes), "cache": batch_size * cache_row}
+        resident = {"weights": size_in_bytes(self.loader.part_shapes), "cache": batch_size * cache_row}
         if self.npu is not None:
             resident["npu"] = self.npu.planned_bytes
         stages = {
@@ -162,7 +113,7 @@ class CosyVoice3(SpeechModel):
         }
         return MemoryPlan(resident, stages)
 
-    def new_recipe(self) -> CosyRecipe:
+    def _new_recipe(self) -> CosyRecipe:
         return CosyRecipe(self.programs, self.config, self.ladders, self.backends_used, self.npu, self._modulations_at)
 
     def load(self, networks: Any = None) -> Self:
@@ -172,7 +123,7 @@ class CosyVoice3(SpeechModel):
 
     def _load(self, parts: Collection[str], edits: Edits, read: Read) -> None:
         if self.npu is not None:
-            source = EstimatorTensors(self.tensors, read, self.is_synthetic)
+            source = EstimatorTensors(self.loader.tensors, read, self.is_synthetic)
             built_from = [tensor for tensor in source.published.values() if tensor in edits]
             if not all(np.array_equal(edits[tensor], source.read(tensor.name)) for tensor in built_from):
                 raise JaxAudioError(
@@ -184,10 +135,12 @@ class CosyVoice3(SpeechModel):
             at_start = (
                 None if self.is_synthetic else np.asarray(self.programs.weights.get("flow").modulations)[0].copy()
             )
-            self._tables = self._new_tables(changed_among(self.abstract.flow.modulations, edits, read), at_start)
+            self._tables = self._new_tables(changed_among(self.loader.abstract.flow.modulations, edits, read), at_start)
 
     def _new_tables(self, edits: Edits | None = None, at_start: np.ndarray | None = None) -> ModulationTables:
-        return ModulationTables(self.abstract.flow.modulations, self._flow_reader, self.device, edits, at_start)
+        return ModulationTables(
+            self.loader.abstract.flow.modulations, self.loader.flow_reader, self.device, edits, at_start
+        )
 
     @cached_property
     def _tables(self) -> ModulationTables:
@@ -196,11 +149,8 @@ class CosyVoice3(SpeechModel):
     def _modulations_at(self, times: np.ndarray) -> np.ndarray:
         return self._tables.at(times)
 
-    def _flow_reader(self) -> Read:
-        return self.reader({config.FLOW_FILE: self.weight_files()[config.FLOW_FILE]})
-
     def estimator_tensors(self) -> EstimatorTensors:
-        return EstimatorTensors(self.tensors, self._flow_reader(), self.is_synthetic)
+        return EstimatorTensors(self.loader.tensors, self.loader.flow_reader(), self.is_synthetic)
 
     @cached_property
     def estimator(self) -> XlaEstimator:
@@ -234,7 +184,7 @@ class CosyVoice3(SpeechModel):
         @functools.cache
         def in_jax() -> XlaEstimator:
             with jax.default_device(self.device):
-                flow = Storage("f32", self._flow_reader()).freeze(self.abstract.flow)
+                flow = Storage("f32", self.loader.flow_reader()).freeze(self.loader.abstract.flow)
             store = WeightStore(self.device, {"flow": flow})
             store.replace({"flow": lambda: flow})
             every_length = Ladder(range(1, contract.MAX_FRAMES + 1))  # so that XLA is never timed on padding
@@ -242,20 +192,18 @@ class CosyVoice3(SpeechModel):
 
         return test_inputs.Estimator(self.name, MEL_BINS, tensors.sha256, graph, lambda *inputs: in_jax().step(*inputs))
 
-    @cached_property
-    def _speakers(self) -> TorchFile | None:
-        return TorchFile(self.checkpoint.file(config.SPEAKERS_FILE)) if config.has_speakers(self.checkpoint) else None
-
     def voice_names(self) -> list[str]:
         if self.is_synthetic:
             return ["default"]
-        return voices.speaker_names(self._speakers) if self._speakers else []
+        return voices.speaker_names(self.loader.speakers) if self.loader.speakers else []
 
     def named_voice(self, name: str | None) -> voices.CosyVoice:
         self._check_voice(name)
-        if self._speakers is None:
-            return self._workload_voice
-        return voices.read_speaker(self._speakers, name or self.voice_names()[0], self.tokenizer, config.SPEAKERS_FILE)
+        if self.loader.speakers is None:
+            return self.workloads.even_voice
+        return voices.read_speaker(
+            self.loader.speakers, name or self.voice_names()[0], self.tokenizer, config.SPEAKERS_FILE
+        )
 
     def _speaker_in_file(self, source: Any) -> tuple[Path, str] | None:
         """A speaker of upstream's file is written `spk2info.pt:NAME`."""
@@ -361,24 +309,6 @@ class CosyVoice3(SpeechModel):
         self.voice_encoder.release()
         if self.npu is not None:
             self.npu.close()
-
-    def workload_text(self, share: float) -> str:
-        tokens = round(share * _WORKLOAD_TEXT_TOKENS)
-        return self.tokenizer.decode(self.tokenizer.encode(tokens * _PASSAGE)[: tokens - 1]) + "."
-
-    def workload_voice(self, seed: int, share: float) -> voices.CosyVoice:
-        random, count = np.random.default_rng(seed), round(share * _WORKLOAD_VOICE_TOKENS)
-        tokens = random.integers(self.config.lm.speech_tokens, size=count, dtype=np.int32)
-        mel = random.standard_normal((TOKEN_FRAMES * count, MEL_BINS), np.float32)
-        return voices.CosyVoice(tokens, mel, random.standard_normal(SPEAKER_WIDTH, np.float32), "Hello there.")
-
-    @cached_property
-    def _workload_voice(self) -> voices.CosyVoice:
-        return self.workload_voice(0, 1)
-
-    def workload(self, seed: int, seconds: float | None = None) -> SpeechRequest:
-        text, length = self.workload_text(1), seconds or WORKLOAD_SECONDS
-        return SpeechRequest(text, voice=self._workload_voice, seed=seed, force_seconds=length, normalize=False)
 
 
 MODEL = CosyVoice3

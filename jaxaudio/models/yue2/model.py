@@ -1,7 +1,6 @@
 """What `jaxaudio.load("yue2")` returns."""
 
-from collections.abc import Collection, Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, Self
@@ -11,22 +10,13 @@ import numpy as np
 from jaxaudio.audio.sound import Audio
 from jaxaudio.errors import JaxAudioError, warn
 from jaxaudio.models.base import Model
-from jaxaudio.models.yue2.codec import VaeHalf
 from jaxaudio.models.yue2.config import (
     DEFAULTS,
-    LM_REPO,
-    LM_REVISION,
     TILE_FRAMES,
     TOKENIZER,
-    WEIGHTS,
-    LMConfig,
     SongOptions,
-    Sources,
-    VaeConfig,
-    is_yue2,
 )
-from jaxaudio.models.yue2.lora import Adapters
-from jaxaudio.models.yue2.networks import Stacks
+from jaxaudio.models.yue2.loader import SongLoader
 from jaxaudio.models.yue2.recipe.acoustic import Attention
 from jaxaudio.models.yue2.recipe.memory import MemoryEstimate, SongSize
 from jaxaudio.models.yue2.recipe.prompts import Prompts, check_latents
@@ -35,44 +25,31 @@ from jaxaudio.models.yue2.recipe.tiles import Codec
 from jaxaudio.models.yue2.request import SongRequest
 from jaxaudio.models.yue2.song import SongResult
 from jaxaudio.models.yue2.text import Tokenizer
-from jaxaudio.nn.override import numbered
 from jaxaudio.nn.storage import size_in_bytes
 from jaxaudio.runtime.ladder import Ladder
 from jaxaudio.runtime.memory import MemoryPlan
 from jaxaudio.runtime.stages import completed
-from jaxaudio.weights.checkpoint import Checkpoint, Hub, Synthetic
-from jaxaudio.weights.loading import Read, Weights
-from jaxaudio.weights.weight_file import Edits, WeightFile
+from jaxaudio.weights.checkpoint import Checkpoint, Synthetic
 
 Start = SongRequest | SongResult | Mapping[str, Any] | None
 TRUNCATED = "The score or the song reached max_tokens before the model ended it, so it may be cut short."
-_LM_FILE, _VAE_FILE = f"YuE2-3B/{WEIGHTS}", f"YuE2-Vae/{WEIGHTS}"
 _MINUTE = SongSize(rows=1, prefix=1500, frames=1500)  # the benchmark's song
 FULL_SONG = SongSize(rows=2, prefix=5000, frames=9000)  # six minutes, with guidance
-
-
-class SongNetworks(Stacks):
-    def __init__(self, weights: Weights, lm: LMConfig, vae: VaeConfig) -> None:
-        super().__init__(weights.of_file(_LM_FILE), lm)
-        self.codec, self.encoder = (VaeHalf(weights.of_file(_VAE_FILE), vae, name) for name in ("decoder", "encoder"))
 
 
 class YuE2(Model):
     """Songs start from a request, its JSON form, or an earlier result. `settings` are a request's fields."""
 
-    family = "yue2"
     request_type = SongRequest
     options_type = SongOptions
     options: SongOptions
     defaults = DEFAULTS
-    parts, lazy_parts = ("tokens", "flow", "codec"), ("encoder",)
+    loader_type = SongLoader
+    loader: SongLoader
 
     def __init__(self, checkpoint: Checkpoint, options: SongOptions) -> None:
         super().__init__(checkpoint, options)
-        self.sources = Sources(checkpoint.origin, options.vae)
-        self.lm_config, self.vae_config, self.generation_config = self.sources.configs()
-        if self.lm_config.latent_dim != self.vae_config.latent_dim:
-            raise JaxAudioError(f"The two models of {self.name} differ in latent_dim. Are they a pair?")
+        self.lm_config, self.vae_config = self.loader.lm_config, self.loader.vae_config
         self.sample_rate = self.vae_config.sample_rate
         tile = self.backend.choose(TILE_FRAMES)
         self.tile_frames = options.vae_tile_frames or min(tile, self.vae_config.decode_core_frames)
@@ -88,68 +65,21 @@ class YuE2(Model):
             raise JaxAudioError("Flash attention needs an NVIDIA GPU from Ampere on, and not f32. Use attention=auto.")
         return possible and self.options.attention != "eager"
 
-    @classmethod
-    def published(cls, name: str) -> Checkpoint | None:
-        return Hub(name, LM_REPO, LM_REVISION) if name in ("yue2", LM_REPO) else None
-
-    @classmethod
-    def names(cls) -> list[str]:
-        return ["yue2"]
-
-    @classmethod
-    def recognises(cls, checkpoint: Checkpoint) -> bool:
-        return is_yue2(checkpoint)
-
-    def define(self, weights: Weights) -> SongNetworks:
-        return SongNetworks(weights, self.lm_config, self.vae_config)
-
-    def weight_files(self) -> dict[str, WeightFile]:
-        self.sources.state_licence()
-        sources = {_LM_FILE: self.sources.lm, _VAE_FILE: self.sources.vae}
-        return {name: WeightFile(source.checkpoint, source.name(WEIGHTS)) for name, source in sources.items()}
-
-    @cached_property
-    def _adapters(self) -> Adapters:
-        shapes = {tensor.name: tensor.shape for tensor in self.tensors if tensor.file == _LM_FILE}
-        return Adapters(self.options.lora, shapes)
-
-    def adapted(self, read: Read) -> Read:
-        return self._adapters.applied_to(read)
-
-    def layers(self) -> dict[str, Any]:
-        halves = self.abstract.codec, self.abstract.encoder
-        decoder, encoder = (numbered(f"vae.{half.name}", half.blocks) for half in halves)
-        return super().layers() | decoder | encoder
-
-    def freeze(self, part: str, read: Read) -> Any:
-        networks, storage = (
-            self.abstract,
-            replace(self.storage(self.weights, read), packs=self.options.packed_projections),
-        )
-        if part == "tokens":
-            return networks.frozen_tokens(storage)
-        if part == "flow":
-            return storage.freeze(networks.acoustic), storage.freeze(networks.norm)
-        return storage.of_kind(self.codec_weights).freeze(getattr(networks, part))
-
-    def contents(self) -> tuple[list[str], list[str]]:
-        return self.sources.contents()
-
     @cached_property
     def tokenizer(self) -> Tokenizer:
         if isinstance(self.checkpoint, Synthetic):
             return Tokenizer.of_bytes()
-        return Tokenizer.read(self.checkpoint.file(self.sources.lm.name(TOKENIZER)), may_be_short=self.is_noise)
+        return Tokenizer.read(self.checkpoint.file(self.loader.sources.lm.name(TOKENIZER)), may_be_short=self.is_noise)
 
     @cached_property
     def prompts(self) -> Prompts:
         frame_rate = self.sample_rate / self.vae_config.frame_samples
-        return Prompts(self.tokenizer, self.generation_config, frame_rate, self.lm_config.latent_dim)
+        return Prompts(self.tokenizer, self.loader.generation_config, frame_rate, self.lm_config.latent_dim)
 
     @cached_property
     def _estimate(self) -> MemoryEstimate:
-        weight_bytes = {name: size_in_bytes(part) for name, part in self.part_shapes.items()}
-        value_bytes = self.value_bytes(self.weights)
+        weight_bytes = {name: size_in_bytes(part) for name, part in self.loader.part_shapes.items()}
+        value_bytes = self.backend.value_bytes(self.weights)
         configs = self.lm_config, self.vae_config
         return MemoryEstimate(*configs, self.ladders, self.attention, weight_bytes, value_bytes, self.backend)
 
@@ -166,7 +96,7 @@ class YuE2(Model):
         """For songs of a minute. Longer ones are checked as they come, and fewer of them run together."""
         return self.plan_for_size(_MINUTE._replace(rows=batch_size))
 
-    def new_recipe(self) -> SongRecipe:
+    def _new_recipe(self) -> SongRecipe:
         def fits(size: SongSize) -> bool:
             return self.plan_for_size(size).peak <= self.budget
 
@@ -174,16 +104,8 @@ class YuE2(Model):
         return SongRecipe(self.programs, self.ladders, self.attention, codec, fits, self.memory_saver)
 
     def load(self, networks: Any = None) -> Self:
-        self._adapters  # noqa: B018  (a bad adapter should fail before the weights are fetched)
+        self.loader.adapters  # noqa: B018  (a bad adapter should fail before the weights are fetched)
         return super().load(networks)
-
-    def _load(self, parts: Collection[str], edits: Edits, read: Read) -> None:
-        is_first = not self.programs.weights.on_device
-        with ThreadPoolExecutor() as pool:
-            checks = [pool.submit(source.check_digest) for source in (self.sources.lm, self.sources.vae) if is_first]
-            super()._load(parts, edits, read)
-            for check in checks:
-                check.result()
 
     def check(self, request: SongRequest) -> None:
         self.prepare(request)

@@ -15,7 +15,7 @@ def requests_of(model: Model, workload: Workload, batch: int, seconds: float | N
         return [model.workload(seed, seconds) for seed in range(batch)]
     if not isinstance(model, SpeechModel):
         raise JaxAudioError(f"{model.name} makes songs, and only speech has a ragged workload. Leave out --ragged.")
-    return model.ragged_workload(batch)
+    return model.workloads.ragged(batch)
 
 
 def with_steps(requests: list[Any], steps: int | None) -> list[Any]:
@@ -24,7 +24,7 @@ def with_steps(requests: list[Any], steps: int | None) -> list[Any]:
 
 def check_steps(model: Any, steps: int) -> None:
     """A Pocket TTS head with no time input accepts steps and ignores them, so every point would be the same."""
-    if model.family == "pocket_tts" and not len(model.abstract.lm.head.times):
+    if model.family == "pocket_tts" and not len(model.loader.abstract.lm.head.times):
         kind = model.config.flow_lm.flow.type
         raise JaxAudioError(f"{model.name} has a {kind} head, which always takes one step. Leave out --steps.")
     model.check(*with_steps([model.workload(0)], steps))

@@ -123,7 +123,7 @@ def compare(
     )
     forced: dict[str, Outputs] = {}
     for name, stage in study.stages.items():
-        own = (kind for part in reference.parts[name] for kind in model.own_storages(part))
+        own = (kind for part in reference.parts[name] for kind in model.loader.own_storages(part))
         storage = min([model.codec_weights if stage.is_codec else model.weights, *own], key=FLOOR_DB.__getitem__)
         as_computed = "f16" if has_backend and storage == "f32" else storage  # an NPU has no float32
         least_db = min(FLOOR_DB[as_computed], stage.equal_db) if min_snr is None else min_snr

@@ -31,7 +31,7 @@ class Harm:
 def _chosen_layers(subject: Subject, patterns: Sequence[str]) -> dict[str, list[str]]:
     """By part. No stage runs the parts that are read on first use, which are the encoders."""
     model = subject.unloaded
-    by_part = {part: model.layers_in(part) for part in model.parts}
+    by_part = {part: model.loader.layers_in(part) for part in model.loader.parts}
     layers, owner = [name for names in by_part.values() for name in names], f"{model.name} that its stages run"
     chosen = {name for each in split_at_commas(patterns) or ["*"] for name in require_matching(each, layers, owner)}
     return {part: [name for name in names if name in chosen] for part, names in by_part.items()}
@@ -64,7 +64,7 @@ def harm_by_layer(subject: Subject, patterns: Sequence[str] = (), min_snr: float
         for storage in dict.fromkeys(storage for storage in storages if names and storage != "f32"):
             model = subject.open_reference(override=dict.fromkeys(names, storage))
             gc.collect()  # the last model refers to itself, and this one needs its memory
-            for layer in model.overriding_in_turn(part):
+            for layer in model.loader.overriding_in_turn(model.programs.weights, part):
                 yield _harm(model, subject.study, reference, stage, layer, least_db)
 
 

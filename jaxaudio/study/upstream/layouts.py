@@ -34,7 +34,7 @@ def _weights(checkpoint: Checkpoint, name: str, target: Path) -> None:
 
 def _pocket_tts(model: Any, folder: Path) -> Settings:
     """A published model takes the package's own config, so that a mistake in our catalogue shows too."""
-    checkpoint, layout = model.checkpoint, model.layout
+    checkpoint, layout = model.checkpoint, model.loader.layout
     tokenizer, voice = model.config.flow_lm.lookup_table.tokenizer_path, next(iter(layout.voices.values()))
     own_config = next((name for name in layout.config_files if name.lower().endswith((".yaml", ".yml"))), None)
     files = {}
@@ -42,13 +42,13 @@ def _pocket_tts(model: Any, folder: Path) -> Settings:
         if name:  # upstream goes by a file's ending
             files[role] = role + PurePosixPath(name.partition("@")[0]).suffix
             _link(checkpoint.file(name), folder / files[role])
-    _weights(checkpoint, model.contents()[1][0], folder / "model.safetensors")
+    _weights(checkpoint, model.loader.contents()[1][0], folder / "model.safetensors")
     return {"files": files, "variant": checkpoint.variant or "english", "voice": voice}
 
 
 def _cosyvoice3(model: Any, folder: Path) -> Settings:
     """The chosen language model is always `llm.pt`."""
-    small_files, weight_files = model.contents()
+    small_files, weight_files = model.loader.contents()
     for name in small_files:
         if source := model.checkpoint.find(name):
             _link(source, folder / name)
@@ -71,7 +71,7 @@ def _stored_json(checkpoint: Checkpoint, name: str) -> Settings:
 
 
 def _yue2(model: Any, folder: Path) -> Settings:
-    lm, vae = model.sources.lm, model.sources.vae
+    lm, vae = model.loader.sources.lm, model.loader.sources.vae
     for source, place in ((lm, folder / "model"), (vae, folder / "vae")):
         _link(source.checkpoint.file(source.name("config.json")), place / "config.json")
         _weights(source.checkpoint, source.name("model.safetensors"), place / "model.safetensors")

@@ -61,7 +61,7 @@ def test_the_defaults_are_the_published_config():
 def test_a_published_folder_and_its_conversion_load_the_packs_weights(cosy, published, tmp_path):
     model = open_model(published, weights="f32").load()
     assert_same_weights(cosy, model)
-    model.save(tmp_path / "converted")
+    model.loader.save(tmp_path / "converted")
     converted = open_model(tmp_path / "converted", weights="f32").load()
     assert_same_weights(cosy, converted)
     need_onnxruntime()
@@ -172,5 +172,5 @@ def test_upstreams_speakers_are_voices(cosy, folder):
         with pytest.raises(JaxAudioError, match="It has: 安娜, tuned"):
             cosy.voice(source)
     model = open_model(folder)
-    assert model.voice_names() == ["安娜", "tuned"] and "spk2info.pt" in model.contents()[0]
+    assert model.voice_names() == ["安娜", "tuned"] and "spk2info.pt" in model.loader.contents()[0]
     assert_same_voice(voice, model.voice("安娜"))

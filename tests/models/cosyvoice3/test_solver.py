@@ -118,7 +118,7 @@ def test_other_steps_follow_edited_weights_and_notice_a_changed_file(cosy, netwo
     assert snr_db(before, expected) < 40
     assert_equal_to_80_db(before, mel(3))
 
-    read = cosy.reader()
+    read = cosy.loader.reader()
     monkeypatch.setattr(cosy, "reader", lambda files: lambda tensor: 1.01 * read(tensor))
     assert_equal_to_80_db(before, mel(3))  # its table is kept
     with pytest.raises(JaxAudioError, match="has changed since it was loaded"):

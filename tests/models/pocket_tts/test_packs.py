@@ -51,7 +51,7 @@ def test_every_published_config_has_its_pins_and_rules():
             "weights": config.weights_path,
             "weights_without_voice_cloning": config.weights_path_without_voice_cloning,
             "tokenizer": config.flow_lm.lookup_table.tokenizer_path,
-            "voices": model.layout.voices[voice],
+            "voices": model.loader.layout.voices[voice],
         }
         for key, address in addresses.items():
             assert address == "hf://{repo}/{path}@{revision}".format(**facts[key]).format(voice=voice)
@@ -65,5 +65,5 @@ def test_every_published_config_has_its_pins_and_rules():
 @pytest.mark.parametrize("architecture", VARIANTS["architectures"])
 def test_the_loader_asks_for_exactly_the_published_tensors(architecture):
     name = next(name for name, facts in VARIANTS["configs"].items() if facts["architecture"] == architecture)
-    asked = {tensor.name: tensor.shape for tensor in open_model(f"pocket-tts:{name}").tensors}
+    asked = {tensor.name: tensor.shape for tensor in open_model(f"pocket-tts:{name}").loader.tensors}
     assert {key: list(shape) for key, shape in asked.items()} == VARIANTS["architectures"][architecture]["tensors"]

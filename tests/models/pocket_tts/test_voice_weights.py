@@ -81,14 +81,14 @@ def test_a_file_that_names_no_weights_is_taken_on_trust(other, file, tmp_path):
 @pytest.mark.parametrize("options", [{"weights": "bf16"}, {"weights": "int8"}, {"override": "lm.0=int8"}], ids=str)
 def test_storage_does_not_change_the_fingerprint(tiny, cloned, options):
     model = loaded(TINY, **options)
-    assert model.voice(cloned).weights == model.fingerprint.value == tiny.fingerprint.value
+    assert model.voice(cloned).weights == model.loader.fingerprint.value == tiny.loader.fingerprint.value
 
 
 def test_nor_does_a_conversion_new_or_old(tiny, tmp_path):
     assert run_command("convert", TINY, "-o", tmp_path / "new") == 0
-    assert loaded(tmp_path / "new", weights="int8").fingerprint.value == tiny.fingerprint.value
+    assert loaded(tmp_path / "new", weights="int8").loader.fingerprint.value == tiny.loader.fingerprint.value
     old, source = (
-        loaded(folder).fingerprint.value for folder in (STORED / "converted_version_1", ROOT / CONVERTED_FROM)
+        loaded(folder).loader.fingerprint.value for folder in (STORED / "converted_version_1", ROOT / CONVERTED_FROM)
     )
     assert old == source is not None
 
@@ -96,7 +96,7 @@ def test_nor_does_a_conversion_new_or_old(tiny, tmp_path):
 def test_nor_do_wider_tensors_or_the_open_weights(tiny, folder):
     tensors = without_encoder(pack_tensors(TINY))
     wider = {name: values.astype(np.float32) * np.float32(1.0001) for name, values in tensors.items()}
-    assert with_tensors(folder, wider).fingerprint.value == tiny.fingerprint.value
+    assert with_tensors(folder, wider).loader.fingerprint.value == tiny.loader.fingerprint.value
 
 
 def test_the_fingerprint_follows_an_update(cloned):

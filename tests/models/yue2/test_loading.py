@@ -61,16 +61,16 @@ def test_the_licence_is_stated_before_the_first_download_only(monkeypatch, tmp_p
     notices = []
     monkeypatch.setattr(config.log, "warning", lambda message, *_: notices.append(message))
     monkeypatch.setattr(hub, "cached", lambda address: tmp_path)
-    open_model("yue2").sources.state_licence()
+    open_model("yue2").loader.sources.state_licence()
     assert not notices
     monkeypatch.setattr(hub, "cached", lambda address: None)
-    open_model("yue2").sources.state_licence()
+    open_model("yue2").loader.sources.state_licence()
     assert "CC BY-NC 4.0" in notices[0]
 
 
 def changes(yue, adapters):
     """What the adapters add to a model of zeros."""
-    tensors = [tensor for tensor in yue.tensors if tensor.file.startswith("YuE2-3B")]
+    tensors = [tensor for tensor in yue.loader.tensors if tensor.file.startswith("YuE2-3B")]
     shapes = {tensor.name: tensor.shape for tensor in tensors}
     read = Adapters(adapters, shapes).applied_to(lambda tensor: np.zeros(tensor.shape, np.float32))
     return {tensor.name: change for tensor in tensors if (change := read(tensor)).any()}

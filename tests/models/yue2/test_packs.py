@@ -32,9 +32,9 @@ def test_wide():
 
 def test_the_loader_takes_exactly_the_published_tensors():
     model = open_model("synthetic:yue2")
-    for repo, file in zip((LM_REPO, VAE_REPO), model.weight_files(), strict=True):
+    for repo, file in zip((LM_REPO, VAE_REPO), model.loader.weight_files(), strict=True):
         tensors = PUBLISHED[repo]["weights"]["model.safetensors"]
-        shapes = {tensor.name: tensor.shape for tensor in model.tensors if tensor.file == file}
+        shapes = {tensor.name: tensor.shape for tensor in model.loader.tensors if tensor.file == file}
         assert shapes == {name: tuple(tensor["shape"]) for name, tensor in tensors.items()}
     assert len(model.prepare(model.workload(0)).song.prefix) == 1500
     assert model.plan_for(1).peak < 12e9

@@ -94,6 +94,6 @@ def test_the_starters_advice_about_voices_works(starter, visit, by_keyboard):
     user.sees("#sample-hint", "cannot clone a recording")
     user.adds_voice("me", recording(), "no voice encoder")
     model = starter.server.pool.models["starter"].model
-    voice_file = model.checkpoint.file(model.layout.voices["default"]).read_bytes()
+    voice_file = model.checkpoint.file(model.loader.layout.voices["default"]).read_bytes()
     user.adds_voice(f"mine {by_keyboard}", voice_file, "Added mine")
     assert user.find("#song").is_hidden() and user.find("#songs").is_hidden()

@@ -1,0 +1,182 @@
+"""From a checkpoint's files to the frozen weights that programs run."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterator, Mapping
+from functools import cached_property, partial
+from typing import Any, ClassVar
+
+import jax
+import numpy as np
+from flax import nnx
+
+from jaxaudio.files import PathLike
+from jaxaudio.models.options import Defaults, Options
+from jaxaudio.nn.freeze import Storage, frozen_shapes
+from jaxaudio.nn.override import numbered, rules_of, storage_by_layer
+from jaxaudio.nn.switched import narrow_only
+from jaxaudio.nn.target import tracing_for
+from jaxaudio.nn.transformer import Transformer
+from jaxaudio.runtime.backend import Backend
+from jaxaudio.runtime.weight_store import WeightStore
+from jaxaudio.weights.checkpoint import Checkpoint
+from jaxaudio.weights.converted import convert
+from jaxaudio.weights.fingerprint import Fingerprint
+from jaxaudio.weights.loading import Published, Read, Weights, variables_of
+from jaxaudio.weights.weight_file import Edits, WeightFile, edits_in, with_edits
+
+
+class Loader(ABC):
+    """A family's checkpoints, networks and freezing. Constructing one reads only the config."""
+
+    family: ClassVar[str]  # the name of its folder
+    parts: ClassVar[tuple[str, ...]] = ("lm", "codec")  # of the weights; each goes to the device whole
+    lazy_parts: ClassVar[tuple[str, ...]] = ()  # more of them, which are read on first use
+
+    def __init__(self, checkpoint: Checkpoint, options: Options, backend: Backend, defaults: Defaults) -> None:
+        self.checkpoint, self.name, self.options, self.backend = checkpoint, checkpoint.label, options, backend
+        self.weights = options.weights or defaults.weights
+        self.codec_weights = options.codec_weights or ("f32" if options.weights == "f32" else defaults.codec_weights)
+        self._switches = False
+
+    @classmethod
+    @abstractmethod
+    def published(cls, name: str) -> Checkpoint | None:
+        """The checkpoint behind one of this family's names or hub ids. Downloads nothing yet."""
+
+    @classmethod
+    @abstractmethod
+    def names(cls) -> list[str]: ...
+
+    @classmethod
+    @abstractmethod
+    def recognises(cls, checkpoint: Checkpoint) -> bool:
+        """Whether a folder or hub repository has this family's layout."""
+
+    @abstractmethod
+    def define(self, weights: Weights) -> nnx.Module:
+        """The networks, as a plain module."""
+
+    @abstractmethod
+    def weight_files(self) -> Mapping[str, WeightFile]:
+        """By the name that `define` gives to `Weights.of_file`."""
+
+    @abstractmethod
+    def contents(self) -> tuple[list[str], list[str]]:
+        """The checkpoint's small files and its weight files: what `convert` copies."""
+
+    @cached_property
+    def abstract(self) -> Any:
+        """The networks, with shapes in place of values."""
+        return self.define(Weights.abstract())
+
+    @cached_property
+    def tensors(self) -> list[Published]:
+        return [variable.published for variable in variables_of(self.abstract)]
+
+    def reader(self, files: Mapping[str, WeightFile] | None = None) -> Read:
+        """Of the published tensors. Every file is checked before any is read."""
+        readers = {
+            name: file.reader(tensor for tensor in self.tensors if tensor.file == name)
+            for name, file in (files or self.weight_files()).items()
+        }
+        return lambda tensor: readers[tensor.file](tensor)
+
+    def adapted(self, read: Read) -> Read:
+        """`read`, with whatever the options merge into the weights."""
+        return read
+
+    def fingerprinted(self) -> Any:
+        """The part of `abstract` whose weights `fingerprint` names."""
+        return None
+
+    @cached_property
+    def fingerprint(self) -> Fingerprint:
+        return Fingerprint(variable.published for variable in variables_of(self.fingerprinted()))
+
+    def layers(self) -> dict[str, Any]:
+        """Those of `abstract` that can have their own storage, by the names that `capture` gives their outputs."""
+        nodes = jax.tree.leaves(self.abstract, is_leaf=lambda node: isinstance(node, Transformer))
+        stacks = (numbered(node.name, node.blocks) for node in nodes if isinstance(node, Transformer))
+        return {name: block for stack in stacks for name, block in stack.items()}
+
+    @cached_property
+    def overridden(self) -> dict[str, str]:
+        """The storage of each layer that `override` names."""
+        rules = rules_of(self.options.override)
+        return storage_by_layer(rules, self.layers(), self.name) if rules else {}
+
+    def layers_in(self, part: str) -> list[str]:
+        tensors = self._frozen_shapes[part][1]
+        return [name for name, layer in self.layers().items() if variables_of(layer)[0].published in tensors]
+
+    def storage(self, kind: str, read: Read) -> Storage:
+        """`kind`, but for the layers that have their own."""
+        layers = self.layers() if self.overridden else {}
+        by_layer = {id(layers[name]): own for name, own in self.overridden.items()}
+        return Storage(kind, read, by_layer=by_layer, switches=self._switches)
+
+    def widest_storage(self, part: str) -> str:
+        """Of the types that `part` is given, the one whose activations take the most memory."""
+        usual = self.codec_weights if part == "codec" else self.weights
+        return max([usual, *self.own_storages(part)], key=self.backend.value_bytes)
+
+    def own_storages(self, part: str) -> list[str]:
+        """Those that `override` gives to layers of `part`."""
+        names = self.layers_in(part) if self.overridden else ()
+        return [self.overridden[name] for name in names if name in self.overridden]
+
+    def freeze(self, part: str, read: Read) -> Any:
+        """One part of the networks, in the form that programs run."""
+        storage = self.storage(self.codec_weights if part == "codec" else self.weights, read)
+        return storage.freeze(getattr(self.abstract, part))
+
+    @cached_property
+    def _frozen_shapes(self) -> dict[str, tuple[Any, set[Published]]]:
+        with tracing_for(self.backend.target()):
+            return {part: frozen_shapes(partial(self.freeze, part)) for part in (*self.parts, *self.lazy_parts)}
+
+    @cached_property
+    def part_shapes(self) -> dict[str, Any]:
+        return {part: shapes for part, (shapes, _) in self._frozen_shapes.items()}
+
+    def parts_with(self, edits: Edits) -> list[str]:
+        return [part for part, (_, wanted) in self._frozen_shapes.items() if wanted & edits.keys()]
+
+    def load(self, store: WeightStore, parts: Collection[str], edits: Edits, read: Read) -> None:
+        builders = {}
+        for part in parts:
+            own = {tensor: edits[tensor] for tensor in self._frozen_shapes[part][1] & edits.keys()}
+            kept = {tensor: np.array(value) for tensor, value in own.items()} if part in self.lazy_parts else own
+            builders[part] = partial(self._build, part, read, kept)
+        store.replace(builders)
+        for part in builders:
+            if part not in self.lazy_parts:
+                store.get(part)
+
+    def overriding_in_turn(self, store: WeightStore, part: str) -> Iterator[str]:
+        """In place of `load`, for a new float32 model whose `override` names layers of `part`.
+
+        Yields the name of each while it alone has its own storage. The programs compile once for them all, and a part
+        is read only if one of them needs it.
+        """
+        self._switches = True
+        read = self.reader()
+        store.replace({each: partial(self._build, each, read, {}) for each in self.part_shapes})
+        for number, name in enumerate(self.overridden):
+            store.replace({part: partial(narrow_only, store.get(part), number)})
+            yield name
+
+    def _build(self, part: str, read: Read, edits: Edits) -> Any:
+        with tracing_for(self.backend.target()):
+            return self.freeze(part, self.fingerprint.watching(self.adapted(with_edits(read, edits))))
+
+    def save(self, folder: PathLike, networks: Any = None) -> None:
+        """Write the checkpoint as a conversion, with the weights of `networks` in place."""
+        edits = {} if networks is None else edits_in(networks, self.tensors, self.name)
+        small_files, _ = self.contents()
+        self.reader()  # a file that does not fit is refused now, and not when the conversion is loaded
+        weights = {
+            file.name: file.edited({tensor.name: value for tensor, value in edits.items() if tensor.file == name})
+            for name, file in self.weight_files().items()
+        }
+        convert(self.checkpoint, self.family, small_files, weights, folder)
