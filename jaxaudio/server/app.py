@@ -53,7 +53,8 @@ class _Overview:
         return json_reply({"models": list(map(self._describe, models))})
 
     async def model(self, name: str) -> Response:
-        return json_reply(self._describe(self._pool.models.get(name) or self._pool.find(name, "speech")))
+        named = (served for served in self._pool.models.values() if served.is_called(name))
+        return json_reply(self._describe(next(named, None) or self._pool.find(name, "speech")))
 
     def _describe(self, served: Served) -> dict[str, Any]:
         settings = served.model.settings if served.kind == "speech" else ()

@@ -2,8 +2,11 @@
 
 import logging
 import re
+import traceback
 from contextvars import ContextVar
 from typing import Any
+
+from jax.errors import JaxRuntimeError
 
 from jaxaudio.errors import JaxAudioError
 
@@ -35,18 +38,27 @@ class ApiError(JaxAudioError):
 
 
 def without_paths(message: object) -> str:
-    """A message of the library's, for a client: files keep only their names. The log gets it whole."""
-    shortened = _FOLDERS.sub("", str(message))
-    if shortened != str(message):
-        log.warning("%s %s", request_id.get(), message)
-    return shortened
+    """Shorten each path in a message of the library's to its last name, so that a client may see it."""
+    return _FOLDERS.sub("", str(message))
+
+
+def log_fault(what: str, error: BaseException) -> None:
+    """Log a traceback. A message may quote the user's text, so only those of the system and the device are shown."""
+    lines, seen = [f"{request_id.get()} {what}\n"], []
+    cause: BaseException | None = error
+    while cause and cause not in seen:
+        message = f": {str(cause)!r}" if isinstance(cause, OSError | MemoryError | JaxRuntimeError) else ""
+        lines += ["Traceback:\n", *traceback.format_tb(cause.__traceback__), f"{type(cause).__name__}{message}\n"]
+        seen.append(cause)
+        cause = cause.__cause__ or cause.__context__
+    log.error("%s", "".join(lines).rstrip())
 
 
 def as_api_error(error: BaseException) -> ApiError:
-    """What the client is told. The details of a fault of ours go to the log."""
+    """Return what the client is told. The traceback of a fault of ours goes to the log."""
     if isinstance(error, ApiError):
         return error
     if isinstance(error, JaxAudioError):
         return ApiError(without_paths(error))
-    log.error("%s A request failed.", request_id.get(), exc_info=error)
+    log_fault("A request failed.", error)
     return ApiError("The server failed. Its log has the details.", 500, "internal_error")

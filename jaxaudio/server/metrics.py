@@ -36,7 +36,8 @@ class _PoolState(Collector):
         planned = GaugeMetricFamily("jaxaudio_model_planned_bytes", "What it may hold.", labels=["model"])
         active = GaugeMetricFamily("jaxaudio_active_requests", "Running or waiting.", labels=["model"])
         work = CounterMetricFamily("jaxaudio_work", "Rows times steps computed.", labels=["model", "stage", "kind"])
-        for name, served in self._pool.models.items():
+        for served in self._pool.models.values():
+            name = served.name
             loaded.add_metric([name], bool(served.worker))
             planned.add_metric([name], served.needs)
             active.add_metric([name], served.requests)

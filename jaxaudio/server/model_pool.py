@@ -2,11 +2,13 @@
 
 import asyncio
 import logging
+import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import fields
 from functools import partial
+from itertools import count
 from typing import Any
 
 from jaxaudio.errors import JaxAudioError
@@ -30,16 +32,23 @@ def _share_for_songs(model: Any) -> int:
     return int(min(model.budget, max(model.memory_plan().peak, model.plan_for_size(FULL_SONG).peak)))
 
 
+def _public_name(source: str) -> str:
+    """A path that leads out of the working folder is shown to clients by its last name only."""
+    is_outside = os.path.isabs(source) or os.path.normpath(source).startswith(os.pardir)
+    return os.path.basename(os.path.abspath(source)) if is_outside else source
+
+
 class Served:
     """One model of the server. While it is unloaded, `model` has no weights but can still check requests."""
 
-    def __init__(self, name: str, options: Mapping[str, Any], has_company: bool = False) -> None:
-        self.name = name
-        self._open = partial(open_model, name, **options)
+    def __init__(self, source: str, options: Mapping[str, Any], has_company: bool = False) -> None:
+        self.source = source  # as --model gave it; stored voices and songs name their model by this
+        self.name = _public_name(source)  # as clients see it
+        self._open = partial(open_model, source, **options)
         self.model: Any = self._open()
         self.kind = "speech" if isinstance(self.model, SpeechModel) else "song"
         remedy = "Use a smaller --batch-size or narrower --weights, or raise --memory."
-        self.model.memory_plan().require(self.model.budget, name, remedy)
+        self.model.memory_plan().require(self.model.budget, source, remedy)
         self.needs = int(self.model.memory_plan().peak)  # bytes
         if self.kind == "song" and has_company:
             self.needs = _share_for_songs(self.model)
@@ -50,6 +59,14 @@ class Served:
         self.loading: asyncio.Task[None] | None = None
         self.requests = 0  # admitted and not yet ended
         self.last_used = 0.0
+
+    def is_called(self, name: object) -> bool:
+        return name in (self.name, self.source)
+
+    @property
+    def warnings(self) -> list[str]:
+        """The warnings that all of its audio comes with."""
+        return [f"{self.name} has random weights, so its audio is noise."] * self.model.is_noise
 
     def load(self) -> None:
         started = time.perf_counter()
@@ -131,16 +148,28 @@ def open_served(names: Sequence[str], options: Mapping[str, Any]) -> tuple[list[
 
 class ModelPool:
     def __init__(self, models: Sequence[Served], budget: int, queue: int) -> None:
-        self.models = {served.name: served for served in models}
+        self.models = {served.source: served for served in models}
+        taken = set(self.models)
+        for served in models:
+            if served.name != served.source:  # two folders may have the same last name
+                names = (f"{served.name}-{number}" if number > 1 else served.name for number in count(1))
+                served.name = next(name for name in names if name not in taken)
+                taken.add(served.name)
         self.budget, self._queue = budget, queue
         self.state = "starting"  # then "healthy", and at last "stopping"
         self._swapping = asyncio.Lock()
+
+    def public(self, record: dict[str, Any]) -> dict[str, Any]:
+        """Return a stored record as clients see it, without the path of its model."""
+        served = self.models.get(record["model"])
+        warnings = {"warnings": list(map(without_paths, record["warnings"]))} if "warnings" in record else {}
+        return record | {"model": served.name if served else _public_name(record["model"]), **warnings}
 
     def find(self, name: object, kind: str) -> Served:
         """A client's name is only ever looked up among the models being served."""
         offered = [served for served in self.models.values() if served.kind == kind]
         means_default = name is None or (kind == "speech" and name in OPENAI_MODELS)
-        named = [served for served in offered if served.name == name]
+        named = [served for served in offered if served.is_called(name)]
         if found := named or (offered if means_default else []):
             return found[0]
         missing = f"no {kind} model" if means_default else f"no {kind} model called {name!r:.100}"
@@ -219,6 +248,7 @@ class ModelPool:
         except ApiError:
             raise
         except JaxAudioError as error:
+            log.error("Cannot load %s. %s", served.name, error)
             raise ApiError(without_paths(error), 503, "model_unavailable", "model") from error
         finally:
             served.loading = None

@@ -5,11 +5,13 @@ import logging
 import signal
 import socket
 import time
+from contextlib import ExitStack
 from types import FrameType
 
 import uvicorn
 
 from jaxaudio.errors import JaxAudioError, warn
+from jaxaudio.files import locked
 from jaxaudio.server.app import create_app
 from jaxaudio.server.model_pool import ModelPool
 from jaxaudio.server.settings import STALLED_READER_SECONDS_WHILE_STOPPING, Settings, is_loopback
@@ -33,8 +35,14 @@ class Server(uvicorn.Server):
     """It listens from the start, so that /health can answer while the models warm up and while work drains."""
 
     def __init__(self, pool: ModelPool, settings: Settings) -> None:
+        busy = f"Another server is using {settings.data}. Stop it, or give this one its own folder with --data."
+        with ExitStack() as held:
+            held.enter_context(locked(settings.data / ".lock", busy))
+            app = create_app(pool, settings)
+            self._listener = _listen(settings.host, settings.port)
+            self._lock = held.pop_all()
         config = uvicorn.Config(
-            create_app(pool, settings),
+            app,
             lifespan="off",
             log_level="warning",
             timeout_graceful_shutdown=_LAST_DOWNLOADS_SECONDS,
@@ -45,7 +53,6 @@ class Server(uvicorn.Server):
         )
         super().__init__(config)
         self.pool = pool
-        self._listener = _listen(settings.host, settings.port)
         host = f"[{settings.host}]" if ":" in settings.host else settings.host
         self.url = f"http://{host}:{self._listener.getsockname()[1]}"
         self._stop_asked = False
@@ -63,7 +70,8 @@ class Server(uvicorn.Server):
         self.stop()
 
     def run_until_stopped(self) -> None:
-        asyncio.run(self._live())
+        with self._lock:
+            asyncio.run(self._live())
 
     async def _live(self) -> None:
         serving = asyncio.create_task(self.serve([self._listener]))

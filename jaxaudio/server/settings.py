@@ -12,7 +12,7 @@ SOCKET_ROUTE = "/v1/audio/speech/stream"
 MAX_JSON_BYTES = 1 << 20
 MAX_NAME_CHARACTERS = 100
 MAX_VOICES = 256
-SONGS_KEPT = 50
+SONG_BYTES = 128 << 20  # the disk space held for a song until it is made: 11 minutes of uncompressed audio
 # A player that reads MP3 in real time can leave a full socket untouched for minutes.
 STALLED_READER_SECONDS = 300
 # Supervisors kill a server that is slow to stop: Docker does after 10 s.

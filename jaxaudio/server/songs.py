@@ -32,13 +32,14 @@ from jaxaudio.server.http import (
 )
 from jaxaudio.server.metrics import Metrics
 from jaxaudio.server.model_pool import ModelPool, Served, result_of
-from jaxaudio.server.settings import SONGS_KEPT, Settings
+from jaxaudio.server.settings import SONG_BYTES, Settings
 from jaxaudio.server.store import Record, Store
 
 _AUDIO, _SCORE, _REQUEST = "audio.flac", "score.abc", "request.json"
 _REQUEST_VERSION = 1
 _CAPTION_CHARACTERS = 100
-_INTERRUPTED = ApiError("The server stopped before the song was made. Submit it again.", 500, "interrupted")
+_STOPPED = ApiError("The server stopped before the song was made. Submit it again.", 500, "interrupted")
+_INTERRUPTED = {"status": "failed", **_STOPPED.body}
 
 
 class _HeldFile(FileResponse):
@@ -58,11 +59,13 @@ class _Unfinished:
     record: Record
     request: dict[str, Any]  # as it was submitted, with its model and seed
     job: SongJob | None = None  # none until its model is loaded
+    score: str | None = None  # shown only once it is on disk
+    planned: asyncio.Event = field(default_factory=asyncio.Event)
     making: asyncio.Task[SongResult] = field(init=False)
     keeping: asyncio.Task[None] = field(init=False)
 
     @property
-    def score(self) -> str | None:
+    def planned_score(self) -> str | None:
         return self.job.song.abc if self.job else None
 
     def state(self) -> Record:
@@ -87,47 +90,55 @@ class Songs:
             text_field(body, name, self._settings.max_characters)
         shaping = read_shaping("flac", body)
         shaped = {name: getattr(shaping, name) for name in SHAPING if body.pop(name, None) is not None}
-        notes = [f"{served.name} has random weights, so its audio is noise."] * served.model.is_noise
+        notes = served.warnings
         with ExitStack() as place:
             place.enter_context(self._pool.admitted(served))
             with warnings_into(notes):
                 wanted = SongRequest.from_json(body, base=None)  # without a base it opens no files
                 await asyncio.to_thread(served.model.check, wanted)
-            record = self._store.new_record(served.name, object="song", seed=wanted.seed, warnings=notes, **shaped)
+            under_way = sum(each.requests for each in self._pool.models.values() if each.kind == "song")
+            self._store.require_space(under_way * SONG_BYTES)
+            record = self._store.new_record(served.source, object="song", seed=wanted.seed, warnings=notes, **shaped)
             given = {name: value for name, value in wanted.to_json().items() if name in {*body, "style", "seed"}}
-            asked = {"model": served.name, **given, **shaped}
+            asked = {"model": served.source, **given, **shaped}
             song = _Unfinished(record | _captions(wanted), asked)
             # On disk a song has failed until it ends otherwise, so that no way of stopping can lose it.
-            unmade = song.record | {"status": "failed", **_INTERRUPTED.body}
-            await asyncio.to_thread(self._store.write, unmade, partial(_write_request, asked))
+            await asyncio.to_thread(self._store.write, song.record | _INTERRUPTED, partial(_write_request, asked))
             song.making = asyncio.create_task(self._make(served, wanted, song))
             song.keeping = asyncio.create_task(self._keep(song, place.pop_all()))
         self._unfinished[song.record["id"]] = song
-        return json_reply(song.state(), 202, {"Location": f"/v1/songs/{song.record['id']}"})
+        return json_reply(self._pool.public(song.state()), 202, {"Location": f"/v1/songs/{song.record['id']}"})
 
     async def _make(self, served: Served, wanted: SongRequest, song: _Unfinished) -> SongResult:
         await self._pool.load(served)
-        song.job = job = await asyncio.to_thread(served.model.prepare, wanted)
+        with warnings_into([]):  # `check` gave the same ones
+            song.job = job = await asyncio.to_thread(served.model.prepare, wanted)
         with self._metrics.counting_outcome(served, job), served.running(job) as news:
+            while not job.done and not song.planned_score:
+                await news.wait()
+                news.clear()
+            song.planned.set()
             result = await result_of(job, news)
         self._metrics.count_audio(served, len(result.audio.samples))
         return result
 
     async def _keep(self, song: _Unfinished, place: ExitStack) -> None:
-        """The song holds its place until it is on disk, so that a server that is stopping waits for it."""
+        """Store each state of the song in turn. It holds its place until the last, so a stopping server waits."""
+        song.making.add_done_callback(lambda _: song.planned.set())
         with place:
             try:
+                await song.planned.wait()
+                if song.planned_score:
+                    await self._save_unmade(song, _INTERRUPTED)
                 await asyncio.wait([song.making])
                 if song.making.cancelled():
-                    await asyncio.to_thread(self._save_unmade, song.record | {"status": "cancelled"}, song.score)
+                    await self._save_unmade(song, {"status": "cancelled"})
                 else:
                     await long_work(self._save, song.record, song.making.result())
             except Exception as error:
-                failed = song.record | {"status": "failed", **as_api_error(error).body}
-                await asyncio.to_thread(self._save_unmade, failed, song.score)
+                await self._save_unmade(song, {"status": "failed", **as_api_error(error).body})
             finally:
                 del self._unfinished[song.record["id"]]
-            await asyncio.to_thread(self._forget_oldest)
 
     def _save(self, record: Record, result: SongResult) -> None:
         audio = result.audio
@@ -140,27 +151,20 @@ class Songs:
         facts = {"seconds": audio.seconds, "has_score": bool(result.abc), "truncated": result.truncated}
         self._store.put(record | {"status": "completed", **facts}, write_files)
 
-    def _save_unmade(self, record: Record, score: str | None) -> None:
-        """Its score stays if it can: a song is often cancelled so that the score can be edited."""
+    async def _save_unmade(self, song: _Unfinished, outcome: Record) -> None:
+        """Store a song that has no audio. Its score stays: a song is often cancelled so that it can be edited."""
+        record, score = song.record | outcome, song.planned_score
 
         def write_files(folder: Path) -> None:
-            for name in (_AUDIO, _SCORE):
-                (folder / name).unlink(missing_ok=True)
-            with suppress(JaxAudioError, OSError):
+            (folder / _AUDIO).unlink(missing_ok=True)
+            with suppress(JaxAudioError):
                 _write_score(score, folder)
-                record["has_score"] = bool(score)
+            record["has_score"] = (folder / _SCORE).exists()
 
         with suppress(ApiError):  # the disk may be why it failed
-            self._store.write(record, write_files)
+            await asyncio.to_thread(self._store.write, record, write_files)
         self._store.remember(record)
-
-    def _forget_oldest(self) -> None:
-        """Songs that failed or were cancelled are counted apart, so that they never push out one with audio."""
-        with self._store.lock:
-            for completed in (True, False):
-                alike = [record for record in self._store.records() if (record["status"] == "completed") == completed]
-                for record in alike[:-SONGS_KEPT]:
-                    self._store.delete(record["id"])
+        song.score = score
 
     def _state(self, song_id: str) -> Record:
         return song.state() if (song := self._unfinished.get(song_id)) else self._store.get(song_id)
@@ -168,10 +172,11 @@ class Songs:
     async def listing(self) -> Response:
         songs = {record["id"]: record for record in self._store.records()}
         songs |= {id_: song.state() for id_, song in self._unfinished.items()}
-        return json_reply({"object": "list", "data": [songs[id_] for id_ in sorted(songs, reverse=True)]})
+        newest_first = [self._pool.public(songs[id_]) for id_ in sorted(songs, reverse=True)]
+        return json_reply({"object": "list", "data": newest_first})
 
     async def status(self, song_id: str) -> Response:
-        return json_reply(self._state(song_id))
+        return json_reply(self._pool.public(self._state(song_id)))
 
     async def cancel(self, song_id: str) -> Response:
         """A song that has ended stays as it is."""
@@ -197,9 +202,9 @@ class Songs:
     async def request(self, song_id: str) -> Response:
         """What to submit to make the song again."""
         if song := self._unfinished.get(song_id):
-            return json_reply(song.request)
+            return json_reply(self._pool.public(song.request))
         with self._store.holding(song_id) as folder:
-            return json_reply(await asyncio.to_thread(_read_request, folder))
+            return json_reply(self._pool.public(await asyncio.to_thread(_read_request, folder)))
 
     async def score(self, song_id: str) -> Response:
         """It can be read as soon as it is planned."""
@@ -226,7 +231,7 @@ def _captions(wanted: SongRequest) -> Record:
 
 
 def _write_score(score: str | None, folder: Path) -> None:
-    if score:
+    if score and not (folder / _SCORE).exists():
         write_bytes(folder / _SCORE, score.encode(errors="replace"))
 
 
@@ -237,7 +242,7 @@ def _write_request(request: dict[str, Any], folder: Path) -> None:
 def _read_request(folder: Path) -> dict[str, Any]:
     with suppress(JaxAudioError):
         match read_json(folder / _REQUEST):
-            case {"version": version, "request": dict() as request} if version == _REQUEST_VERSION:
+            case {"version": version, "request": {"model": str()} as request} if version == _REQUEST_VERSION:
                 return request
     raise ApiError("The song was kept without a request that this release can read.", 404, "file_not_found")
 

@@ -41,7 +41,8 @@ class Speaker:
         served, wanted = call.served, call.voice
         with self._voices.source_of(wanted) if isinstance(wanted, KnownVoice) else nullcontext(b"") as source:
             if not served.worker:  # a request that will be refused must not push another model out
-                await asyncio.to_thread(served.model.check, replace(call.request, voice=source))
+                with warnings_into([]):  # `prepare` gives the same ones
+                    await asyncio.to_thread(served.model.check, replace(call.request, voice=source))
                 await self.pool.load(served)
             with warnings_into(call.notes):
                 if not isinstance(wanted, KnownVoice):
@@ -110,8 +111,3 @@ def _silence(call: SpeechCall) -> SpeechJob:
     job = SpeechJob(call.request.seeded(), call.stream, Segments([], 0, script), call.served.model.sample_rate, False)
     job.result, job.done = job.finish(), True
     return job
-
-
-def all_notes(call: SpeechCall) -> list[str]:
-    model = call.served.model
-    return call.notes + [f"{model.name} has random weights, so its audio is noise."] * model.is_noise

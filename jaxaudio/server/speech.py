@@ -2,18 +2,20 @@
 
 import base64
 import json
+import logging
 from functools import partial
 
 from fastapi import Request, Response
 
-from jaxaudio.models.speech import SpeechJob
-from jaxaudio.server.errors import as_api_error
+from jaxaudio.models.speech import TRUNCATED, SpeechJob
+from jaxaudio.server.errors import as_api_error, request_id
 from jaxaudio.server.http import MEDIA_TYPES, Form, Reply, WhileConnected, header_text, warning_header
 from jaxaudio.server.reference import read_with_reference
-from jaxaudio.server.speaker import Parts, Speaker, all_notes
+from jaxaudio.server.speaker import Parts, Speaker
 from jaxaudio.server.speech_request import SpeechCall, from_form, from_openai
 from jaxaudio.server.voices import KnownVoice
 
+log = logging.getLogger(__name__)
 _PART_BYTES = 1 << 16
 
 
@@ -49,6 +51,9 @@ class Speech:
             if not (reply.started and call.as_events):
                 raise
             return await reply.write(_event({"type": "error", **as_api_error(error).body}), is_last=True)
+        if call.stream and job.truncated and not call.as_events:
+            # The headers have gone, so the only sign left that every HTTP client reports is an unfinished response.
+            return log.warning("%s %s Its response is left unfinished.", request_id.get(), TRUNCATED)
         await reply.write(_closing_events(job) if call.as_events else b"", is_last=True)
 
 
@@ -61,7 +66,7 @@ def _headers(call: SpeechCall, job: SpeechJob) -> dict[str, str]:
         "X-Voice": header_text(call.voice.id) if isinstance(call.voice, KnownVoice) else call.voice.param,
         "X-Seed": str(job.request.seed),
         "X-Sample-Rate": str(call.shaping.rate_for(call.served.model.sample_rate)),
-    } | warning_header(all_notes(call))
+    } | warning_header(call.notes + call.served.warnings)
 
 
 def _event(content: object) -> bytes:

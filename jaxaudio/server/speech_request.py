@@ -93,7 +93,7 @@ def from_openai(body: dict[str, Any], pool: ModelPool, voices: Voices, settings:
         refusal = f"{served.name} takes no instructions."
         if "instruct" in served.model.settings:
             call.request = replace(request, instruct=instructions)
-        elif body.get("model") == served.name:
+        elif served.is_called(body.get("model")):
             raise ApiError(f"{refusal} Leave them out.", code="unsupported_parameter", param="instructions")
         else:  # a client that asks for OpenAI's models cannot know, and tts-1 ignores them too
             call.notes.append(f"{refusal} They were ignored.")

@@ -16,7 +16,7 @@ from jaxaudio.server.http import parse_object, too_large, until_first
 from jaxaudio.server.reference import parse_with_reference
 from jaxaudio.server.sentences import Sentence, Sentences
 from jaxaudio.server.settings import CONFIG_SECONDS, IDLE_SECONDS, MAX_MESSAGE_BYTES, STALLED_READER_SECONDS
-from jaxaudio.server.speaker import Speaker, all_notes
+from jaxaudio.server.speaker import Speaker
 from jaxaudio.server.speech_request import SpeechCall, from_openai
 
 _LULL_SECONDS = 0.5
@@ -218,7 +218,7 @@ class _Session:
             format=call.shaping.format,
             sample_rate=call.shaping.rate_for(call.served.model.sample_rate),
             seed=call.request.seed,
-            warnings=all_notes(call),
+            warnings=call.notes + call.served.warnings,
         )
 
 

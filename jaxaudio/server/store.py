@@ -1,5 +1,6 @@
 """What outlives the server's process: uploaded voices and songs, each in a folder of its own."""
 
+import logging
 import secrets
 import shutil
 import threading
@@ -12,8 +13,10 @@ from typing import Any
 
 from jaxaudio.errors import JaxAudioError, warn
 from jaxaudio.files import check_writable, read_json, write_json, written_whole
-from jaxaudio.server.errors import ApiError, without_paths
+from jaxaudio.runtime.memory import in_units
+from jaxaudio.server.errors import ApiError, request_id, without_paths
 
+log = logging.getLogger(__name__)
 Record = dict[str, Any]  # holds at least id, model and created_at
 _RECORD = "record.json"
 _DELETED = "deleted.json"  # the record of a folder that only waits for its readers
@@ -30,6 +33,7 @@ class Store:
         self._readers: Counter[str] = Counter()
         self._readers_lock = threading.Lock()  # never held across a write, so the event loop may take it
         check_writable(self._folder / _RECORD)
+        self._folder.mkdir(parents=True, exist_ok=True)
         for path in list(self._folder.glob(f"{kind}_*/{_DELETED}")):
             with suppress(JaxAudioError):
                 self._remove(_read_record(path)["id"])
@@ -86,8 +90,20 @@ class Store:
                 write_files(folder)
                 write_json(folder / _RECORD, {"version": _VERSION, "record": record})
         except (JaxAudioError, OSError) as error:
-            message = f"The server could not keep the {self._kind}. {without_paths(error)}"
-            raise ApiError(message, 500, "storage_failed") from error
+            raise self._failure(error) from error
+
+    def require_space(self, size: int) -> None:
+        """Refuse to go on unless the disk has `size` bytes free."""
+        if (free := shutil.disk_usage(self._folder).free) < size:
+            raise self._failure(
+                f"Its disk has {in_units(free)} free, and needs {in_units(size)} for this {self._kind} and any that "
+                f"are under way. Delete some {self._kind}s, or free some space."
+            )
+
+    def _failure(self, cause: object) -> ApiError:
+        message = f"The server cannot keep the {self._kind}. {cause}"
+        log.error("%s %s", request_id.get(), message)
+        return ApiError(without_paths(message), 500, "storage_failed")
 
     def remember(self, record: Record) -> None:
         """What this process answers with."""

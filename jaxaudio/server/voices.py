@@ -64,7 +64,7 @@ class Voices:
             {"id": name, "object": "audio.voice", "type": "built_in", "name": name, "model": served.name}
             for name in served.model.voice_names()
         ]
-        return own + [record for record in self._store.records() if record["model"] == served.name]
+        return own + [self._pool.public(each) for each in self._store.records() if each["model"] == served.source]
 
     def find(self, served: Served, wanted: object, param: str) -> KnownVoice:
         """By id or name. An upload that is called `alloy` wins over the alias."""
@@ -116,9 +116,9 @@ class Voices:
             await self._pool.load(served)
             with warnings_into(notes):
                 voice = await Upload(sample.file.read, transcript or ref_text, "audio_sample").voice(served)
-            record = self._store.new_record(served.name, object="audio.voice", type="audio_sample", name=name)
+            record = self._store.new_record(served.source, object="audio.voice", type="audio_sample", name=name)
             await long_work(self._keep, served, record, voice)
-        return json_reply({**record, "warnings": notes})
+        return json_reply({**self._pool.public(record), "warnings": notes})
 
     def _check_place(self, served: Served, name: str) -> None:
         if any(name in (voice["id"], voice["name"]) for voice in self._of(served)):

@@ -1,6 +1,5 @@
 """The thread that drives one engine for many clients. It needs none of the HTTP packages."""
 
-import logging
 import threading
 from collections.abc import Callable
 from functools import partial
@@ -8,8 +7,7 @@ from queue import SimpleQueue
 
 from jaxaudio.runtime.engine import Engine
 from jaxaudio.runtime.job import Job
-
-log = logging.getLogger(__name__)
+from jaxaudio.server.errors import log_fault
 
 
 class Worker:
@@ -49,8 +47,8 @@ class Worker:
     def _step(self) -> None:
         try:
             news = self.engine.step()
-        except Exception:
-            log.exception("A step failed, and the requests in it with it.")
+        except Exception as error:
+            log_fault("A step failed, and the requests in it with it.", error)
             news = list(self._listeners)
         for job in news:
             on_news = self._listeners.pop(job) if job.done else self._listeners[job]

@@ -1,12 +1,14 @@
 import logging
 import time
 from contextlib import ExitStack
+from unittest import mock
 
 import pytest
 
 from jaxaudio.server import model_pool, warm_up
 from tests.server.serving import POCKET, YUE, serving, tiny
 from tests.server.stand_in import MIB, stand_in_family
+from tests.server.stand_in_songs import stand_ins
 
 
 @pytest.fixture(scope="session")
@@ -46,11 +48,29 @@ def controls(monkeypatch):
 
 
 @pytest.fixture
-def serve_stand_ins(controls, tmp_path):
+def serve_stand_ins(controls, tmp_path_factory):
     """Starts a server of stand-in models, with a budget of 100 MiB."""
     with ExitStack() as servers:
         yield lambda *names, **settings: servers.enter_context(
-            serving([model_pool.Served(name, {}) for name in names], tmp_path, 100 * MIB, **settings)
+            serving(
+                [model_pool.Served(name, {}) for name in names], tmp_path_factory.mktemp("data"), 100 * MIB, **settings
+            )
         )
         controls.go_on.set()
         controls.may_load.set()
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Starts a server of stand-ins. Its `go_on` ends a hold, and its `close` stops it."""
+
+    def start(data=tmp_path / "data", **settings):
+        models, go_on = stand_ins()
+        own = servers.enter_context(ExitStack())
+        server = own.enter_context(serving(models, data, **settings))
+        own.callback(go_on.set)
+        server.go_on, server.close = go_on, own.close
+        return server
+
+    with mock.patch.object(warm_up, "collect_garbage"), ExitStack() as servers:
+        yield start

@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+import shutil
 import socket
 import threading
 from contextlib import contextmanager
@@ -24,6 +25,7 @@ from jaxaudio.server.settings import Settings
 from tests.support import PACKS, eventually
 
 POCKET, COSY, YUE = (str(PACKS / family / "tiny") for family in ("pocket_tts", "cosyvoice3", "yue2"))
+POCKET_ID, YUE_ID = "tiny", "tiny-2"  # what the server of the `client` fixture calls them
 _RUNGS = {
     POCKET: "batch=4 capacity=320 prefill=56 codec_frames=4",
     COSY: "batch=1 capacity=256 prefill=64 frames=128 stream_frames=200 codec_frames=64",
@@ -144,6 +146,11 @@ def serving(models, data, budget=1 << 40, wait=True, **chosen):
         server.stop()
         thread.join(120)
     assert not thread.is_alive()
+
+
+def left_by_a_kill(client, folder):
+    """A copy of the server's data as it is now."""
+    return shutil.copytree(client.data, folder, ignore=shutil.ignore_patterns("*.partial"))
 
 
 def assert_refused(response, status, says="", **fields):

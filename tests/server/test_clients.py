@@ -9,7 +9,7 @@ import pytest
 
 from jaxaudio import JaxAudioError
 from jaxaudio.audio.encoders import FORMATS
-from tests.server.serving import POCKET, assert_refused, data_url, recording, seconds_in
+from tests.server.serving import POCKET_ID, assert_refused, data_url, recording, seconds_in
 from tests.server.test_voices import VOICE_FILE, names
 from tests.support import eventually
 
@@ -25,7 +25,7 @@ def test_open_webui_finds_the_voices_and_the_speech_models(client):
     assert listed["voices"] == [{"id": voice["id"], "name": voice["name"]} for voice in listed["data"]]
     assert {"id": uploaded, "name": "Ana"} in listed["voices"]
     [model] = client.http.get("/v1/audio/models").json()["models"]
-    assert (model["id"], model["can_clone"]) == (POCKET, True)
+    assert (model["id"], model["can_clone"]) == (POCKET_ID, True)
     assert client.speak(model=model["id"], voice=uploaded).headers["x-voice"] == uploaded
 
 

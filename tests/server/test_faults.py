@@ -2,7 +2,6 @@
 
 import asyncio
 import errno
-import shutil
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -16,7 +15,7 @@ from fastapi.responses import FileResponse
 from jaxaudio import JaxAudioError
 from jaxaudio.server import songs, speech
 from tests.server import stand_in
-from tests.server.serving import POCKET, YUE, assert_refused, serving
+from tests.server.serving import POCKET, YUE, assert_refused, left_by_a_kill, serving
 from tests.server.test_songs import once, submit
 from tests.server.test_speech import ENDLESS, LONG_TEXT
 from tests.server.test_voices import VOICE_FILE
@@ -59,8 +58,7 @@ class Pause:
 
 @contextmanager
 def restarted(client, folder):
-    """Another server on a copy of the data as it is now, which is all that a kill would leave."""
-    with serving([], shutil.copytree(client.data, folder / "copy")) as second:
+    with serving([], left_by_a_kill(client, folder / "copy")) as second:
         yield second
 
 
@@ -100,7 +98,7 @@ def test_every_accepted_song_is_known_after_a_kill(client, hold_songs, tmp_path)
         listed = {f"/v1/songs/{song['id']}": song["status"] for song in client.http.get("/v1/songs").json()["data"]}
         assert {listed[place] for place in unfinished} <= {"queued", "running"}
         with restarted(client, tmp_path) as second:
-            assert second.http.get(f"/v1/songs/{made['id']}").json() == made
+            assert second.http.get(f"/v1/songs/{made['id']}").json() == made | {"model": "tiny"}
             assert second.http.get(cancelled).json().get("status") == "cancelled"
             for place in unfinished:
                 song = second.http.get(place).json()

@@ -5,7 +5,7 @@ import pytest
 import soundfile
 
 from jaxaudio.server import songs
-from tests.server.serving import POCKET, SHORT_SONG, YUE, assert_refused
+from tests.server.serving import POCKET, SHORT_SONG, YUE, YUE_ID, assert_refused
 from tests.support import eventually
 
 
@@ -43,8 +43,8 @@ def test_a_running_song_shows_its_stage_and_score_and_can_be_cancelled(client, h
     hold_songs()
     response = submit(client, abc="X:1\nK:C\nCDE")
     place = response.headers["location"]
-    song = once(client, response, status="running", stage="latents")
-    assert song["has_score"] and set(song["progress"]) == {"done", "total"}
+    song = once(client, response, status="running", stage="latents", has_score=True)
+    assert set(song["progress"]) == {"done", "total"}
     assert client.http.get(f"{place}/score").text == "X:1\nK:C\nCDE"
     assert_refused(client.http.get(f"{place}/audio"), 400, "running")
     assert client.http.post(f"{place}/cancel").json()["status"] == "cancelled"
@@ -60,7 +60,7 @@ def test_a_song_keeps_its_request_and_is_listed_by_its_first_line(client, hold_s
     song = submit(client, **words, seed=2**63 - 1, lang="ignored").json()
     place, kept = f"/v1/songs/{song['id']}", client.data / "songs" / song["id"] / "request.json"
     assert (song["title"], song["style"]) == ("Rain on the road", "folk " * 20)
-    expected = {**words, **SHORT_SONG, "seed": 2**63 - 1, "model": YUE}
+    expected = {**words, **SHORT_SONG, "seed": 2**63 - 1, "model": YUE_ID}
     assert client.http.get(f"{place}/request").json() == expected
     client.http.post(f"{place}/cancel")
     assert client.http.get(f"{place}/request").json() == expected
@@ -70,16 +70,9 @@ def test_a_song_keeps_its_request_and_is_listed_by_its_first_line(client, hold_s
     assert_refused(client.http.get("/v1/songs/song_0/request"), 404, code="song_not_found")
 
 
-def test_the_oldest_songs_go_but_never_for_a_cancelled_one(client, monkeypatch, hold_songs):
-    def listed():
-        return [song["id"] for song in client.http.get("/v1/songs").json()["data"]]
-
-    monkeypatch.setattr(songs, "SONGS_KEPT", 1)
-    _, newest = (once(client, submit(client, cot="off"), status="completed")["id"] for _ in range(2))
-    assert_refused(client.http.get(f"/v1/songs/{newest}/score"), 404, "no score")
-    hold_songs()
-    cancelled = client.http.post(f"{submit(client).headers['location']}/cancel").json()["id"]
-    assert listed() == [cancelled, newest]
+def test_a_song_without_a_plan_has_no_score(client):
+    song = once(client, submit(client, cot="off"), status="completed")
+    assert_refused(client.http.get(f"/v1/songs/{song['id']}/score"), 404, "no score")
 
 
 def test_a_song_that_cannot_be_saved_says_so(client, monkeypatch):

@@ -4,6 +4,7 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import unquote
 
+import httpx2
 import numpy as np
 import openai
 import pytest
@@ -12,7 +13,7 @@ import soundfile
 from jaxaudio.audio.encoders import FORMATS
 from jaxaudio.server import http, warm_up
 from jaxaudio.text.lexicon import Lexicon
-from tests.server.serving import POCKET, YUE, assert_refused, seconds_in
+from tests.server.serving import POCKET, POCKET_ID, YUE, YUE_ID, assert_refused, seconds_in
 from tests.support import eventually, run_command
 
 FOUR_SENTENCES = "The tide turned at noon. We hauled in the nets. Nobody said a word. Then the rain came down again."
@@ -44,7 +45,7 @@ def test_every_format_decodes_to_the_full_duration(client, format, stream):
 def test_the_default_is_mp3_and_the_headers_say_what_served(client):
     headers = create(client).response.headers
     assert (headers["content-type"], headers["transfer-encoding"]) == ("audio/mpeg", "chunked")
-    assert (unquote(headers["x-model"]), headers["x-voice"], headers["x-seed"]) == (POCKET, "synthetic", "1")
+    assert (unquote(headers["x-model"]), headers["x-voice"], headers["x-seed"]) == (POCKET_ID, "synthetic", "1")
     assert "noise" in headers["x-warning"]
 
 
@@ -72,9 +73,15 @@ def test_events_carry_the_same_audio_then_usage_then_done(client):
     assert b"".join(base64.b64decode(delta["audio"]) for delta in deltas) == plain.content
 
 
-def test_reaching_the_length_limit_is_reported(client):
+def test_reaching_the_length_limit_is_reported(client, logged):
     assert '"truncated": true' in client.speak(stream_format="sse", **ENDLESS).text
-    assert "cut short" in client.speak(stream=False, **ENDLESS).headers["x-warning"]
+    whole = client.speak(stream=False, **ENDLESS)
+    assert "cut short" in whole.headers["x-warning"]
+    received, body = [], {"input": "Go on.", "response_format": "pcm", "seed": 1, **ENDLESS}
+    with pytest.raises(httpx2.RemoteProtocolError), client.http.stream("POST", "/v1/audio/speech", json=body) as reply:
+        received.extend(reply.iter_bytes())
+    assert_same_sound(whole.content, b"".join(received))
+    assert f"{reply.headers['x-request-id']} The speech reached its length limit" in logged.text
 
 
 @pytest.mark.parametrize("speed", [0.25, 1.5, 4])
@@ -151,8 +158,11 @@ def test_the_openai_client_reads_our_errors_and_models(client):
     with pytest.raises(openai.BadRequestError) as caught:
         create(client, speed=9)
     assert (caught.value.param, caught.value.type) == ("speed", "invalid_request_error")
-    assert [(model.id, model.kind) for model in client.openai.models.list()] == [(POCKET, "speech"), (YUE, "song")]
-    assert client.openai.models.retrieve("tts-1").id == POCKET
+    assert [(model.id, model.kind) for model in client.openai.models.list()] == [
+        (POCKET_ID, "speech"),
+        (YUE_ID, "song"),
+    ]
+    assert client.openai.models.retrieve("tts-1").id == POCKET_ID
 
 
 def test_what_is_ignored_is_reported_and_stays_inside_its_header(client):

@@ -82,7 +82,8 @@ function remove(id) {
 }
 
 on("songs", (songs) => {
-  for (const id of rows.keys()) if (!songs.some((song) => song.id === id)) remove(id);
+  const ids = new Set(songs.map(({ id }) => id));
+  for (const id of rows.keys()) if (!ids.has(id)) remove(id);
   for (const [index, song] of songs.entries()) {
     if (!rows.has(song.id)) {
       rows.set(song.id, newRow());

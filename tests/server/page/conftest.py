@@ -1,14 +1,10 @@
 import os
 import shutil
 from contextlib import ExitStack
-from unittest import mock
 
 import pytest
 
-from jaxaudio.server import warm_up
-from tests.server.page.stand_ins import stand_ins
 from tests.server.page.users import User
-from tests.server.serving import serving
 
 # Counts the pieces that the page hands to the loudspeaker, and their samples.
 LISTENER = """
@@ -54,22 +50,6 @@ def visit(browser):
 def by_keyboard():
     """At a phone's width, too. Tests marked `both_ways` also run with a mouse at a desk."""
     return True
-
-
-@pytest.fixture
-def start(tmp_path):
-    """Starts a server of stand-ins. Its `go_on` ends a hold, and its `close` stops it."""
-
-    def start(data=tmp_path / "data", **settings):
-        models, go_on = stand_ins()
-        own = servers.enter_context(ExitStack())
-        server = own.enter_context(serving(models, data, **settings))
-        own.callback(go_on.set)
-        server.go_on, server.close = go_on, own.close
-        return server
-
-    with mock.patch.object(warm_up, "collect_garbage"), ExitStack() as servers:
-        yield start
 
 
 @pytest.fixture

@@ -7,8 +7,9 @@ import pytest
 import soundfile
 
 from jaxaudio.server import process
-from tests.server.page.stand_ins import length_of, score_of
 from tests.server.page.users import MARKUP, both_ways
+from tests.server.serving import left_by_a_kill
+from tests.server.stand_in_songs import length_of, score_of
 
 pytestmark = pytest.mark.browser
 RELEASED = Path(__file__).parents[2] / "stored" / "server_version_1"
@@ -169,7 +170,7 @@ def test_the_page_outlives_a_server_that_comes_back_with_a_key(start, visit, tmp
     user = visit(first.url, by_keyboard=True)
     user.sings("made", 1)
     user.sings("hold on", 2, "Stage 3 of 4")
-    killed = shutil.copytree(first.data, tmp_path / "killed")  # all that a kill would leave
+    killed = left_by_a_kill(first, tmp_path / "killed")
     user.page.context.set_offline(True)
     first.close()
     user.page.context.set_offline(False)

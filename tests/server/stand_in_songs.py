@@ -1,4 +1,4 @@
-"""Models for the page's tests, which need no compiling. Some words of a text or of lyrics are commands."""
+"""A song model and a speech model that need no compiling. Some words of a text or of lyrics are commands."""
 
 from dataclasses import replace
 from types import SimpleNamespace
@@ -30,6 +30,7 @@ class SingingRecipe(StandInRecipe):
         if "fail" in request.lyrics:
             raise JaxAudioError("The model ended the song before its first code. Raise semantic_sampling.min_tokens.")
         job.song, job.stage = replace(job.song, abc=request.abc or score_of(request.seed)), "latents"
+        job.report(0, 0)
         if "hold" in request.lyrics:
             yield self._controls.go_on.is_set
         job.song = replace(job.song, audio=Audio(np.full((length_of(request.seed), 2), 0.5, np.float32), 48_000))
