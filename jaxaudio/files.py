@@ -14,6 +14,8 @@ from typing import IO, Any
 from jaxaudio.errors import JaxAudioError
 
 PathLike = str | os.PathLike[str]
+_LOCK, _STAGING = ".jaxaudio.lock", ".jaxaudio.partial"
+_NOT_CONTENT = {_LOCK, _STAGING, "lost+found"}
 
 
 def resolved(path: PathLike) -> Path:
@@ -100,23 +102,75 @@ def locked(path: PathLike, busy: str) -> Iterator[None]:
 
 
 @contextmanager
-def written_whole(path: PathLike) -> Iterator[Path]:
-    """Yield a temporary name for a file or folder, which becomes `path` if the block succeeds."""
-    target = resolved(path)
-    temporary = target.parent / f".{uuid.uuid4().hex}.partial"
+def _writing(path: PathLike, temporary: Path) -> Iterator[None]:
+    """Report a failure to write `path`, and remove whatever is left at `temporary`."""
     try:
-        if stream := next(filter(is_stream, (Path(path), target)), None):  # a rename would replace /dev/null itself
-            yield stream
-            return
-        target.parent.mkdir(parents=True, exist_ok=True)
-        yield temporary
-        os.replace(temporary, target)
+        yield
     except OSError as error:
         raise JaxAudioError(f"Cannot write {path}: {error.strerror or error}.") from error
     finally:
         shutil.rmtree(temporary, ignore_errors=True)
         with suppress(OSError):
             temporary.unlink()
+
+
+@contextmanager
+def written_whole(path: PathLike) -> Iterator[Path]:
+    """Yield a temporary name for a file or folder, which becomes `path` if the block succeeds.
+
+    A file that is replaced passes on its permissions, and its owner and group where the system allows that.
+    """
+    target = resolved(path)
+    temporary = target.parent / f".{uuid.uuid4().hex}.partial"
+    with _writing(path, temporary):
+        if stream := next(filter(is_stream, (Path(path), target)), None):  # a rename would replace /dev/null itself
+            yield stream
+            return
+        target.parent.mkdir(parents=True, exist_ok=True)
+        if replaced := target.is_file() and target.stat():
+            temporary.touch(0o600)  # the new content may be as private as the old
+        yield temporary
+        if replaced:
+            _copy_access(replaced, temporary)
+        os.replace(temporary, target)
+
+
+def _copy_access(source: os.stat_result, path: Path) -> None:
+    with suppress(OSError, AttributeError):  # Windows has no owners of this kind
+        os.chown(path, -1, source.st_gid)
+        os.chown(path, source.st_uid, -1)
+    allowed = 0o777 if path.stat().st_gid == source.st_gid else 0o707  # another group must not gain access
+    with suppress(OSError):  # some file systems have no permissions
+        path.chmod(source.st_mode & allowed)
+
+
+def check_new_folder(path: PathLike) -> None:
+    """Refuse a place that holds anything but what a killed `new_folder`, or a new file system, leaves there."""
+    target = resolved(path)
+    try:
+        is_taken = target.exists() and (not target.is_dir() or set(os.listdir(target)) - _NOT_CONTENT)
+    except OSError as error:
+        raise JaxAudioError(f"Cannot write {path}: {error.strerror}.") from error
+    if is_taken:
+        raise JaxAudioError(f"{path} already exists. Choose a new or empty folder.")
+
+
+@contextmanager
+def new_folder(path: PathLike) -> Iterator[Path]:
+    """Yield a temporary folder, whose entries move into the new or empty folder `path` if the block succeeds.
+
+    `path` itself is never replaced, since it may be a mount point, the working folder, or private.
+    """
+    target = resolved(path)
+    temporary = target / _STAGING
+    with locked(target / _LOCK, f"Another run is writing {path}. Wait for it, or choose another folder."):
+        check_new_folder(path)
+        with _writing(path, temporary):
+            shutil.rmtree(temporary, ignore_errors=True)  # a killed run's
+            temporary.mkdir(parents=True)
+            yield temporary
+            for entry in sorted(temporary.iterdir(), key=Path.is_file):  # a manifest goes last
+                entry.rename(target / entry.name)
 
 
 def check_writable(path: PathLike, inputs: Iterable[PathLike | None] = ()) -> None:

@@ -3,22 +3,39 @@
 import gc
 import importlib
 import logging
+import signal
 import sys
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated
 
 import typer
 
-from jaxaudio.cli.common import err
+import jaxaudio
+from jaxaudio.cli.common import err, out
 from jaxaudio.errors import JaxAudioError, JaxAudioWarning
 
 # Each is a module here that holds a function, or a Typer of subcommands, of the same name.
 COMMANDS = ("speak", "sing", "voice", "batch", "serve", "convert", "verify", "bench", "rknn", "info")
 
 
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        out.print(f"jaxaudio {jaxaudio.__version__}")
+        raise typer.Exit
+
+
+def _program(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    """Run Pocket TTS, CosyVoice3 and YuE2 in JAX."""
+
+
 def _application(arguments: list[str]) -> typer.Typer:
     """Only the command that is asked for is imported, which keeps start-up short."""
     app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-    app.callback(help="Run Pocket TTS, CosyVoice3 and YuE2 in JAX.")(lambda: None)
+    app.callback()(_program)
     for name in arguments[:1] if arguments and arguments[0] in COMMANDS else COMMANDS:
         command = getattr(importlib.import_module(f"jaxaudio.cli.{name}"), name)
         if isinstance(command, typer.Typer):
@@ -33,13 +50,34 @@ class _ToStandardError(logging.Handler):
         err.print(self.format(record), style="dim")
 
 
+@contextmanager
+def _cleaning_up_on_signals() -> Iterator[None]:
+    """Treat SIGTERM and SIGHUP as Ctrl-C, so that temporary files are removed, and then end by that signal."""
+    received: list[int] = []
+
+    def interrupt(number: int, _: object) -> None:
+        received.append(number)
+        signal.signal(number, signal.SIG_DFL)  # a second one ends the process at once
+        raise KeyboardInterrupt
+
+    for number in signal.Signals:
+        if number.name in ("SIGTERM", "SIGHUP") and signal.getsignal(number) == signal.SIG_DFL:  # not under nohup
+            signal.signal(number, interrupt)
+    try:
+        yield
+    finally:
+        for first in received[:1]:
+            signal.raise_signal(first)
+
+
 def run() -> None:
     """The program's entry point. Imports and traces make many objects that last, and are not worth searching."""
     gc.freeze()
     if sys.argv[1:2] == ["speak"]:  # in a command that serves many requests, garbage would pile up
         gc.set_threshold(50_000)
     try:
-        main()
+        with _cleaning_up_on_signals():
+            main()
     finally:
         gc.freeze()
 

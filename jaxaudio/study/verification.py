@@ -8,7 +8,7 @@ from typing import Any
 from jaxaudio.asr import Transcriber
 from jaxaudio.audio.sound import not_finite
 from jaxaudio.errors import JaxAudioError, check_number
-from jaxaudio.files import PathLike
+from jaxaudio.files import PathLike, check_new_folder
 from jaxaudio.models.registry import DEFAULT_MODEL, checks_of
 from jaxaudio.models.speech import SpeechModel
 from jaxaudio.study.numerics import evidence
@@ -17,7 +17,6 @@ from jaxaudio.study.numerics.evidence import Outside
 from jaxaudio.study.numerics.precision import Comparison
 from jaxaudio.study.numerics.subject import SECONDS, Subject
 from jaxaudio.study.numerics.verdict import Verdict
-from jaxaudio.study.upstream import check_pack_folder
 from jaxaudio.weights.checkpoint import Synthetic
 
 CHECKS = ("pack", "official", "public", "listen", *SELF_CHECKS)
@@ -68,7 +67,7 @@ def check_model(
     if "listen" in wanted and outside.listen is None:
         raise JaxAudioError("Listening needs a recogniser, as in --listen openai/whisper-base.")
     if outside.save_pack is not None:
-        check_pack_folder(outside.save_pack)
+        check_new_folder(outside.save_pack)
     runs: list[Results] = []  # what the user has set up comes first, since a mistake in it ends the run
     if outside.listen is not None:
         runs.append(_failing_if_not_finite("listen", evidence.check_by_listening(subject, outside.listen)))

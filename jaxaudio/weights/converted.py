@@ -3,6 +3,7 @@
 Tensors keep their published names and types, so the format does not depend on how a release arranges them in memory.
 """
 
+import errno
 import os
 import re
 import shutil
@@ -13,19 +14,13 @@ from typing import Any
 import numpy as np
 
 from jaxaudio.errors import JaxAudioError
-from jaxaudio.files import PathLike, read_json, write_json, written_whole
+from jaxaudio.files import PathLike, new_folder, read_json, write_json
 from jaxaudio.weights import hub
 from jaxaudio.weights.checkpoint import Checkpoint
 from jaxaudio.weights.tensors import TensorFile
 
 MANIFEST = "jaxaudio.json"
 VERSION = 1
-
-
-def _checkpointer() -> Any:
-    import orbax.checkpoint as ocp
-
-    return ocp.PyTreeCheckpointer()
 
 
 def _layer_of(name: str) -> str:
@@ -64,7 +59,7 @@ class _OrbaxTensors:
         as_numpy = dict.fromkeys(names, ocp.RestoreArgs(restore_type=np.ndarray))
         wanted = ocp.args.PyTreeRestore(dict.fromkeys(names, 0), restore_args=as_numpy, partial_restore=True)
         try:
-            return _checkpointer().restore(self._folder, args=wanted)
+            return ocp.PyTreeCheckpointer().restore(self._folder, args=wanted)
         except Exception as error:  # Orbax and TensorStore have no common error type
             raise JaxAudioError(f"The weights in {self._folder} are damaged. Convert the model again.") from error
 
@@ -104,22 +99,53 @@ class Converted(Checkpoint):
         return _OrbaxTensors(self.root / self._weights[name]["folder"], self._weights[name]["shapes"])
 
 
+def _check_space(folder: Path, size: int) -> None:
+    disk = shutil.disk_usage(folder)
+    if disk.total and disk.free < size:  # some network file systems report no size
+        raise OSError(f"its disk has {disk.free >> 20:,} MiB free, and the next weights take {-(-size >> 20):,} MiB")
+
+
+def _save(arrays: dict[str, np.ndarray], folder: Path) -> None:
+    """Write an Orbax checkpoint, or raise `OSError` once no write is running any more."""
+    import jax
+    import orbax.checkpoint as ocp
+
+    failures: list[Exception] = []
+
+    class PatientHandler(ocp.type_handlers.NumpyHandler):
+        """Orbax's own gives up at the first failure, and each write that it abandons then prints a traceback."""
+
+        async def _open_and_write(self, *arguments: Any) -> None:
+            try:
+                await super()._open_and_write(*arguments)
+            except ValueError as error:
+                failures.append(error)
+
+    usual = jax.Array, ocp.type_handlers.get_type_handler(jax.Array)  # unused, but Orbax warns without it
+    registry = ocp.type_handlers.create_type_handler_registry((np.ndarray, PatientHandler()), usual)
+    try:
+        ocp.Checkpointer(ocp.PyTreeCheckpointHandler(type_handler_registry=registry)).save(folder, arrays)
+    except ValueError as error:
+        failures.append(error)
+    if failures:
+        code = re.search(r"os_error_code='(\d+)'", str(failures[0]))  # TensorStore gives it only in its message
+        raise OSError(os.strerror(int(code[1]) if code else errno.EIO)) from failures[0]
+
+
 def convert(
     source: Checkpoint, family: str, files: Collection[str], weight_files: Mapping[str, TensorFile], target: PathLike
 ) -> None:
     """Write the named small files of `source`, and the weights, to the new folder `target`."""
-    written = Path(os.path.realpath(target))
-    if written.exists() and (not written.is_dir() or any(written.iterdir())):
-        raise JaxAudioError(f"{target} already exists. Choose a new or empty folder.")
     stored = {name: f"files/{i}/{PurePosixPath(name.partition('@')[0]).name}" for i, name in enumerate(files)}
     weights = {}
-    with written_whole(target) as folder:
+    with new_folder(target) as folder:
         for index, (name, file) in enumerate(weight_files.items()):
             weights[name] = {"folder": f"weights/{index}", "shapes": dict(file.shapes)}
             arrays = {
                 key: np.asarray(file.read(key), order="C") for key, shape in file.shapes.items() if 0 not in shape
             }
-            _checkpointer().save(folder / f"weights/{index}", arrays)
+            _check_space(folder, sum(array.nbytes for array in arrays.values()))
+            _save(arrays, folder / f"weights/{index}")
         for name, place in stored.items():
             (folder / place).parent.mkdir(parents=True)
             shutil.copyfile(source.file(name), folder / place)

@@ -1,6 +1,9 @@
 """Conversions are read a layer at a time, and written only where nothing is."""
 
 import gc
+import os
+import resource
+import shutil
 import weakref
 
 import numpy as np
@@ -68,3 +71,40 @@ def test_what_is_there_is_refused_however_it_is_spelt(source, tmp_path, target):
         convert(source, "any", [], {FILE: source.tensors(FILE)}, tmp_path / target)
     assert sorted(tmp_path.rglob("*")) == before
     assert (tmp_path / "mine" / "notes.txt").read_text() == "mine"
+
+
+def test_an_empty_folder_is_filled_and_not_replaced(source, tmp_path):
+    """A mount point cannot be replaced, and has a `lost+found`."""
+    (out := tmp_path / "out").mkdir(0o700)
+    (out / "lost+found").mkdir()
+    before = out.stat()
+    convert(source, "any", [], {FILE: source.tensors(FILE)}, out)
+    assert (out.stat().st_ino, out.stat().st_mode) == (before.st_ino, before.st_mode)
+    assert sorted(os.listdir(out)) == [MANIFEST, "lost+found", "weights"]
+
+
+def test_what_a_killed_conversion_left_is_removed_by_the_next(source, tmp_path):
+    (tmp_path / "out" / ".jaxaudio.partial" / "weights" / "0").mkdir(parents=True)
+    convert(source, "any", [], {FILE: source.tensors(FILE)}, tmp_path / "out")
+    assert sorted(os.listdir(tmp_path / "out")) == [MANIFEST, "weights"]
+
+
+def test_a_full_disk_is_refused_before_the_weights_are_written(source, tmp_path, monkeypatch):
+    full = shutil.disk_usage(tmp_path)._replace(free=10)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: full)
+    with pytest.raises(JaxAudioError, match=r"Cannot write .*out: its disk has 0 MiB free"):
+        convert(source, "any", [], {FILE: source.tensors(FILE)}, tmp_path / "out")
+    assert os.listdir(tmp_path) == [FILE]
+
+
+def test_a_write_that_fails_midway_gives_one_message_and_leaves_nothing(tmp_path, capsys, caplog):
+    noise = np.random.default_rng(0).random((20, 20_000), np.float32)
+    save_file({f"layers.{index}.weight": row for index, row in enumerate(noise)}, tmp_path / FILE)
+    source, limits = Folder(tmp_path, "source"), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, limits[1]))
+    try:
+        with pytest.raises(JaxAudioError, match=r"Cannot write .*out: File too large\.$"):
+            convert(source, "any", [], {FILE: source.tensors(FILE)}, tmp_path / "out")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert (os.listdir(tmp_path), capsys.readouterr().err, caplog.text) == ([FILE], "", "")

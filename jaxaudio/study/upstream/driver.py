@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxaudio.errors import JaxAudioError
-from jaxaudio.files import PathLike, read_json, resolved, write_json, written_whole
+from jaxaudio.files import PathLike, check_new_folder, new_folder, read_json, resolved, write_json
 from jaxaudio.models.base import Model
 from jaxaudio.models.checks import Unavailable
 from jaxaudio.models.registry import absolute_name
@@ -38,20 +38,13 @@ _UPSTREAMS = {
 }
 
 
-def check_pack_folder(folder: PathLike) -> None:
-    """Refuse a place that holds anything already."""
-    target = resolved(folder)
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise JaxAudioError(f"{folder} already exists. Choose a new or empty folder for the pack.")
-
-
 def record_pack(model: Model, folder: PathLike, upstream: Path | None = None, python: str | None = None) -> None:
     """Write to the new `folder` what upstream's code makes of the model's checkpoint. The model need not be loaded.
 
     `upstream` is a checkout, and `python` the interpreter of its environment. With neither, this interpreter's
     installed package is used, and `Unavailable` is raised if it is missing or fails.
     """
-    check_pack_folder(folder)
+    check_new_folder(folder)
     refusal = Unavailable if upstream is None and python is None else JaxAudioError
     if reason := _why_not(model):
         raise refusal(reason)
@@ -62,7 +55,7 @@ def record_pack(model: Model, folder: PathLike, upstream: Path | None = None, py
     paths = [] if upstream is None else _import_paths(known, upstream)
     environment = _environment(paths, is_this_python=python is None)
     sources = {known.package: str(paths[0] / known.package)} if paths else {}
-    with tempfile.TemporaryDirectory() as name, written_whole(folder) as pack:
+    with tempfile.TemporaryDirectory() as name, new_folder(folder) as pack:
         scratch = Path(name)
         (pack / "cases").mkdir(parents=True)
         settings = LAYOUTS[model.family](model, scratch / "checkpoint")
