@@ -43,6 +43,7 @@ else:
         },
     )
 
+__version__ = "0.2.0"
 __all__ = [
     "Audio",
     "BatchError",

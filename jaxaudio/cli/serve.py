@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from jaxaudio.cli.common import LexiconFile, LoadOptions, with_load_flags
-from jaxaudio.errors import JaxAudioError
+from jaxaudio.errors import import_extra
 from jaxaudio.models.registry import DEFAULT_MODEL
 from jaxaudio.server.model_pool import ModelPool, open_served
 from jaxaudio.server.settings import Settings, default_data_folder
@@ -43,14 +43,9 @@ def serve(
         data=data or default_data_folder(),
         lexicon=Lexicon.of(lexicon) if lexicon else None,
     )
-    try:
-        import python_multipart  # noqa: F401  (FastAPI would miss it only at the first upload)
-        import websockets  # noqa: F401  (and uvicorn would end the process without naming the extra)
+    for module in ("fastapi", "uvicorn", "prometheus_client", "python_multipart", "websockets"):
+        import_extra(module, "serve")  # FastAPI and uvicorn would miss the last two only when they are first used
+    from jaxaudio.server.process import Server
 
-        from jaxaudio.server.process import Server
-    except ModuleNotFoundError as error:
-        raise JaxAudioError(
-            f'The server needs {error.name}. In a clone of jaxaudio, install its `serve` extra: pip install ".[serve]"'
-        ) from error
     pool = ModelPool(*open_served(models or [DEFAULT_MODEL], options), settings.queue)
     Server(pool, settings).run_until_stopped()

@@ -7,7 +7,7 @@ import re
 import pytest
 
 import jaxaudio
-from tests.promises.support import STORED
+from tests.promises.support import ROOT, STORED
 from tests.support import run_command
 
 RELEASED = json.loads((STORED / "interface.json").read_text(encoding="utf-8"))
@@ -48,3 +48,9 @@ def test_every_route_is_still_answered(server):
 
     assert [route for route in RELEASED["routes"] if not is_answered(route)] == []
     assert not is_answered("GET /v1/nothing") and not is_answered("DELETE /health")
+
+
+def test_the_version_is_the_changelogs_newest(capsys):
+    assert run_command("--version") == 0
+    assert capsys.readouterr().out == f"jaxaudio {jaxaudio.__version__}\n"
+    assert re.search("^## (.*)", (ROOT / "CHANGELOG.md").read_text(encoding="utf-8"), re.M)[1] == jaxaudio.__version__

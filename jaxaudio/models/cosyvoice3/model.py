@@ -15,7 +15,7 @@ import numpy as np
 
 from jaxaudio.audio.clips import Recording, label_of
 from jaxaudio.audio.sound import Audio
-from jaxaudio.errors import JaxAudioError
+from jaxaudio.errors import JaxAudioError, import_extra
 from jaxaudio.files import read_bytes
 from jaxaudio.models.cosyvoice3 import config, voices
 from jaxaudio.models.cosyvoice3.config import (
@@ -175,8 +175,7 @@ class CosyVoice3(SpeechModel):
         tensors = self.estimator_tensors()
 
         def graph(frames: int) -> Any:
-            if importlib.util.find_spec("onnx") is None:
-                raise JaxAudioError("Building engines needs the onnx package. Install jaxaudio's `rknn` extra.")
+            import_extra("onnx", "rknn")
             from jaxaudio.models.cosyvoice3.npu_graph import estimator_graph
 
             return estimator_graph(tensors, frames)

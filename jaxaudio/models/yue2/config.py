@@ -1,6 +1,5 @@
 """YuE2's three configs (each default is the published value), where its two models are kept, and its options."""
 
-import hashlib
 import logging
 import math
 import os
@@ -10,7 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from jaxaudio.errors import JaxAudioError, check_choice, check_number
-from jaxaudio.files import PathLike, read_json
+from jaxaudio.files import PathLike, read_json, sha256_of
 from jaxaudio.models.options import Defaults, Options
 from jaxaudio.models.yue2.request import CONTEXT, Sampling
 from jaxaudio.models.yue2.song import PROTOCOL
@@ -181,9 +180,8 @@ class Source:
             expected = read_json(manifest)["files"][WEIGHTS]["sha256"]
         except (KeyError, TypeError) as error:
             raise JaxAudioError(f"{manifest} gives no SHA-256 for {WEIGHTS}. Copy it again.") from error
-        with path.open("rb") as file:
-            if hashlib.file_digest(file, "sha256").hexdigest() != expected:
-                raise JaxAudioError(f"{path} does not have the SHA-256 in {_MANIFEST}. Delete it and fetch it again.")
+        if sha256_of(path) != expected:
+            raise JaxAudioError(f"{path} does not have the SHA-256 in {_MANIFEST}. Delete it and fetch it again.")
 
 
 def is_yue2(checkpoint: Checkpoint) -> bool:
