@@ -38,6 +38,11 @@ class JaxAudioWarning(UserWarning):
     """The work went ahead, but not quite as asked."""
 
 
+def describe(error: BaseException) -> str:
+    """For a record or a message. Only our own errors explain themselves without their type."""
+    return str(error) if isinstance(error, JaxAudioError) else f"{type(error).__name__}: {error!s:.500}"
+
+
 def warn(message: str) -> None:
     """At the line that called into jaxaudio, and each time: with no registry, Python does not drop repeats."""
     frame = sys._getframe(1)

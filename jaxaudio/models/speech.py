@@ -2,8 +2,9 @@
 
 import hashlib
 import os
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, ClassVar
@@ -46,11 +47,18 @@ class SpeechModel(Model):
     settings: ClassVar[frozenset[str]] = frozenset()  # the family's own fields of a request
     voices_need_weights: ClassVar[bool] = True
     takes_streamed_text: ClassVar[bool] = False
+    languages: tuple[str, ...] = ()  # that it is known to speak, by Whisper's codes
+    unspoken: re.Pattern[str] | None = None  # finds what its chunks hold that is no word, such as its own tags
 
     def __init__(self, checkpoint: Checkpoint, options: Options) -> None:
         super().__init__(checkpoint, options)
         self._voices: LruCache[Voice] = LruCache(VOICES_KEPT)
         self.workloads = Workloads(self)
+
+    @property
+    def only_language(self) -> str | None:
+        """None where a recogniser has to detect it."""
+        return self.languages[0] if len(self.languages) == 1 else None
 
     def voice_names(self) -> list[str]:
         """The voices that come with the model, the default first. A model of one speaker keeps these four methods."""
@@ -74,6 +82,13 @@ class SpeechModel(Model):
     def script(self, request: SpeechRequest) -> Script:
         """The chunks and pauses that a whole text would be spoken as. It needs no weights and no voice."""
         raise JaxAudioError(f"{self.name} cannot show its chunks.")
+
+    def text_reader(self) -> Callable[[str, SpeechRequest], Any] | None:
+        """A function that does the work on a whole text, if `prepare` takes its result as `read`.
+
+        It can be pickled and needs no JAX, so a batch job runs it in other processes.
+        """
+        return None
 
     def check(self, request: SpeechRequest) -> None:
         self.check_settings(request)

@@ -32,18 +32,9 @@ class Hearing:
         return self.error_rate <= self.max_error_rate
 
 
-def languages_of(model: Model) -> list[str]:
-    """Those that the model is tried in. Pocket TTS names its one language only in its files' paths."""
-    if model.family == "cosyvoice3":
-        return ["en", "zh"]
-    names = f"{model.checkpoint.variant} {getattr(getattr(model, 'config', None), 'weights_path', '')}".lower()
-    return [code for code, (name, _) in SENTENCES.items() if name in names][:1] or ["en"]
-
-
-def only_language(model: Model) -> str | None:
-    """None for a model of several, where the recogniser has to detect it."""
-    own = languages_of(model)
-    return own[0] if len(own) == 1 else None
+def languages_of(model: SpeechModel) -> list[str]:
+    """Those that the model is tried in."""
+    return [code for code in model.languages if code in SENTENCES] or ["en"]
 
 
 def check_has_words(model: Model) -> None:
@@ -116,6 +107,6 @@ def listen(
         texts = [text for code in own for text in SENTENCES[code][1]]
         languages = [code for code in own for _ in SENTENCES[code][1]]
     else:
-        languages = [language or only_language(model)] * len(texts)
+        languages = [language or model.only_language] * len(texts)
     audios = (model.generate(text, **{"seed": seed, **settings}) for seed, text in enumerate(texts))
     return _heard(texts, languages, audios, transcriber, max_error_rate)

@@ -25,7 +25,6 @@ from jaxaudio.models.base import Model
 from jaxaudio.models.script import Script
 from jaxaudio.models.speech_job import SpeechJob
 from jaxaudio.runtime.job import Job, Usage
-from jaxaudio.study.listening import only_language
 
 log = logging.getLogger(__name__)
 _PREPARERS = 4
@@ -117,7 +116,7 @@ class DeviceWorker:
             self._listener = None if self._listen is None else Listener(self._listen)
             self._model = load()
             if self._listener:
-                self._listener.expect(only_language(self._model))
+                self._listener.expect(self._model.only_language)
             self._start_engine(self._model.batch_size)
             self._reports.put(Report(self))
             while not self._stopping:

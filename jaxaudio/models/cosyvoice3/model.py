@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import os
+import re
 from collections import Counter
 from collections.abc import Callable, Collection
 from dataclasses import replace
@@ -70,6 +71,7 @@ class CosyVoice3(SpeechModel):
     settings = TEXT_SETTINGS | {"voice_text", "instruct", "source", "steps", "guidance"}
     voices_need_weights = False  # the two ONNX graphs make them
     takes_streamed_text = True
+    languages = ("en", "zh")
     options_type = CosyOptions
     options: CosyOptions
     workloads: CosyWorkloads
@@ -80,6 +82,7 @@ class CosyVoice3(SpeechModel):
         self.is_synthetic = isinstance(checkpoint, Synthetic)
         self.config, self.workloads = self.loader.config, CosyWorkloads(self)
         self.tokenizer = Tokenizer.stand_in() if self.is_synthetic else Tokenizer.read(checkpoint)
+        self.unspoken = re.compile(rf"(?s)\A.*{re.escape(MARKER)}|{self.tokenizer.tags.pattern}")
         if self.tokenizer.size > self.config.lm.text_tokens:
             raise JaxAudioError(
                 f"The tokenizer of {self.name} has more tokens than its config. Are both from one model?"
@@ -247,22 +250,29 @@ class CosyVoice3(SpeechModel):
             return Script()
         return read_script(self._whole_text(request), request, self.tokenizer)
 
-    def _checked_script(self, request: SpeechRequest) -> Script:
+    def text_reader(self) -> Callable[[str, SpeechRequest], Script]:
+        return functools.partial(read_script, tokenizer=self.tokenizer)
+
+    def _checked_script(self, request: SpeechRequest, read: Script | None = None) -> Script:
         """Streamed text has none yet."""
         super().check(request)
-        if isinstance(request.text, str):
+        if isinstance(request.text, str) and read is None:
             return self.script(request)
         check_request(request)
-        return Script()
+        return read or Script()
 
     def check(self, request: SpeechRequest) -> None:
         self._checked_script(request)
 
     def prepare(
-        self, request: SpeechRequest, stream: bool = False, draws: Callable[[int], Draws] | None = None
+        self,
+        request: SpeechRequest,
+        stream: bool = False,
+        draws: Callable[[int], Draws] | None = None,
+        read: Script | None = None,
     ) -> CosyJob:
         """What the request gives decides the mode. `draws`, given a segment's index, replaces the seed's."""
-        request, script = request.seeded(), self._checked_script(request)
+        request, script = request.seeded(), self._checked_script(request, read)
         lm, tokenizer, text = self.config.lm, self.tokenizer, request.text
         whole_voice = self.voice(request.voice, request.voice_text)
         voice, instruction = whole_voice.trimmed(), (request.instruct or "").strip()

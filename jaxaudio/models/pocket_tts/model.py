@@ -27,6 +27,8 @@ from jaxaudio.runtime.memory import MemoryPlan
 from jaxaudio.runtime.program import CompileTask
 from jaxaudio.weights.checkpoint import Checkpoint, Synthetic
 
+_Read = tuple[Script, list[Chunk]]
+
 
 class PocketTTS(SpeechModel):
     defaults = config.DEFAULTS
@@ -45,6 +47,10 @@ class PocketTTS(SpeechModel):
         super().__init__(checkpoint, options)
         self.config, self.workloads = self.loader.config, PocketWorkloads(self)
         self.sample_rate = self.config.mimi.sample_rate
+
+    @cached_property
+    def languages(self) -> tuple[str, ...]:  # type: ignore[override]
+        return tuple(filter(None, [config.language_of(self.checkpoint, self.config)]))
 
     @cached_property
     def chunker(self) -> Chunker:
@@ -131,9 +137,12 @@ class PocketTTS(SpeechModel):
     def script(self, request: SpeechRequest) -> Script:
         return self.chunker.read(self._whole_text(request), request)[0]
 
-    def _chunks(self, request: SpeechRequest) -> tuple[Script, list[Chunk]]:
+    def text_reader(self) -> Callable[[str, SpeechRequest], _Read]:
+        return self.chunker.read
+
+    def _chunks(self, request: SpeechRequest, read: _Read | None = None) -> _Read:
         super().check(request)
-        script, chunks = self.chunker.read(self._whole_text(request), request)
+        script, chunks = read or self.chunker.read(self._whole_text(request), request)
         if request.force_seconds is None or not chunks:
             return script, chunks
         frames = round(request.force_seconds * request.speed * self.config.mimi.frame_rate)
@@ -146,10 +155,14 @@ class PocketTTS(SpeechModel):
         self._chunks(request)
 
     def prepare(
-        self, request: SpeechRequest, stream: bool = False, noise: Callable[[int, float], Noise] | None = None
+        self,
+        request: SpeechRequest,
+        stream: bool = False,
+        noise: Callable[[int, float], Noise] | None = None,
+        read: _Read | None = None,
     ) -> SpeechJob:
         """`noise`, given a chunk's index and the temperature, replaces the seed's draws."""
-        request, (script, chunks) = request.seeded(), self._chunks(request)
+        request, (script, chunks) = request.seeded(), self._chunks(request, read)
         voice = self.voice_fit.checked(self.voice(request.voice), "The voice")
         temperature = _given(request.temperature, self.config.default_temperature)
         threshold = (

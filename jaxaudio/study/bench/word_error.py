@@ -8,7 +8,6 @@ import numpy as np
 
 from jaxaudio import asr
 from jaxaudio.audio.sound import Audio
-from jaxaudio.models.base import Model
 from jaxaudio.study import listening
 from jaxaudio.study.bench.texts import Texts
 
@@ -36,10 +35,10 @@ def interval(errors: np.ndarray, words: np.ndarray) -> list[float]:
 class WordErrorMeter:
     """Constructing one loads the recogniser, so that a wrong name costs no sweep."""
 
-    def __init__(self, model: Model, recogniser: str, texts: Texts, seeds: int, language: str | None) -> None:
+    def __init__(self, model: Any, recogniser: str, texts: Texts, seeds: int, language: str | None) -> None:
         listening.check_audible(model, texts.voice)
         self._sentences, self._seeds = texts.sentences, seeds
-        languages = [language or listening.only_language(model)] * len(self._sentences)
+        languages = [language or model.only_language] * len(self._sentences)
         self._judges = listening.judges_for(self._sentences, languages, recogniser)
         self._heard: dict[tuple[int, bytes], str] = {}  # points may make the very same samples
 
