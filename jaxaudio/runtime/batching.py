@@ -2,24 +2,21 @@
 
 import itertools
 from abc import ABC, abstractmethod
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
-from enum import IntEnum
-from typing import Any, Generic, TypeVar
+from functools import partial
+from typing import Any, Generic
 
 import jax
 import numpy as np
 
+from jaxaudio.runtime.calls import Call, CallStage, Entry, Item, Urgency
 from jaxaudio.runtime.job import Usage
 from jaxaudio.runtime.ladder import Ladder
 from jaxaudio.runtime.program import CompileTask, Program
-from jaxaudio.runtime.stages import Out, Pending, Stage
-
-Item = TypeVar("Item")
-_COPY_THREADS = 4
+from jaxaudio.runtime.stages import Out, Pending
 
 
 class Op(ABC, Generic[Item, Out]):
@@ -56,12 +53,6 @@ class Op(ABC, Generic[Item, Out]):
         return {}
 
 
-class Urgency(IntEnum):
-    NONE = 0
-    SOON = 1  # it does not wait for others to fill its call
-    FIRST = 2  # it also goes ahead of the rest, and a threaded stage is waited for
-
-
 @dataclass(eq=False)
 class Lane:
     """One stream's slot in a stage's states. Its items keep their order, and never share a call."""
@@ -71,17 +62,7 @@ class Lane:
     is_closed: bool = False
 
 
-@dataclass(eq=False)
-class _Entry:
-    item: Any
-    key: Any
-    lane: Lane | None
-    urgency: Urgency
-    pending: Pending
-    waited: int = 0  # steps
-
-
-class BatchStage(Stage, Generic[Item, Out]):
+class BatchStage(CallStage[Item, Out], Generic[Item, Out]):
     def __init__(
         self,
         op: Op[Item, Out],
@@ -92,36 +73,16 @@ class BatchStage(Stage, Generic[Item, Out]):
         calls_per_step: int | None = None,
         threaded: bool = False,
     ) -> None:
-        """A call is padded to more rows only if `min_fill` of them are real.
-
-        An item waits up to `patience` steps for a full call. Without `calls_per_step`, a step takes every item.
-        A `threaded` stage calls on its own thread, and so overlaps the earlier stages.
-        """
-        self.op, self.part, self.drains = op, op.program.part, calls_per_step is None and not threaded
-        self._batch_size, self._usage, self._min_fill, self._patience = batch_size, usage, min_fill, patience
+        """A call is padded to more rows only if `min_fill` of them are real. The rest are as in `CallStage`."""
+        super().__init__(op.name, op.program.part, batch_size, usage, patience, calls_per_step, threaded)
+        self.op, self._min_fill = op, min_fill
         self._rows = Ladder(op.rows.up_to_fit(batch_size))
         self._most_items = calls_per_step and min(batch_size, calls_per_step * self._rows.top)
-        self._threads = self._new_threads() if threaded else None
-        self._calls_per_step = calls_per_step
-        self._queue: list[_Entry] = []
-        self._calls: deque[tuple[list[_Entry], Future[list[Any]]]] = deque()  # those on the stage's thread
         self._free_slots = list(range(batch_size))
         self._states: Any = None  # touched only by the thread that makes the calls
 
-    def _new_threads(self) -> tuple[ThreadPoolExecutor, ThreadPoolExecutor]:
-        return ThreadPoolExecutor(1, self.op.name), ThreadPoolExecutor(_COPY_THREADS, "copy")
-
-    def end_threads(self) -> None:
-        for pool in self._threads or ():
-            pool.shutdown()
-        self._threads = self._threads and self._new_threads()
-
-    @property
-    def busy(self) -> bool:
-        return bool(self._queue or self._calls)
-
     def submit(self, item: Item, lane: Lane | None = None, urgency: Urgency = Urgency.NONE) -> Pending[Out]:
-        self._queue.append(_Entry(item, self.op.key(item), lane, urgency, pending := Pending[Out]()))
+        self._queue.append(Entry(item, self.op.key(item), lane, urgency, pending := Pending[Out]()))
         if lane:
             lane.queued += 1
         return pending
@@ -144,35 +105,7 @@ class BatchStage(Stage, Generic[Item, Out]):
             self._free_slots.append(lane.slot)  # calls run in order, so the next owner cannot overtake
             lane.slot = None
 
-    def step(self, more_coming: bool = False) -> bool:
-        if self._threads:
-            return self._step_threaded(*self._threads, more_coming)
-        # All calls start before any is read.
-        calls = [(group, self._call(group, rows, slots)) for group, rows, slots in self._next_calls(more_coming)]
-        for group, outputs in calls:
-            _settle(group, self._unpacked(group, outputs))
-        return bool(calls)
-
-    def _step_threaded(self, caller: ThreadPoolExecutor, copiers: ThreadPoolExecutor, more_coming: bool) -> bool:
-        started, is_awaited = 0, False
-        while (self._most_items is None or not started) and (calls := self._next_calls(more_coming)):
-            for group, rows, slots in calls:
-                outputs = caller.submit(self._call, group, rows, slots)
-                unpacked = copiers.submit(
-                    lambda group, outputs: self._unpacked(group, outputs.result()), group, outputs
-                )
-                self._calls.append((group, unpacked))
-                started, is_awaited = started + 1, is_awaited or any(entry.urgency == Urgency.FIRST for entry in group)
-        # Calls in flight are bounded. One that is awaited, and the last of all, have nothing to overlap with.
-        before = len(self._calls)
-        most = max(3, started, self._batch_size // 2) if self._calls_per_step is None else self._calls_per_step
-        allowed = 0 if is_awaited else min(most, before if more_coming else before - 1)
-        while self._calls and (len(self._calls) > allowed or self._calls[0][1].done()):
-            group, unpacked = self._calls.popleft()
-            _settle(group, unpacked.result())
-        return bool(started) or len(self._calls) < before
-
-    def _ready(self, more_coming: bool) -> list[_Entry]:
+    def _ready(self, more_coming: bool) -> list[Entry]:
         """The first item of each lane that has a slot, and those without a lane that have waited enough."""
         self._queue = [entry for entry in self._queue if entry.lane or not entry.pending.is_dropped]
         alike, lanes, ready = Counter(entry.key for entry in self._queue), set(), []
@@ -190,12 +123,8 @@ class BatchStage(Stage, Generic[Item, Out]):
             ready.sort(key=lambda entry: (entry.urgency < Urgency.FIRST, -entry.waited, entry.key))
         return ready[: self._most_items]
 
-    def _can_wait(self, entry: _Entry, more_coming: bool) -> bool:
-        return more_coming and not entry.urgency and entry.waited <= self._patience
-
-    def _next_calls(self, more_coming: bool) -> list[tuple[list[_Entry], int, list[int]]]:
-        """Each call's items, its rung of rows, and the slots of its lanes."""
-        by_key: dict[Any, list[_Entry]] = {}
+    def _next_calls(self, more_coming: bool) -> list[Call]:
+        by_key: dict[Any, list[Entry]] = {}
         for entry in self._ready(more_coming):
             by_key.setdefault(entry.key, []).append(entry)
         for alike in by_key.values():
@@ -209,7 +138,8 @@ class BatchStage(Stage, Generic[Item, Out]):
             while alike:
                 rows = self._rung_for(len(alike))
                 group, alike = alike[:rows], alike[rows:]
-                calls.append((group, rows, [self._use_slot(entry.lane) for entry in group if entry.lane]))
+                slots = [self._use_slot(entry.lane) for entry in group if entry.lane]
+                calls.append(Call(group, partial(self._call, group, rows, slots), partial(self._unpacked, group)))
                 useful = sum(self.op.length(entry.item) for entry in group)
                 self._usage.count(self.op.name, useful, rows * self.op.rung(key))
         return calls
@@ -225,7 +155,7 @@ class BatchStage(Stage, Generic[Item, Out]):
         assert slot is not None
         return slot
 
-    def _call(self, group: list[_Entry], rows: int, slots: list[int]) -> Any:
+    def _call(self, group: list[Entry], rows: int, slots: list[int]) -> Any:
         op, key = self.op, group[0].key
         arguments = op.pack([entry.item for entry in group], rows, key)
         if op.blank_states is None:
@@ -234,12 +164,10 @@ class BatchStage(Stage, Generic[Item, Out]):
             places = np.array(slots + [self._batch_size] * (rows - len(slots)), np.int32)  # past the end is dropped
             states, self._states = self._states or op.blank_states(size=self._batch_size), None
             self._states, outputs = op.program(states, places, *arguments, **op.static(key))
-        for leaf in () if self._threads else jax.tree.leaves(outputs):
-            leaf.copy_to_host_async()
         return outputs
 
-    def _unpacked(self, group: list[_Entry], outputs: Any) -> list[Any]:
-        leaves, structure = jax.tree.flatten(jax.device_get(outputs))
+    def _unpacked(self, group: list[Entry], outputs: Any) -> list[Any]:
+        leaves, structure = jax.tree.flatten(outputs)
         results: list[Any] = []
         for index, entry in enumerate(group):
             try:
@@ -265,8 +193,3 @@ class BatchStage(Stage, Generic[Item, Out]):
 
     def compile_tasks(self) -> Iterator[CompileTask]:
         return self._tasks(self._rows, self.op.keys)
-
-
-def _settle(group: list[_Entry], results: list[Any]) -> None:
-    for entry, value in zip(group, results, strict=True):
-        entry.pending.settle(value)
