@@ -21,7 +21,7 @@ from jaxaudio.runtime.program import CompileTask, Programs, compile_ahead, compi
 from jaxaudio.runtime.weight_store import WeightStore
 from jaxaudio.weights.checkpoint import Checkpoint
 from jaxaudio.weights.loading import Read
-from jaxaudio.weights.weight_file import Edits, edits_in
+from jaxaudio.weights.weight_file import Edits
 
 
 class Model(ABC):
@@ -115,7 +115,7 @@ class Model(ABC):
         """Read the weights onto the device. Those that `networks` holds take the place of the checkpoint's."""
         remedy = "Use a smaller batch size or narrower weights, or raise the budget."
         self.memory_plan().require(self.budget, f"{self.name} at batch {self.batch_size}", remedy)
-        edits = {} if networks is None else edits_in(networks, self.loader.tensors, self.name)
+        edits = {} if networks is None else self.loader.edits_in(networks)
         read, recipe = self.loader.reader(), self.recipe
         if self.backend.compiles_ahead:
             compile_ahead(recipe.likely_tasks(recipe.stages(self._batches(None), Usage()), []))
@@ -123,13 +123,16 @@ class Model(ABC):
         return self
 
     def update(self, networks: Any) -> None:
-        """Use the weights of `networks`, or of a part of them, from now on. Nothing compiles again."""
-        edits = edits_in(networks, self.loader.tensors, self.name)
+        """Use the weights of `networks`, or of a part of them, from now on. Nothing compiles again.
+
+        Weights that it leaves out stay as they are. It is refused while a request runs or a stream is open.
+        """
+        edits = self.loader.edits_in(networks)
         with ExitStack() as stack:
             for engine in list(self._engines):
                 stack.enter_context(engine.kept_idle(f"{self.name} cannot be updated while it has requests running."))
             parts = self.loader.parts_with(edits)
-            self._load(parts, edits, self.loader.reader())
+            self._load(parts, {**self.loader.edits, **edits}, self.loader.reader())
             self._drop_caches()
 
     def _load(self, parts: Collection[str], edits: Edits, read: Read) -> None:

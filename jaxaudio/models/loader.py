@@ -1,5 +1,6 @@
 """From a checkpoint's files to the frozen weights that programs run."""
 
+import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping
 from functools import cached_property, partial
@@ -21,8 +22,8 @@ from jaxaudio.runtime.weight_store import WeightStore
 from jaxaudio.weights.checkpoint import Checkpoint
 from jaxaudio.weights.converted import convert
 from jaxaudio.weights.fingerprint import Fingerprint
-from jaxaudio.weights.loading import Published, Read, Weights, variables_of
-from jaxaudio.weights.weight_file import Edits, WeightFile, edits_in, with_edits
+from jaxaudio.weights.loading import Published, Read, Tensor, Weights, variables_of
+from jaxaudio.weights.weight_file import Edits, WeightFile, variables_in, with_edits
 
 
 class Loader(ABC):
@@ -36,6 +37,7 @@ class Loader(ABC):
         self.checkpoint, self.name, self.options, self.backend = checkpoint, checkpoint.label, options, backend
         self.weights = options.weights or defaults.weights
         self.codec_weights = options.codec_weights or ("f32" if options.weights == "f32" else defaults.codec_weights)
+        self.edits: Edits = {}  # the weights that take the place of the checkpoint's
         self._switches = False
 
     @classmethod
@@ -81,9 +83,31 @@ class Loader(ABC):
         }
         return lambda tensor: readers[tensor.file](tensor)
 
+    def merged(self, tensor: Published, values: Tensor, given: nnx.Variable | None = None) -> Tensor:
+        """`values`, with whatever the options merge into that tensor. `given` is the user's variable that held them."""
+        return values
+
     def adapted(self, read: Read) -> Read:
-        """`read`, with whatever the options merge into the weights."""
-        return read
+        return lambda tensor: self.merged(tensor, read(tensor))
+
+    def networks(self) -> Any:
+        """The networks, with the checkpoint's values."""
+        return self.define(Weights(self.adapted(self.reader())))
+
+    def edits_in(self, networks: Any) -> Edits:
+        """Copies of the weights in `networks`, so that training may go on to change or donate them."""
+        return {
+            tensor: self.merged(tensor, np.array(variable.get_value(), np.float32), variable)
+            for tensor, variable in variables_in(networks, self.tensors, self.name).items()
+        }
+
+    def changes(self) -> list[Any]:
+        """For a batch job's fingerprint: how the weights differ from what the files and options say. Usually empty."""
+        digests = (
+            [tensor.file, tensor.name, hashlib.sha256(np.ascontiguousarray(values)).hexdigest()]
+            for tensor, values in self.edits.items()
+        )
+        return sorted(digests)
 
     def fingerprinted(self) -> Any:
         """The part of `abstract` whose weights `fingerprint` names."""
@@ -143,13 +167,10 @@ class Loader(ABC):
         return [part for part, (_, wanted) in self._frozen_shapes.items() if wanted & edits.keys()]
 
     def load(self, store: WeightStore, parts: Collection[str], edits: Edits, read: Read) -> None:
-        builders = {}
+        """Freeze `parts` with `edits`, which are kept, since a later update may bring only some of a part."""
+        self.edits = edits
+        store.replace({part: partial(self._build, part, read) for part in parts})
         for part in parts:
-            own = {tensor: edits[tensor] for tensor in self._frozen_shapes[part][1] & edits.keys()}
-            kept = {tensor: np.array(value) for tensor, value in own.items()} if part in self.lazy_parts else own
-            builders[part] = partial(self._build, part, read, kept)
-        store.replace(builders)
-        for part in builders:
             if part not in self.lazy_parts:
                 store.get(part)
 
@@ -161,22 +182,27 @@ class Loader(ABC):
         """
         self._switches = True
         read = self.reader()
-        store.replace({each: partial(self._build, each, read, {}) for each in self.part_shapes})
+        store.replace({each: partial(self._build, each, read) for each in self.part_shapes})
         for number, name in enumerate(self.overridden):
             store.replace({part: partial(narrow_only, store.get(part), number)})
             yield name
 
-    def _build(self, part: str, read: Read, edits: Edits) -> Any:
+    def _build(self, part: str, read: Read) -> Any:
         with tracing_for(self.backend.target()):
-            return self.freeze(part, self.fingerprint.watching(self.adapted(with_edits(read, edits))))
+            return self.freeze(part, self.fingerprint.watching(with_edits(self.adapted(read), self.edits)))
 
     def save(self, folder: PathLike, networks: Any = None) -> None:
         """Write the checkpoint as a conversion, with the weights of `networks` in place."""
-        edits = {} if networks is None else edits_in(networks, self.tensors, self.name)
+        variables = {} if networks is None else variables_in(networks, self.tensors, self.name)
+        edits = {tensor: variable.get_value() for tensor, variable in variables.items()}
         small_files, _ = self.contents()
         self.reader()  # a file that does not fit is refused now, and not when the conversion is loaded
         weights = {
             file.name: file.edited({tensor.name: value for tensor, value in edits.items() if tensor.file == name})
             for name, file in self.weight_files().items()
         }
-        convert(self.checkpoint, self.family, small_files, weights, folder)
+        convert(self.checkpoint, self.family, small_files, weights, folder, self._rewritten(edits))
+
+    def _rewritten(self, edits: Edits) -> Mapping[str, bytes]:
+        """The new content of those small files that must change when `edits` are saved."""
+        return {}

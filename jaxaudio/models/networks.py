@@ -25,7 +25,7 @@ def load_networks(
     With `rngs`, the values are drawn afresh. `lora` and `vae` are YuE2's options of `load`.
     """
     source = open_model(model, lora=lora, vae=vae).loader
-    networks: Any = source.define(Weights(source.adapted(source.reader())) if rngs is None else Weights.random(rngs))
+    networks: Any = source.networks() if rngs is None else source.define(Weights.random(rngs))
     networks.origin = Origin(absolute_name(model), None if vae is None else str(vae))
     return networks
 

@@ -1,10 +1,12 @@
 """The interface of the text-to-speech models."""
 
 import hashlib
+import inspect
 import os
 import re
+import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, ClassVar
@@ -21,6 +23,7 @@ from jaxaudio.models.speech_job import SpeechJob
 from jaxaudio.models.speech_request import SpeechRequest
 from jaxaudio.models.workloads import Workloads
 from jaxaudio.runtime.lru import LruCache
+from jaxaudio.weights import hub
 from jaxaudio.weights.checkpoint import Checkpoint
 
 VOICES_KEPT = 64
@@ -53,6 +56,7 @@ class SpeechModel(Model):
     def __init__(self, checkpoint: Checkpoint, options: Options) -> None:
         super().__init__(checkpoint, options)
         self._voices: LruCache[Voice] = LruCache(VOICES_KEPT)
+        self._streams: weakref.WeakSet[Generator[Audio, None, None]] = weakref.WeakSet()
         self.workloads = Workloads(self)
 
     @property
@@ -110,12 +114,15 @@ class SpeechModel(Model):
     def _check_voice(self, source: Any) -> None:
         if isinstance(source, Voice | Audio | bytes) or self._is_named(source):
             return
-        if not isinstance(source, str | os.PathLike) or not os.path.isfile(source):
+        if not isinstance(source, str | os.PathLike) or not os.path.isfile(_voice_path(source)):
             names = ", ".join(self.voice_names()) or "none"
             raise JaxAudioError(f"The voice {source!s:.300} is neither a file nor a voice of {self.name} ({names}).")
 
     def voice(self, source: Any = None, text: str | None = None) -> Voice:
-        """A voice by name, from a recording (whose transcript is `text`) or from a voice file."""
+        """A voice by name, from a recording (whose transcript is `text`) or from a voice file.
+
+        A file is given as a path, as `hf://owner/repo/path@revision` or as bytes. A recording may be an `Audio` too.
+        """
         self._check_voice(source)
         if isinstance(source, Voice):
             return source
@@ -123,7 +130,7 @@ class SpeechModel(Model):
             return self._voices.get((_digest(source), text), lambda: self.read_voice(source, text))
         if self._is_named(source):
             return self._voices.get(source, lambda: self.named_voice(source))
-        path = Path(source)
+        path = _voice_path(source)
         status = path.stat()
         key = (path.absolute(), status.st_mtime_ns, status.st_size, text)
         return self._voices.get(key, lambda: self.read_voice(path, text))
@@ -160,9 +167,19 @@ class SpeechModel(Model):
         return self._pieces(self.prepare(_as_request(text, settings), stream=True))
 
     def _pieces(self, job: SpeechJob) -> Iterator[Audio]:
-        yield from job.timed(self.engine.stream(job))
-        if job.truncated:
-            warn(TRUNCATED)
+        def pieces() -> Generator[Audio, None, None]:
+            yield from job.timed(self.engine.stream(job))
+            if job.truncated:
+                warn(TRUNCATED)
+
+        self._streams.add(stream := pieces())
+        return stream
+
+    def update(self, networks: Any) -> None:
+        # The engine learns of a stream only at its first piece, but its voice was made with the present weights.
+        if any(inspect.getgeneratorstate(stream) == inspect.GEN_CREATED for stream in self._streams.copy()):
+            raise JaxAudioError(f"{self.name} cannot be updated while it has a stream open. Finish it, or close it.")
+        super().update(networks)
 
     def workload(self, seed: int, seconds: float | None = None) -> SpeechRequest:
         return self.workloads.even(seed, seconds)
@@ -173,6 +190,10 @@ class SpeechModel(Model):
     def _drop_caches(self) -> None:
         super()._drop_caches()
         self._voices.clear()
+
+
+def _voice_path(source: PathLike) -> Path:
+    return hub.fetch(source) if isinstance(source, str) and hub.is_address(source) else Path(source)
 
 
 def _digest(recording: Audio | bytes) -> tuple[Any, ...]:

@@ -21,6 +21,8 @@ from jaxaudio.weights.tensors import TensorFile
 
 MANIFEST = "jaxaudio.json"
 VERSION = 1
+# Users add voices under the names that a published folder has for them. These win over the conversion's own.
+_ADDED_VOICES = ("voice.safetensors", "embeddings/*.safetensors", "spk2info.pt")
 
 
 def _layer_of(name: str) -> str:
@@ -79,6 +81,10 @@ class Converted(Checkpoint):
         except KeyError as error:
             raise JaxAudioError(f"{root / MANIFEST} lacks {error}. Convert the model again.") from error
         self.root = root.absolute()
+        added = (
+            path.relative_to(self.root).as_posix() for pattern in _ADDED_VOICES for path in self.root.glob(pattern)
+        )
+        self._files = {**self._files, **{name: name for name in added}}
 
     def _locate(self, name: str) -> Path | None:
         return path if name in self._files and (path := self.root / self._files[name]).is_file() else None
@@ -133,9 +139,17 @@ def _save(arrays: dict[str, np.ndarray], folder: Path) -> None:
 
 
 def convert(
-    source: Checkpoint, family: str, files: Collection[str], weight_files: Mapping[str, TensorFile], target: PathLike
+    source: Checkpoint,
+    family: str,
+    files: Collection[str],
+    weight_files: Mapping[str, TensorFile],
+    target: PathLike,
+    rewritten: Mapping[str, bytes] | None = None,
 ) -> None:
-    """Write the named small files of `source`, and the weights, to the new folder `target`."""
+    """Write the named small files of `source`, and the weights, to the new folder `target`.
+
+    `rewritten` holds the new content of those small files that are not simply copied.
+    """
     stored = {name: f"files/{i}/{PurePosixPath(name.partition('@')[0]).name}" for i, name in enumerate(files)}
     weights = {}
     with new_folder(target) as folder:
@@ -148,6 +162,9 @@ def convert(
             _save(arrays, folder / f"weights/{index}")
         for name, place in stored.items():
             (folder / place).parent.mkdir(parents=True)
-            shutil.copyfile(source.file(name), folder / place)
+            if rewritten and name in rewritten:
+                (folder / place).write_bytes(rewritten[name])
+            else:
+                shutil.copyfile(source.file(name), folder / place)
         about = {"family": family, "variant": source.variant, "source": source.label, "is_noise": source.is_noise}
         write_json(folder / MANIFEST, {"version": VERSION, **about, "files": stored, "weights": weights})

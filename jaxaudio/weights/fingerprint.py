@@ -24,7 +24,8 @@ class Fingerprint:
     """Taken from the tensors as loading reads them, so it reads nothing itself and follows edits."""
 
     def __init__(self, tensors: Iterable[Published]) -> None:
-        self._digests = dict.fromkeys(sorted(tensors, key=lambda tensor: tensor.name), b"")
+        self.tensors = sorted(tensors, key=lambda tensor: tensor.name)
+        self._digests = dict.fromkeys(self.tensors, b"")
 
     def watching(self, read: Read) -> Read:
         def watched(tensor: Published) -> Tensor:
@@ -34,6 +35,12 @@ class Fingerprint:
             return values
 
         return watched
+
+    def of(self, read: Read) -> str | None:
+        """The value for the same tensors from another source."""
+        other = Fingerprint(self.tensors)
+        other._digests = {tensor: _digest(read(tensor)) for tensor in self.tensors}
+        return other.value
 
     @property
     def value(self) -> str | None:

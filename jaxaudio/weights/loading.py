@@ -6,7 +6,7 @@ before any tensor is read.
 
 import math
 import zlib
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -91,12 +91,12 @@ def variables_of(tree: Any) -> list[nnx.Variable]:
 
 
 def check_tensors(
-    wanted: Mapping[str, Shape], found: Mapping[str, Shape], label: str, unread: Collection[str] = ()
+    wanted: Mapping[str, Shape], found: Mapping[str, Shape], label: str, unread: tuple[str, ...] = ()
 ) -> None:
-    """Refuse a file with missing, unused or misshapen tensors. It may hold those named in `unread`."""
+    """Refuse a file with missing, unused or misshapen tensors. Names with a prefix in `unread` may go unused."""
     faults = {
         "missing": [name for name in wanted if name not in found],
-        "unused": [name for name in found if name not in wanted and name not in unread],
+        "unused": [name for name in found if name not in wanted and not name.startswith(unread)],
         "wrong shape": [
             f"{name} is {list(found[name])}, not {list(shape)}"
             for name, shape in wanted.items()

@@ -1,6 +1,6 @@
 """One weight file of a checkpoint, as a network sees it, and with a user's edits in place."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from types import SimpleNamespace
@@ -22,7 +22,7 @@ Edits = Mapping[Published, Tensor]
 class WeightFile:
     checkpoint: Checkpoint
     name: str
-    unread: Collection[str] = ()  # tensors that it may hold and no network needs
+    unread: tuple[str, ...] = ()  # prefixes of tensors that it may hold and no network needs
     rename: Callable[[str], str] = lambda stored: stored  # to the name that the network asks for
 
     def reader(self, wanted: Iterable[Published]) -> Read:
@@ -46,10 +46,10 @@ class WeightFile:
         return SimpleNamespace(shapes=file.shapes, read=read)
 
 
-def edits_in(networks: Any, known: Iterable[Published], label: str) -> Edits:
-    """The values that a module, or a part of one, holds for the `known` tensors of the model `label`."""
+def variables_in(networks: Any, known: Iterable[Published], label: str) -> dict[Published, nnx.Variable]:
+    """The variables that a module, or a part of one, holds for the `known` tensors of the model `label`."""
     by_name = {(tensor.file, tensor.name): tensor for tensor in known}
-    edits = {}
+    variables = {}
     for path, leaf in jax.tree.leaves_with_path(networks, is_leaf=lambda node: isinstance(node, nnx.Variable)):
         given = leaf.get_metadata().get("published") if isinstance(leaf, nnx.Variable) else None
         if given is None:
@@ -65,12 +65,11 @@ def edits_in(networks: Any, known: Iterable[Published], label: str) -> Edits:
         if tensor is None or tensor.shape != value.shape:
             found = "no such tensor" if tensor is None else f"it as {list(tensor.shape)}"
             raise JaxAudioError(f"The networks have {given.name} of shape {list(value.shape)}; {label} has {found}.")
-        edits[tensor] = value
-    if not edits:
+        variables[tensor] = leaf
+    if not variables:
         raise JaxAudioError("networks holds no weights. Give what `load_networks` returned, or a part of it.")
-    return edits
+    return variables
 
 
 def with_edits(read: Read, edits: Edits) -> Read:
-    """Edits are copied, so that training may go on to change or donate them."""
-    return lambda tensor: np.array(edits[tensor], np.float32) if tensor in edits else read(tensor)
+    return lambda tensor: edits[tensor] if tensor in edits else read(tensor)

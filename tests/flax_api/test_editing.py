@@ -101,12 +101,26 @@ def test_a_part_leaves_the_other_parts_as_they_are(borrowed):
     assert_same_weights(model, jaxaudio.load(POCKET, weights="f32", networks=expected))
 
 
-def test_the_rest_of_an_updated_part_is_the_checkpoints(borrowed):
+def test_an_update_of_a_layer_keeps_the_earlier_update_of_the_rest(borrowed):
     model, nets = borrowed("pocket_tts")
-    tuned = edited(nets)
+    expected, tuned = edited(nets), edited(nets)
+    expected.lm.head = edited(tuned.lm.head)
     model.update(tuned.lm)
-    model.update(tuned.lm.head)
-    assert_same_weights(model, jaxaudio.load(POCKET, weights="f32", networks=tuned.lm.head))
+    for leaf in jax.tree.leaves(tuned):
+        leaf.delete()
+    model.update(expected.lm.head)
+    assert_same_weights(model, jaxaudio.load(POCKET, weights="f32", networks=expected.lm))
+
+
+@pytest.mark.parametrize("method", ["stream", "generate_pieces"])
+def test_an_update_is_refused_before_a_streams_first_piece(borrowed, method):
+    model, nets = borrowed("pocket_tts")
+    stream = getattr(model, method)("Go on.")
+    with pytest.raises(JaxAudioError, match="stream open"):
+        model.update(nets.lm.head)
+    stream.close()
+    getattr(model, method)("Dropped unread.")
+    model.update(nets.lm.head)
 
 
 def test_an_update_is_refused_while_a_job_runs(borrowed):
@@ -118,7 +132,7 @@ def test_an_update_is_refused_while_a_job_runs(borrowed):
         model.update(edited(nets))
     assert_equal_to_80_db(whole.samples, np.concatenate([piece.samples for piece in (first, *stream)]))
     with pytest.warns(JaxAudioWarning, match="voice file"):
-        model.update(nets)
+        model.update(edited(nets))
 
 
 def test_what_does_not_fit_is_refused_and_changes_nothing(loaded):
@@ -162,7 +176,7 @@ def test_fresh_networks_follow_their_seed(loaded):
 
 
 @pytest.mark.soak
-def test_lora_is_merged_into_networks_and_again_on_loading(loaded, tmp_path):
+def test_lora_is_merged_once_wherever_it_is_given(loaded, tmp_path):
     plain, name = loaded("yue2")[1], "model.layers.0.self_attn.o_proj"
 
     def weight(networks):
@@ -175,8 +189,11 @@ def test_lora_is_merged_into_networks_and_again_on_loading(loaded, tmp_path):
     once = jaxaudio.load(YUE, lora=path)
     assert_same_weights(once, jaxaudio.load(YUE, networks=merged))
     assert_same_weights(once, jaxaudio.load(YUE, networks=plain, lora=path))
-    twice = jaxaudio.load(YUE, networks=merged, lora=path)
-    assert not all(map(np.array_equal, leaves_of(once, "tokens"), leaves_of(twice, "tokens")))
+    assert_same_weights(once, both := jaxaudio.load(YUE, networks=merged, lora=path))
+    both.update(nnx.state(merged.tokens))
+    assert_same_weights(once, both)
+    with pytest.raises(JaxAudioError, match=r"already hold .* at scale 1\.0"):
+        jaxaudio.load(YUE, networks=merged, lora={path: 0.5})
 
 
 @pytest.mark.soak

@@ -32,7 +32,7 @@ from jaxaudio.models.cosyvoice3.decoding import Draws, StreamedSequence, TokenSe
 from jaxaudio.models.cosyvoice3.loader import CosyLoader
 from jaxaudio.models.cosyvoice3.networks import TILE_ROWS
 from jaxaudio.models.cosyvoice3.npu import EstimatorTensors, XlaEstimator
-from jaxaudio.models.cosyvoice3.recipe import CosyJob, CosyRecipe, ModulationTables, changed_among
+from jaxaudio.models.cosyvoice3.recipe import CosyJob, CosyRecipe, ModulationTables
 from jaxaudio.models.cosyvoice3.streamed_text import StreamedSegments
 from jaxaudio.models.cosyvoice3.text import (
     MARKER,
@@ -138,7 +138,7 @@ class CosyVoice3(SpeechModel):
             at_start = (
                 None if self.is_synthetic else np.asarray(self.programs.weights.get("flow").modulations)[0].copy()
             )
-            self._tables = self._new_tables(changed_among(self.loader.abstract.flow.modulations, edits, read), at_start)
+            self._tables = self._new_tables(edits, at_start)
 
     def _new_tables(self, edits: Edits | None = None, at_start: np.ndarray | None = None) -> ModulationTables:
         return ModulationTables(

@@ -52,7 +52,7 @@ from jaxaudio.runtime.program import CompileTask, Programs
 from jaxaudio.runtime.shared_lock import device_lock
 from jaxaudio.runtime.snr import snr_db
 from jaxaudio.runtime.stages import Pending, SerialStage, Steps, Work, result
-from jaxaudio.weights.loading import Read, variables_of
+from jaxaudio.weights.loading import Read
 from jaxaudio.weights.weight_file import Edits, with_edits
 
 log = logging.getLogger(__name__)
@@ -64,13 +64,6 @@ _STEP_RUNGS = Ladder([16])  # padded steps are not run
 _TABLES_KEPT = 16  # one for each count of steps that the server takes
 _SAME_DB = 80.0
 FlowKey = tuple[int, bool, int]  # frames, whether it is chunked, and steps
-
-
-def changed_among(layers: TimeModulations, edits: Edits, read: Read) -> Edits:
-    """Copies of those `edits` of `layers` that the checkpoint cannot give again."""
-    own = (variable.published for variable in variables_of(layers) if variable.published in edits)
-    copies = ((tensor, np.array(edits[tensor], np.float32)) for tensor in own)
-    return {tensor: value for tensor, value in copies if not np.array_equal(value, read(tensor))}
 
 
 class ModulationTables:

@@ -4,7 +4,7 @@ import filecmp
 import functools
 import math
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 from typing import Any, Literal
 
@@ -15,6 +15,7 @@ from jaxaudio.files import read_json, read_text
 from jaxaudio.models.options import Defaults
 from jaxaudio.nn.sizes import Heads
 from jaxaudio.weights.checkpoint import Checkpoint, Folder, Hub, Synthetic
+from jaxaudio.weights.converted import Converted
 from jaxaudio.weights.hub import HubError
 from jaxaudio.weights.schema import parse
 
@@ -279,10 +280,23 @@ def read_layout(checkpoint: Checkpoint) -> Layout:
         return Layout(_published_layout(checkpoint).config, [], {"default": ""})
     name = _config_name(checkpoint)
     if name is None:
-        return _published_layout(checkpoint)
-    voices = {"default": _LONE_VOICE} if checkpoint.find(_LONE_VOICE) else {}
-    voices |= {PurePosixPath(file).stem: file for file in checkpoint.listing("embeddings/*.safetensors")}
-    return Layout(read_config(checkpoint.file(name)), [name], voices or {"default": _DEFAULT_RECORDING})
+        layout = _published_layout(checkpoint)
+        # In a copy of the repositories, the voices at the top are those of another config.
+        added = _own_voices(checkpoint) if isinstance(checkpoint.origin, Converted) else {}
+        first = {"default": added["default"]} if "default" in added else {}
+        return replace(layout, voices=first | layout.voices | added)
+    return Layout(
+        read_config(checkpoint.file(name)), [name], _own_voices(checkpoint) or {"default": _DEFAULT_RECORDING}
+    )
+
+
+def _own_voices(checkpoint: Checkpoint) -> dict[str, str]:
+    try:
+        has_default = bool(checkpoint.find(_LONE_VOICE))
+    except HubError:  # as when offline: this matters only to a request for the default voice, which asks again
+        has_default = True
+    voices = {"default": _LONE_VOICE} if has_default else {}
+    return voices | {PurePosixPath(file).stem: file for file in checkpoint.listing("embeddings/*.safetensors")}
 
 
 def _published_layout(checkpoint: Checkpoint) -> Layout:

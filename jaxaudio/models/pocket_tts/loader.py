@@ -12,6 +12,7 @@ from jaxaudio.models.pocket_tts import config
 from jaxaudio.models.pocket_tts.codec import MimiDecoder, VoiceEncoder
 from jaxaudio.models.pocket_tts.config import PocketConfig
 from jaxaudio.models.pocket_tts.networks import LanguageModel
+from jaxaudio.models.pocket_tts.voices import naming_weights
 from jaxaudio.nn.override import numbered
 from jaxaudio.runtime.backend import Backend
 from jaxaudio.weights.checkpoint import Checkpoint
@@ -82,12 +83,27 @@ class PocketLoader(Loader):
         tokenizer = self.config.flow_lm.lookup_table.tokenizer_path
         return [*self.layout.config_files, tokenizer, *filter(self.checkpoint.find, voice_files)], [self._weight_file]
 
+    @cached_property
+    def _stored_fingerprint(self) -> str | None:
+        return self.fingerprint.of(self.reader())
+
+    def fingerprint_of_voices(self) -> str | None:
+        """Of the weights that the checkpoint's own voices were made with, whatever has replaced them since."""
+        return self._stored_fingerprint if self.edits.keys() & self.fingerprint.tensors else self.fingerprint.value
+
+    def _rewritten(self, edits: Edits) -> dict[str, bytes]:
+        """Voices that are saved beside a new backbone name the old one, so that using them gives a warning."""
+        if not edits.keys() & self.fingerprint.tensors:
+            return {}
+        names = set(self.layout.voices.values()).intersection(self.contents()[0])
+        return {name: naming_weights(self.checkpoint.file(name), self._stored_fingerprint) for name in names}
+
     def has_encoder(self, read: Read) -> bool:
         return bool(read(self.abstract.encoder.seanet.layers[0].weight.published).any())
 
-    def _build(self, part: str, read: Read, edits: Edits) -> Any:
-        if part != "encoder" or self.has_encoder(with_edits(read, edits)):
-            return super()._build(part, read, edits)
+    def _build(self, part: str, read: Read) -> Any:
+        if part != "encoder" or self.has_encoder(with_edits(read, self.edits)):
+            return super()._build(part, read)
         refusal = (
             f"{self.name} has no voice encoder, so it cannot clone a recording; use a predefined voice or voice file."
         )

@@ -98,8 +98,10 @@ class PocketTTS(SpeechModel):
         return super().load(networks)
 
     def update(self, networks: Any) -> None:
+        before = self.loader.fingerprint.value
         super().update(networks)
-        warn("A Pocket TTS voice file, or a voice made earlier, holds the old weights' reading of its recording.")
+        if self.loader.fingerprint.value != before:
+            warn("The backbone has changed. Each voice file is a KV cache of the old weights, so clone voices again.")
 
     def can_clone(self) -> bool:
         """With the weights that are at hand. The open ones have zeros in place of the encoder."""
@@ -112,7 +114,7 @@ class PocketTTS(SpeechModel):
         if isinstance(self.checkpoint, Synthetic):
             return self.workloads.voice(0, 1)
         file = self.checkpoint.file(self.loader.layout.voices[name or self.voice_names()[0]])
-        return self.voice_fit.own(self.read_voice(file))
+        return self.read_voice(file).made_with(self.loader.fingerprint_of_voices())
 
     def read_voice(self, source: Recording, text: str | None = None) -> voices.PocketVoice:
         if text is not None:
@@ -120,7 +122,7 @@ class PocketTTS(SpeechModel):
         label = label_of(source)
         if isinstance(source, Audio) or not voices.is_voice_file(read_bytes(source, 9)):
             audio = voices.prompt_audio(self._prompt(source), self.sample_rate)
-            return self.voice_fit.own(self.cloner.voice_from_rows(self.cloner.encode(audio)[1]))
+            return self.cloner.voice_from_rows(self.cloner.encode(audio)[1]).made_with(self.loader.fingerprint.value)
         return self.voice_fit.checked(voices.read_voice_file(source, label), label)
 
     def _prompt(self, source: Recording) -> Audio:

@@ -48,13 +48,20 @@ class PocketVoice(Voice):
 
     def save(self, path: PathLike) -> None:
         """The official package reads this file too, if its name ends in `.safetensors`."""
+        write_bytes(path, self.encode())
+
+    def made_with(self, weights: str | None) -> "PocketVoice":
+        """This voice, naming `weights` unless it names others."""
+        return self if self.weights else replace(self, weights=weights)
+
+    def encode(self) -> bytes:
         tensors = {}
         for layer, cache in enumerate(self.cache):
             tensors[_key(layer, "cache")] = np.ascontiguousarray(cache[:, None])
             tensors[_key(layer, "offset")] = np.array([self.length], np.int64)
             tensors[_key(layer, "pad")] = np.zeros(1, np.int64)
         metadata = {"jaxaudio_voice": str(_VERSION)} | ({"weights": self.weights} if self.weights else {})
-        write_bytes(path, safetensors_bytes(tensors, metadata))
+        return safetensors_bytes(tensors, metadata)
 
 
 def is_voice_file(opening: bytes) -> bool:
@@ -104,6 +111,11 @@ def read_voice_file(source: PathLike | bytes, label: str) -> PocketVoice:
     return replace(voice_from_tensors(tensors, label), weights=weights)
 
 
+def naming_weights(path: PathLike, weights: str | None) -> bytes:
+    """The content of a voice file, which now names `weights` unless it named others."""
+    return read_voice_file(path, str(path)).made_with(weights).encode()
+
+
 def check_fits(voice: Voice, backbone: BackboneConfig, label: str) -> PocketVoice:
     wanted = (backbone.num_layers, 2, backbone.heads.key_values, backbone.heads.width)
     if not isinstance(voice, PocketVoice) or voice.cache.shape[:2] + voice.cache.shape[3:] != wanted:
@@ -119,10 +131,6 @@ class VoiceFit:
     def __init__(self, name: str, backbone: BackboneConfig, fingerprint: Fingerprint) -> None:
         self._name, self._backbone, self._fingerprint = name, backbone, fingerprint
         self._warned: weakref.WeakSet[PocketVoice] = weakref.WeakSet()  # a batch uses one voice many times
-
-    def own(self, voice: PocketVoice) -> PocketVoice:
-        """A voice that this model made or came with. It names this model's weights, unless it names others."""
-        return voice if voice.weights else replace(voice, weights=self._fingerprint.value)
 
     def checked(self, voice: Voice, label: str) -> PocketVoice:
         """Other weights get a warning and not an error, since a lightly tuned model may still speak the voice well."""

@@ -6,6 +6,8 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+from flax import nnx
+
 from jaxaudio.errors import JaxAudioError
 from jaxaudio.models.loader import Loader
 from jaxaudio.models.options import Defaults
@@ -26,7 +28,7 @@ from jaxaudio.nn.override import numbered
 from jaxaudio.runtime.backend import Backend
 from jaxaudio.runtime.weight_store import WeightStore
 from jaxaudio.weights.checkpoint import Checkpoint, Hub
-from jaxaudio.weights.loading import Read, Weights
+from jaxaudio.weights.loading import Published, Read, Tensor, Weights, variables_of
 from jaxaudio.weights.weight_file import Edits, WeightFile
 
 _LM_FILE, _VAE_FILE = f"YuE2-3B/{WEIGHTS}", f"YuE2-Vae/{WEIGHTS}"
@@ -75,8 +77,20 @@ class SongLoader(Loader):
         shapes = {tensor.name: tensor.shape for tensor in self.tensors if tensor.file == _LM_FILE}
         return Adapters(self.options.lora, shapes)
 
-    def adapted(self, read: Read) -> Read:
-        return self.adapters.applied_to(read)
+    def merged(self, tensor: Published, values: Tensor, given: nnx.Variable | None = None) -> Tensor:
+        held = {} if given is None else dict(given.get_metadata().get("adapters", ()))
+        return self.adapters.merged(tensor.name, values, held)
+
+    def networks(self) -> Any:
+        """Each variable names the adapters that it holds, so that `load` and `update` do not merge them again."""
+        networks = super().networks()
+        for variable in variables_of(networks):
+            if held := self.adapters.scales_in(variable.published.name):
+                variable.set_metadata(adapters=held)
+        return networks
+
+    def changes(self) -> list[Any]:
+        return super().changes() + self.adapters.fingerprint()
 
     def layers(self) -> dict[str, Any]:
         halves = self.abstract.codec, self.abstract.encoder

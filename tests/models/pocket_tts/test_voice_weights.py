@@ -102,14 +102,40 @@ def test_nor_do_wider_tensors_or_the_open_weights(tiny, folder):
 def test_the_fingerprint_follows_an_update(cloned):
     model = loaded(TINY)
     voice = model.voice(cloned)
-    with pytest.warns(JaxAudioWarning):
-        networks = jaxaudio.load_networks(TINY)
-        model.update(jax.tree.map(lambda leaf: np.asarray(leaf) * 1.1, networks.lm.head))
+    networks = jaxaudio.load_networks(TINY)
+    model.update(jax.tree.map(lambda leaf: np.asarray(leaf) * 1.1, networks.lm.head))
     model.prepare(SpeechRequest("Go on.", voice=voice))
     with pytest.warns(JaxAudioWarning):
         model.update(jax.tree.map(lambda leaf: np.asarray(leaf) * 1.1, networks.lm.backbone))
     with pytest.warns(JaxAudioWarning, match="other weights"):
         model.prepare(SpeechRequest("Go on.", voice=voice))
+
+
+@pytest.fixture(scope="module")
+def tuned():
+    networks = jaxaudio.load_networks(TINY)
+    networks.lm.backbone = jax.tree.map(lambda leaf: np.asarray(leaf) * 1.1, networks.lm.backbone)
+    return networks
+
+
+def test_a_models_own_voice_warns_under_a_tuned_backbone(tuned):
+    with pytest.warns(JaxAudioWarning, match="other weights"):
+        open_model(TINY, weights="f32").load(tuned).prepare(SpeechRequest("Go on."))
+
+
+def test_a_saved_backbone_warns_of_the_old_voice_and_finds_new_ones(tiny, tuned, tmp_path):
+    jaxaudio.save_networks(tuned, folder := tmp_path / "tuned")
+    model = loaded(folder)
+    with pytest.warns(JaxAudioWarning, match="other weights") as caught:
+        model.prepare(SpeechRequest("Go on."))
+    assert len(caught) == 1 and np.array_equal(model.voice().cache, tiny.voice().cache)
+    fresh = model.workload_voice(0, 0.1).made_with(model.loader.fingerprint.value)
+    for name in ("synthetic", "me"):
+        fresh.save(folder / "embeddings" / f"{name}.safetensors")
+    model = loaded(folder)
+    for name in (None, "synthetic", "me"):
+        model.prepare(SpeechRequest("Go on.", voice=name))
+        assert np.array_equal(model.voice(name).cache, fresh.cache)
 
 
 def test_a_later_version_is_refused(tiny):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from jaxaudio import JaxAudioError
+from jaxaudio import JaxAudioError, JaxAudioWarning
 from jaxaudio.models.registry import open_model
 from jaxaudio.models.yue2 import config
 from jaxaudio.models.yue2.lora import Adapters
@@ -20,6 +20,8 @@ from tests.support import run_command
 RANDOM = np.random.default_rng(0)
 DOWN, UP = RANDOM.normal(size=(4, 48)).astype(np.float32), RANDOM.normal(size=(128, 4)).astype(np.float32)
 KEYS = UP[64:96]  # the rows of a fused qkv_proj that belong to k_proj
+NATIVE, PEFT = "layers.1.self_attn.k_proj", "base_model.model.model.layers.1.self_attn.k_proj"
+BIAS = np.full(64, 3, np.float32)
 
 
 @pytest.fixture(scope="module")
@@ -68,12 +70,22 @@ def test_the_licence_is_stated_before_the_first_download_only(monkeypatch, tmp_p
     assert "CC BY-NC 4.0" in notices[0]
 
 
-def changes(yue, adapters):
-    """What the adapters add to a model of zeros."""
-    tensors = [tensor for tensor in yue.loader.tensors if tensor.file.startswith("YuE2-3B")]
-    shapes = {tensor.name: tensor.shape for tensor in tensors}
-    read = Adapters(adapters, shapes).applied_to(lambda tensor: np.zeros(tensor.shape, np.float32))
-    return {tensor.name: change for tensor in tensors if (change := read(tensor)).any()}
+def adapters_of(yue, given):
+    return Adapters(given, {tensor.name: tensor.shape for tensor in yue.loader.tensors})
+
+
+def changes(yue, given, base=0):
+    """What the adapters add to a model whose every value is `base`."""
+    adapters, tensors = adapters_of(yue, given), [each for each in yue.loader.tensors if each.name != "lm_head.weight"]
+    merged = {each.name: adapters.merged(each.name, np.full(each.shape, base, np.float32), {}) for each in tensors}
+    return {name: values - base for name, values in merged.items() if (values != base).any()}
+
+
+def written(folder, tensors, **config):
+    save_file(tensors, path := folder / "adapter_model.safetensors")
+    if config:
+        (folder / "adapter_config.json").write_text(json.dumps(config))
+    return path
 
 
 def factors(module, down="lora_A", up="lora_B", values=KEYS):
@@ -89,9 +101,13 @@ def comfy(origin):
 @pytest.mark.parametrize(
     ("tensors", "module", "gain"),
     [
-        (factors("layers.1.self_attn.k_proj"), "self_attn", 1),
-        (factors("layers.1.nar_self_attn.k_proj"), "nar_self_attn", 1),
-        (factors("base_model.model.model.layers.1.self_attn.k_proj", "lora_A.weight", "lora_B.weight"), "self_attn", 4),
+        (factors("layers.1.self_attn.k_proj"), "self_attn", 4),
+        (factors("layers.1.nar_self_attn.k_proj"), "nar_self_attn", 4),
+        (factors("layers.1.self_attn.k_proj", "A", "B"), "self_attn", 4),
+        (factors("adapters.model-layers-1-self_attn-k_proj", "lora_down.weight", "lora_up.weight"), "self_attn", 4),
+        (factors(PEFT, "lora_A.default.weight", "lora_B.default.weight"), "self_attn", 4),
+        (factors(PEFT) | {f"{PEFT}.alpha": np.array(2.0)}, "self_attn", 0.5),
+        (factors(PEFT, "lora_A.weight", "lora_B.weight"), "self_attn", 4),
         (comfy("text_encoders"), "self_attn", 0.5),
         (comfy("diffusion_model"), "nar_self_attn", 0.5),
     ],
@@ -105,16 +121,15 @@ def test_adapter_layouts(yue, tmp_path, tensors, module, gain):
     assert not changes(yue, {tmp_path: 0})
 
 
-def test_adapters_merge_at_load_and_replacements_are_not_scaled(yue, tmp_path):
-    bias = np.full(64, 3, np.float32)
-    save_file(factors("layers.0.nar_self_attn.k_proj") | {"llm2vae.bias": bias}, path := tmp_path / "a.safetensors")
+def test_adapters_merge_at_load(yue, tmp_path):
+    save_file(factors("layers.0.nar_self_attn.k_proj") | {"llm2vae.bias": BIAS}, path := tmp_path / "a.safetensors")
     base, merged = (
         model.programs.weights.get("flow")[0]
         for model in (yue, open_model(TINY, weights="f32", lora={path: 0.5}).load())
     )
     before, after = (network.transformer.blocks[0].qkv[0].weight.values for network in (base, merged))
     np.testing.assert_allclose(np.subtract(after, before), np.pad(0.5 * KEYS @ DOWN, ((64, 32), (0, 0))), atol=1e-5)
-    np.testing.assert_array_equal(merged.leave.bias, bias)
+    np.testing.assert_allclose(merged.leave.bias, (base.leave.bias + BIAS) / 2, atol=1e-6)
 
 
 @pytest.mark.parametrize(
@@ -125,9 +140,82 @@ def test_adapters_merge_at_load_and_replacements_are_not_scaled(yue, tmp_path):
         {"layers.1.self_attn.k_proj.lora_A": DOWN},
         {"lm_head.lora_A": DOWN},
         {"llm2vae.bias": DOWN},
+        factors("layers.1.self_attn.other_proj"),
+        factors(NATIVE) | {f"{NATIVE}.lora_magnitude_vector": KEYS[:, 0].copy()},
+        {f"{NATIVE}.weight": KEYS @ DOWN},
+        {"diffusion_model.llm2vae.diff": BIAS},
     ],
 )
 def test_an_adapter_that_does_not_fit_is_refused(yue, tmp_path, tensors):
     save_file(tensors, path := tmp_path / "a.safetensors")
     with pytest.raises(JaxAudioError, match="fit"):
         changes(yue, path)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("config", "gain"),
+    [
+        ({}, 1),
+        ({"rank": 4, "alpha": 8}, 2),
+        ({"r": 4, "lora_alpha": 8, "use_rslora": True}, 4),
+        ({"r": 8, "lora_alpha": 8, "rank_pattern": {"k_proj": 4}}, 2),
+        ({"base_model_name_or_path": "/models/yue2-3b"}, 1),
+    ],
+)
+def test_the_config_beside_a_file_gives_its_gain(yue, tmp_path, config, gain):
+    (change,) = changes(yue, {written(tmp_path, factors(NATIVE), **config): 0.5}).values()
+    np.testing.assert_allclose(change, 0.5 * gain * KEYS @ DOWN, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("module", "config", "says"),
+    [
+        (NATIVE, {"use_dora": True}, "DoRA"),
+        (NATIVE, {"r": 16, "lora_alpha": 8}, "for rank 16"),
+        (PEFT, {}, "beside it"),
+    ],
+)
+def test_an_adapter_whose_strength_is_unsure_is_refused(yue, tmp_path, module, config, says):
+    with pytest.raises(JaxAudioError, match=says):
+        changes(yue, written(tmp_path, factors(module), **config))
+
+
+def test_an_adapter_for_another_model_gives_a_warning(yue, tmp_path):
+    with pytest.warns(JaxAudioWarning, match="Qwen/Qwen3-1.7B"):
+        changes(yue, written(tmp_path, factors(PEFT), base_model_name_or_path="Qwen/Qwen3-1.7B"))
+
+
+@pytest.mark.parametrize(
+    ("key", "name", "change"),
+    [
+        ("llm2vae.weight", "llm2vae.weight", 0.25 * (3 - 1)),
+        ("diffusion_model.llm2vae.diff", "llm2vae.weight", 0.75),
+        ("diffusion_model.llm2vae.diff_b", "llm2vae.bias", 0.75),
+        ("text_encoders.model.layers.0.input_layernorm.diff", "model.layers.0.input_layernorm.weight", 0.75),
+        ("diffusion_model.model.layers.0.input_layernorm.diff", "model.layers.0.nar_input_layernorm.weight", 0.75),
+        ("diffusion_model.layers.0.post_attention_layernorm.diff", "model.layers.0.nar_pre_mlp_layernorm.weight", 0.75),
+    ],
+)
+def test_whole_tensors_and_differences_follow_the_scale(yue, tmp_path, key, name, change):
+    (shape,) = (tensor.shape for tensor in yue.loader.tensors if tensor.name == name)
+    found = changes(yue, {written(tmp_path, {key: np.full(shape, 3, np.float32)}): 0.25}, base=1)
+    assert list(found) == [name] and (found[name] == change).all()
+
+
+@pytest.mark.parametrize(
+    ("tensors", "scale", "is_folder", "differs"),
+    [
+        (factors(NATIVE), 1, True, True),
+        (factors(PEFT), 1, False, True),
+        (factors(PEFT), 0.5, True, False),
+        (comfy("text_encoders"), 0.5, False, False),
+        ({"llm2vae.bias": BIAS}, 1, False, False),
+        ({"llm2vae.bias": BIAS}, 0.5, False, True),
+    ],
+)
+def test_a_batch_job_learns_of_strengths_that_its_stored_digests_miss(
+    yue, tmp_path, tensors, scale, is_folder, differs
+):
+    path = written(tmp_path, tensors, r=4, lora_alpha=8)
+    assert bool(adapters_of(yue, {tmp_path if is_folder else path: scale}).fingerprint()) == differs
