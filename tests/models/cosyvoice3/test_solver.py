@@ -114,12 +114,12 @@ def test_other_steps_follow_edited_weights_and_notice_a_changed_file(cosy, netwo
         weight[...] *= 0  # training goes on
         assert_equal_to_80_db(expected, mel(3))
     finally:
-        cosy.update(networks.flow)
+        cosy.load()
     assert snr_db(before, expected) < 40
     assert_equal_to_80_db(before, mel(3))
 
     read = cosy.loader.reader()
-    monkeypatch.setattr(cosy, "reader", lambda files: lambda tensor: 1.01 * read(tensor))
+    monkeypatch.setattr(cosy.loader, "reader", lambda files: lambda tensor: 1.01 * read(tensor))
     assert_equal_to_80_db(before, mel(3))  # its table is kept
     with pytest.raises(JaxAudioError, match="has changed since it was loaded"):
         spoken(cosy, steps=6)
