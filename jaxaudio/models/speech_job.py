@@ -105,6 +105,8 @@ class SpeechJob(Job):
     def collect(self) -> bool:
         if self.segments.error:
             raise self.segments.error
+        if self._open and not (self.in_pieces or self._open[0].has_ended):
+            return False  # nobody waits for its parts, and a large batch asks every job at every step
         while self._open:
             self._make_pauses()
             segment, ready = self._open[0], []

@@ -169,11 +169,9 @@ class BatchStage(CallStage[Item, Out], Generic[Item, Out]):
     def _unpacked(self, group: list[Entry], outputs: Any) -> list[Any]:
         leaves, structure = jax.tree.flatten(outputs)
         results: list[Any] = []
-        for index, entry in enumerate(group):
+        for entry, *row in zip(group, *map(np.asarray, leaves), strict=False):
             try:
-                results.append(
-                    self.op.unpack(entry.item, jax.tree.unflatten(structure, [leaf[index] for leaf in leaves]))
-                )
+                results.append(self.op.unpack(entry.item, structure.unflatten(row)))
             except Exception as error:
                 results.append(error)
         return results

@@ -180,11 +180,9 @@ class DecodeStage(Stage, Generic[Seq]):
     def _deliver(self) -> None:
         outputs, owners = self._calls.popleft()
         leaves, structure = jax.tree.flatten(outputs)
-        leaves = [np.asarray(leaf) for leaf in leaves]
+        rows = list(zip(*map(np.asarray, leaves), strict=True))
         for sequence, (slot, is_last) in owners.items():
-            stopped = self._own_work(
-                sequence, sequence.receive, jax.tree.unflatten(structure, [leaf[slot] for leaf in leaves])
-            )
+            stopped = self._own_work(sequence, sequence.receive, structure.unflatten(rows[slot]))
             if (stopped or is_last) and sequence in self._running:
                 if sequence.keeps_state:
                     sequence.state, sequence.capacity = self._row(sequence.slots[0]), self.capacity

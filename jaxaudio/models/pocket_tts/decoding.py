@@ -21,6 +21,7 @@ from jaxaudio.runtime.rows import RowMover
 
 Noise = Callable[[int], np.ndarray]  # the first so many frames' noise, [frames, latent]
 _ACCELERATOR_STEPS = 16  # per call
+_DRAWS_GROWTH = 8  # each draw has a cost of its own, so they are few
 _FIRST_EOS_FRAME = 6  # the logit is unreliable before speech has begun
 
 
@@ -102,7 +103,7 @@ class Utterance(Sequence):
     def _draw(self, frames: int) -> None:
         """Only a little ahead of the device, which would otherwise wait for a whole batch's draws at the start."""
         if len(self.draws) < min(frames, self.rules.max_frames):
-            self.draws = self.noise(min(frames + len(self.draws), self.rules.max_frames))
+            self.draws = self.noise(min(max(frames, _DRAWS_GROWTH * len(self.draws)), self.rules.max_frames))
 
     def upcoming_draws(self, count: int) -> np.ndarray:
         start = self.rules.max_frames - self.steps_left
