@@ -62,9 +62,13 @@ def bench(
     batch: Annotated[str, typer.Option(help="How many requests run at once, as in 1,8,64; none for no sweep.")] = "1",
     seconds: Annotated[str | None, typer.Option(help="Seconds of audio in each request, as in 5,20.")] = None,
     even: Annotated[
-        bool | None, typer.Option(help="Measure the workload whose requests are all alike; on unless --texts.")
+        bool | None, typer.Option(help="Measure the workload whose requests are all alike; on unless --texts or --job.")
     ] = None,
     ragged: Annotated[bool, typer.Option(help="Also measure speech of 2 to 20 s in 50 voices.")] = False,
+    job: Annotated[
+        int | None, typer.Option(help="Time a whole batch job of so many rows, of 2 to 14 s in 8 voices, to WAV files.")
+    ] = None,
+    layout: Annotated[str, typer.Option(help="For --job: the layouts to time, as in files,parquet.")] = "files",
     steps: Annotated[str | None, typer.Option(help="Steps of the solver, as in 1,2,4.")] = None,
     texts: Annotated[Path | None, typer.Option(help="Speak the sentences of this file, one on each line.")] = None,
     voice: Annotated[str | None, typer.Option(help="For --texts: a voice's name, a recording or a voice file.")] = None,
@@ -79,7 +83,9 @@ def bench(
     seeds: Annotated[int, typer.Option(help="How often each sentence is spoken, and the SNR measured.")] = 3,
     start: Annotated[bool, typer.Option(help="Time a fresh process's first request, cold and warm.")] = False,
     cache: Annotated[Path | None, typer.Option(help="Keep compiled programs here; empty, for --start.")] = None,
-    lock: Annotated[Path | None, typer.Option(help="Runs that name this file measure one at a time.")] = None,
+    lock: Annotated[
+        Path | None, typer.Option(help="Runs that name this file are timed in turn; by default, all of a user's are.")
+    ] = None,
     runs: Annotated[int, typer.Option(help="Warm runs behind each median.")] = 3,
     stages: Annotated[bool, typer.Option(help="Time each stage, in runs of their own.")] = True,
     first_audio: Annotated[bool, typer.Option(help="Time the wait for a stream's first samples.")] = True,
@@ -104,7 +110,7 @@ def bench(
         raise JaxAudioError("--voice and --voice-text go with --texts.")
     if language is not None and listen is None:
         raise JaxAudioError("--language goes with --listen.")
-    even = not texts if even is None else even
+    even = not (texts or job is not None) if even is None else even
     if texts and seconds is not None and not (even or start):
         raise JaxAudioError("Sentences last as long as they take to say. Leave out --seconds, or add --even.")
     trace = trace and reachable(trace)
@@ -143,6 +149,8 @@ def bench(
             seeds=seeds,
             listen=listen,
             language=language,
+            job_rows=job,
+            layouts=[name.strip() for name in layout.split(",")],
         )
         documents = [_measure(sweep, console, output, snr if plot else bool(snr))]
         answer = documents[0]

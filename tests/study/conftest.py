@@ -1,6 +1,17 @@
 import jax
 import pytest
 
+from jaxaudio.study.bench import lock
+
+
+@pytest.fixture(scope="module", autouse=True)
+def own_lock(tmp_path_factory):
+    """So that tests neither wait for each other nor hold up a real benchmark."""
+    folder = tmp_path_factory.mktemp("lock")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(lock, "cache_folder", lambda: folder)
+        yield folder / "bench.lock"
+
 
 @pytest.fixture(scope="module", autouse=True)
 def quick_compiler():

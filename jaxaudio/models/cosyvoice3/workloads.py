@@ -1,6 +1,7 @@
 """CosyVoice3's benchmark requests."""
 
 from functools import cached_property
+from types import MappingProxyType
 
 import numpy as np
 
@@ -19,6 +20,9 @@ _PASSAGE = "A ferry leaves the harbour at seven and the gulls follow it past the
 
 
 class CosyWorkloads(Workloads):
+    job_words_per_second = 1  # the synthetic model's tokenizer takes a token for each letter
+    job_settings = MappingProxyType({"normalize": False})
+
     def text(self, share: float) -> str:
         tokens = round(share * _WORKLOAD_TEXT_TOKENS)
         return self.model.tokenizer.decode(self.model.tokenizer.encode(tokens * _PASSAGE)[: tokens - 1]) + "."

@@ -108,11 +108,14 @@ class Point:
         return {
             "audio_s": audio[0],
             "audio_s_per_s": audio[0] / median,
-            "tokens_per_s": self._tokens / median,
             "median_ms": 1000 * median,
             "spread": spread(list(times)),
             "runs_ms": [1000 * seconds for seconds in times],
         }
+
+    def measure(self, runs: int, audios: list[Audio] | None = None) -> dict[str, Any]:
+        figures, padding = self.padding(lambda: self.throughput(runs, audios))
+        return figures | {"tokens_per_s": 1000 * self._tokens / figures["median_ms"], "padding": padding}
 
     def first_audio(self, runs: int) -> dict[str, Any]:
         waits = self._warm(self.waits, runs)

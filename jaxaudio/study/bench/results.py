@@ -34,15 +34,16 @@ _FORM = {
     "results": [
         {
             "batch": int,
-            **dict.fromkeys(("workload?", "override?", "texts?"), str),
+            **dict.fromkeys(("workload?", "override?", "texts?", "layout?"), str),
             "steps?": (int, type(None)),
-            "sentences?": int,
+            **dict.fromkeys(("sentences?", "job_rows?"), int),
+            "job_padding?": {"*": _NUMBER},
             "runs_ms?": [_NUMBER],
             "weights": str,
             "codec_weights": str,
             "rungs": (str, type(None)),
             **dict.fromkeys(("seconds", "audio_s_per_s", "first_audio_ms"), _OPTIONAL),
-            **dict.fromkeys(("median_ms?", "spread?", "peak_bytes?"), _NUMBER),
+            **dict.fromkeys(("median_ms?", "spread?", "peak_bytes?", "busy_share?", "first_row_s?"), _NUMBER),
             "stages?": [{"stage": str, **dict.fromkeys(_STAGE_FIGURES.split(), _NUMBER)}],
             "padding?": [{"stage": str, "rung": int, "padding": _NUMBER}],
             "trace?": {
@@ -109,7 +110,8 @@ def setting_label(result: Result) -> str:
     """All that sets a point apart, except its batch size."""
     length = "ragged" if workload_of(result) == "ragged" else result["seconds"] and f"{result['seconds']:g} s"
     sentences = _counted(result.get("sentences"), "sentence")
-    return ", ".join(filter(None, [quality_label(result), length, sentences, result["rungs"]]))
+    job = result.get("job_rows") and f"a job of {result['job_rows']:,} rows as {result.get('layout')}"
+    return ", ".join(filter(None, [quality_label(result), length, sentences, job, result["rungs"]]))
 
 
 def source_label(document: Document) -> str:
@@ -133,7 +135,7 @@ def _pairs(before: list[Result], after: list[Result]) -> list[tuple[Result, Resu
     """Points pair up by batch, workload, length and sentences. Where several share those, the rest must match too."""
 
     def work(result: Result) -> tuple[Any, ...]:
-        return result["batch"], workload_of(result), result["seconds"], result.get("texts")
+        return result["batch"], workload_of(result), result["seconds"], result.get("texts"), result.get("job_rows")
 
     def peers(result: Result, among: list[Result]) -> list[Result]:
         return [other for other in among if work(other) == work(result)]

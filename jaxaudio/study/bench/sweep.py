@@ -3,6 +3,7 @@
 import gc
 import itertools
 import time
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -13,13 +14,15 @@ from typing import Any
 import jax
 
 from jaxaudio.audio.sound import Audio
-from jaxaudio.errors import JaxAudioError, check_number
+from jaxaudio.batch.records import LAYOUTS
+from jaxaudio.errors import JaxAudioError, check_choice, check_number
 from jaxaudio.models.base import Model
 from jaxaudio.models.registry import open_model
 from jaxaudio.models.speech import SpeechModel
 from jaxaudio.nn.override import rules_of
 from jaxaudio.runtime.backend import Backend
 from jaxaudio.runtime.devices import device_name, host_cpu
+from jaxaudio.study.bench.job import JobPoint
 from jaxaudio.study.bench.limits import Limits
 from jaxaudio.study.bench.lock import holding
 from jaxaudio.study.bench.point import Point
@@ -35,6 +38,7 @@ from jaxaudio.study.listening import check_audible
 
 MAX_BATCH = 4096
 MAX_SEEDS = 100
+MAX_JOB_ROWS = 1_000_000
 _LONG_RUN_MS = 2000  # one such run has enough calls to time its stages by
 
 
@@ -57,6 +61,12 @@ class Sweep:
     seeds: int = 3  # of each sentence, and of the SNR
     listen: str | None = None  # a Whisper model
     language: str | None = None
+    job_rows: int | None = None
+    layouts: Sequence[str] = ("files",)  # of the job
+
+    @property
+    def has_points(self) -> bool:
+        return bool(self.job_rows or (self.batches and self.workloads))
 
     def settings(self) -> list[dict[str, Any]]:
         """The options of each model that is loaded."""
@@ -77,8 +87,11 @@ class Sweep:
         check_number("seeds", self.seeds, 1, MAX_SEEDS, whole=True)
         for batch in self.batches:
             check_number("A batch", batch, 1, MAX_BATCH, whole=True)
-        if not (self.start or (self.batches and self.workloads)):
-            raise JaxAudioError("There is nothing to measure. Give a batch and a workload, or --start.")
+        check_number("--job", self.job_rows, 1, MAX_JOB_ROWS, whole=True)
+        for layout in self.layouts:
+            check_choice("--layout", layout, LAYOUTS)
+        if not (self.start or self.has_points):
+            raise JaxAudioError("There is nothing to measure. Give a batch and a workload, --job or --start.")
         if self.start and len(self.settings()) > 1:
             raise JaxAudioError("--start times one model. Give one value each to --weights, --codec-weights, --rungs.")
         if self.start and self.cache and any(self.cache.glob("*")):
@@ -90,6 +103,8 @@ class Sweep:
             check_audible(model, self.texts and self.texts.voice)
             if not (self.texts and self.batches):
                 raise JaxAudioError("--listen needs sentences to hear. Give a file of them as --texts, and a batch.")
+        if self.job_rows and not isinstance(model, SpeechModel):
+            raise JaxAudioError(f"{model.name} makes songs, and the job's workload is speech. Leave out --job.")
         if self.texts:
             self.texts.check(model, self.seeds)
         for workload, seconds in self.lengths():
@@ -151,7 +166,7 @@ class Benchmark:
         }
 
     def __iter__(self) -> Iterator[Result]:
-        for settings in self._sweep.settings() if self._sweep.batches and self._sweep.workloads else ():
+        for settings in self._sweep.settings() if self._sweep.has_points else ():
             self._by_model.append((settings, own := []))
             for result in self._results(open_model(self._sweep.model, **settings)):
                 own.append(result)
@@ -184,7 +199,7 @@ class Benchmark:
 
     def _results(self, model: Model) -> Iterator[Result]:
         lock, timed = self._sweep.lock, self._timed(model)
-        if lock and self._listener:  # listening is the host's work, like compiling, and needs no device to itself
+        if self._listener:  # listening is the host's work, like compiling, and needs no device to itself
             timed = iter(list(timed))
         for result, audios in timed:
             if self._listener and audios:
@@ -194,12 +209,11 @@ class Benchmark:
 
     def _timed(self, model: Model) -> Iterator[tuple[Result, list[Audio] | None]]:
         """With each result, the audio of its last timed run, if that is to be heard."""
-        lock, table, points = self._sweep.lock, StageTable(self._limits), self._warmed(model)
-        if lock:
-            with holding(lock, alone=False):
-                points = iter(list(points))
-        with holding(lock, alone=True):
-            for point, result in points:
+        with holding(self._sweep.lock, alone=False):
+            points, table = deque(self._warmed(model)), StageTable(self._limits)
+        with holding(self._sweep.lock, alone=True):
+            while points:
+                point, result = points.popleft()
                 audios = list[Audio]() if self._listener and result["workload"] == "texts" else None
                 if point and "error" not in result:
                     with _recording_failure(result):
@@ -220,31 +234,42 @@ class Benchmark:
             result: Result = {"batch": batch, "workload": workload, "seconds": seconds, "steps": steps}
             if sweep.texts and workload == "texts":
                 result |= {"texts": sweep.texts.digest, "sentences": len(sweep.texts.lines)}
-            result |= {"audio_s_per_s": None, "first_audio_ms": None, **shared}
-            point = None
-            gc.collect()
-            if "error" not in result:
-                with _recording_failure(result):
-                    point = Point(model, with_steps(sweep.requests(model, workload, batch, seconds), steps), batch)
-                    result |= {"rows": point.rows, **point.warm_up()}
-                    if sweep.first_audio and point.can_stream():
-                        point.waits()
-            yield point, result
+            yield self._first_run(model, result | shared)
+        for layout in sweep.layouts if sweep.job_rows else ():
+            result = {"batch": model.batch_size, "workload": "job", "seconds": None, "steps": None}
+            yield self._first_run(model, result | {"job_rows": sweep.job_rows, "layout": layout} | shared)
+
+    def _first_run(self, model: Any, result: Result) -> tuple[Point | None, Result]:
+        point: Point | None = None
+        batch = result["batch"]
+        result |= {"audio_s_per_s": None, "first_audio_ms": None}
+        gc.collect()
+        if "error" not in result:
+            with _recording_failure(result):
+                if result["workload"] == "job":
+                    point = JobPoint(model, result["job_rows"], result["layout"])
+                else:
+                    requests = self._sweep.requests(model, result["workload"], batch, result["seconds"])
+                    point = Point(model, with_steps(requests, result["steps"]), batch)
+                result |= {"rows": point.rows, **point.warm_up()}
+                if self._sweep.first_audio and point.can_stream():
+                    point.waits()
+        return point, result
 
     def _measure(self, point: Point, table: StageTable, result: Result, audios: list[Audio] | None) -> None:
         sweep = self._sweep
         gc.collect()
-        figures, result["padding"] = point.padding(lambda: point.throughput(sweep.runs, audios))
-        result |= figures
-        if sweep.stages:
+        result |= point.measure(sweep.runs, audios)
+        if sweep.stages and not isinstance(point, JobPoint):
             watches = point.watched(1 if result["median_ms"] > _LONG_RUN_MS else sweep.runs)
             result["peak_bytes"] = max(watch.peak_bytes for watch in watches) or result["peak_bytes"]
             result["stages"] = table.stages(watches)
         if sweep.first_audio and point.can_stream():
             result |= point.first_audio(sweep.runs)
-        if sweep.trace:
+        if sweep.trace or point.model.device.platform != "cpu":
             name = f"{self._timed_count}-{result['weights']}-batch{result['batch']}"
-            result["trace"] = traced(point.run, sweep.trace / name)
+            result |= traced(point.run, sweep.trace and sweep.trace / name)
+            result["busy_share"] = result["busy_ms"] / result["median_ms"]  # tracing slows the host, but not the card
 
 
 def _storage(model: Model) -> dict[str, Any]:

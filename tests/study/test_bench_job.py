@@ -1,0 +1,56 @@
+import json
+import random
+
+import pytest
+
+from jaxaudio.models import workloads
+from jaxaudio.models.registry import open_model
+from jaxaudio.study.bench import job
+from jaxaudio.study.bench.trace import covered
+from tests.study.test_bench import _held
+from tests.support import PACKS, run_command
+
+
+def test_kernels_that_overlap_count_once():
+    assert covered([(7, 9), (0, 4), (1, 2), (3, 5)]) == 7
+
+
+def test_the_jobs_rows_stay_the_same_so_that_results_compare(tmp_path):
+    rows = open_model(PACKS / "pocket_tts" / "tiny").workloads.job(9, tmp_path)
+    assert rows[0]["force_seconds"] == round(random.Random(0).uniform(2, 14), 2) == 12.13
+    assert len(rows[0]["text"].split()) == 30 and len({row["text"] for row in rows}) == 9
+    assert rows[8]["voice"] == rows[0]["voice"] and len(list(tmp_path.glob("*.safetensors"))) == 8
+
+
+@pytest.mark.full
+def test_a_job_is_timed_in_each_layout_while_no_other_benchmark_runs(tmp_path, monkeypatch, own_lock, capsys):
+    seen, run_batch = [], job.run_batch
+
+    def noting(*arguments, layout, **how):
+        seen.append((layout, _held(own_lock)))
+        return run_batch(*arguments, layout=layout, **how)
+
+    monkeypatch.setattr(job, "run_batch", noting)
+    monkeypatch.setattr(workloads, "_JOB_SECONDS", (0.8, 0.8))
+    rungs = "batch=1 capacity=256 prefill=40 codec_frames=4"
+    model = ("--model", PACKS / "pocket_tts" / "tiny", "--weights", "f32", "--rungs", rungs)
+    flags = ("--job", 3, "--layout", "files,parquet", "--runs", 1, "--trace", tmp_path, "-o", tmp_path / "job.json")
+    assert run_command("bench", *model, *flags) == 0
+    assert seen == [("files", "shared"), ("parquet", "shared"), *[("files", "alone")] * 2, *[("parquet", "alone")] * 2]
+    for result in json.loads((tmp_path / "job.json").read_text())["results"]:
+        assert result["audio_s"] == pytest.approx(2.4) and result["busy_share"] > 0 and result["first_row_s"] > 0
+    assert run_command("bench", "--compare", tmp_path / "job.json", tmp_path / "job.json") == 0
+    assert capsys.readouterr().out.count("1.00 times the speed") == 2
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--job", 0], "--job must"),
+        (["--job", 1, "--layout", "zip"], "--layout must"),
+        (["--job", 1, "-m", "synthetic:yue2"], "songs"),
+    ],
+)
+def test_a_job_that_cannot_be_timed_is_refused(flags, message, capsys):
+    assert run_command("bench", *flags) == 2
+    assert message in capsys.readouterr().err
