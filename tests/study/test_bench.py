@@ -7,8 +7,8 @@ import subprocess
 import jax
 import pytest
 
-from jaxaudio.models import speech
-from jaxaudio.models.pocket_tts import model as pocket
+from jaxaudio.models import speech, workloads
+from jaxaudio.models.pocket_tts import workloads as pocket
 from jaxaudio.models.registry import open_model
 from jaxaudio.study.bench import plots
 from jaxaudio.study.bench.point import Point
@@ -106,7 +106,7 @@ def both(tmp_path_factory):
     flags = ("--batch", 2, "--ragged", "--runs", 1, "--no-stages", "--no-first-audio", "--lock", folder / "lock")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(speech.SpeechModel, "generate_batch", noting)
-        patch.setattr(speech, "_RAGGED_SECONDS", (1.0, 2.0))  # these two keep it on the even workload's rungs
+        patch.setattr(workloads, "_RAGGED_SECONDS", (1.0, 2.0))  # these two keep it on the even workload's rungs
         patch.setattr(pocket, "_WORKLOAD_VOICE_FRAMES", 20)
         assert run_command("bench", *TINY, *flags, "--output", folder / "result.json") == 0
     return folder / "result.json", calls
