@@ -169,7 +169,7 @@ class BatchStage(CallStage[Item, Out], Generic[Item, Out]):
     def _unpacked(self, group: list[Entry], outputs: Any) -> list[Any]:
         leaves, structure = jax.tree.flatten(outputs)
         results: list[Any] = []
-        for entry, *row in zip(group, *map(np.asarray, leaves), strict=False):
+        for entry, *row in zip(group, *leaves, strict=False):
             try:
                 results.append(self.op.unpack(entry.item, structure.unflatten(row)))
             except Exception as error:

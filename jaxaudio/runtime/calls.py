@@ -94,7 +94,7 @@ class CallStage(Stage, Generic[Item, Out]):
         started, is_awaited = 0, False
         while (self._calls_per_step is None or not started) and (calls := self._next_calls(more_coming)):
             for group, start, unpack in calls:
-                self._calls.append((group, copiers.submit(_unpacked, unpack, caller.submit(start))))
+                self._calls.append((group, copiers.submit(_unpacked, unpack, caller.submit(_toward_host, start))))
                 started, is_awaited = started + 1, is_awaited or any(entry.urgency == Urgency.FIRST for entry in group)
         # Calls in flight are bounded. One that is awaited, and the last of all, have nothing to overlap with.
         before = len(self._calls)
@@ -104,6 +104,15 @@ class CallStage(Stage, Generic[Item, Out]):
             group, unpacked = self._calls.popleft()
             _settle(group, unpacked.result())
         return bool(started) or len(self._calls) < before
+
+
+def _toward_host(start: Callable[[], Any]) -> Any:
+    """A GPU copies to pinned memory several times as fast, and with no thread waiting for it."""
+    outputs = start()
+    [device] = jax.tree.leaves(outputs)[0].devices()
+    if device.platform != "gpu":
+        return outputs
+    return jax.device_put(outputs, jax.sharding.SingleDeviceSharding(device, memory_kind="pinned_host"))
 
 
 def _unpacked(unpack: Callable[[Any], list[Any]], outputs: Future[Any]) -> list[Any]:
