@@ -49,6 +49,10 @@ Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 SampleRate = Annotated[int | None, typer.Option(metavar="HZ", help="Resample; ulaw and alaw default to 8000.")]
 Loudness = Annotated[float | None, typer.Option(metavar="LUFS", help="Bring it to this loudness, such as -16.")]
 LexiconFile = Annotated[Path | None, typer.Option(help="A table of terms, and what to say for each.")]
+AsPlatform = Annotated[
+    str | None,
+    typer.Option("--as", metavar="gpu|tpu", help="Use that device's programs and number types, without the device."),
+]
 LoadOptions = dict[str, Any]
 
 _LOAD_FLAGS: dict[str, tuple[Any, str]] = {

@@ -10,13 +10,12 @@ from typing import Annotated, Any
 import typer
 from rich.progress import Progress
 
-from jaxaudio.cli.common import Json, LoadOptions, Seed, err, out, print_json, with_load_flags
+from jaxaudio.cli.common import AsPlatform, Json, LoadOptions, Seed, err, out, print_json, with_load_flags
 from jaxaudio.errors import JaxAudioError, check_number
 from jaxaudio.files import check_writable, write_bytes
 from jaxaudio.models.local_files import local_files_of
 from jaxaudio.models.registry import DEFAULT_MODEL
-from jaxaudio.runtime.devices import device_name
-from jaxaudio.study.common import figures
+from jaxaudio.study.common import as_platform, device_label, figures
 from jaxaudio.study.numerics.checks import Check
 from jaxaudio.study.numerics.evidence import Outside, as_check
 from jaxaudio.study.numerics.formatting import decibels, details, divergence
@@ -70,7 +69,7 @@ class _Log:
     ) -> Iterator[list[str]]:
         """In a report, reduced precision is held to its floor and not to the pack's own thresholds."""
         model = open_pack(pack, **subject.options, weights=storage[0], codec_weights=storage[1])
-        self.console.print(f"{pack} ({model.weights} on {model.device.platform})")
+        self.console.print(f"{pack} ({model.weights} on {device_label(model)})")
         for result in check_pack(model, only):
             check, faults = as_check(GIVEN_PACKS, result), "; ".join(result.faults)
             if in_report and (stored := {model.weights, model.codec_weights, *model.overridden.values()}) != {"f32"}:
@@ -110,7 +109,7 @@ def _rank_layers(subject: Subject, patterns: list[str], min_snr: float | None, a
             progress.update(bar, description=f"Lowered {harm.layer}: {decibels(harm.snr_db)}")
     if not harms:
         raise JaxAudioError("Nothing was lowered: the chosen layers' storage is f32. Name a narrower type for them.")
-    entries, device = [], device_name(subject.unloaded.device)
+    entries, device = [], device_label(subject.unloaded)
     console.print(f"{subject.name} on {device}: one layer at a time against f32, the most harmful first")
     for (stage, storage), group in ranked(harms).items():
         console.print(f"{stage}, {storage}")
@@ -159,6 +158,7 @@ def verify(
     layers: Annotated[
         list[str] | None, typer.Option(help="With --sensitivity: only the layers that match, as in 'lm.*'.")
     ] = None,
+    platform: AsPlatform = None,
     seed: Seed = None,
     as_json: Json = False,
 ) -> None:
@@ -186,7 +186,7 @@ def verify(
     log, studies = _Log(as_json), []
     common = Subject.of(
         model or DEFAULT_MODEL,
-        options,
+        as_platform(options, platform),
         {"text": text, "voice": voice, "voice_text": voice_text},
         seed=seed or 0,
         seconds=seconds,
@@ -211,7 +211,7 @@ def verify(
     if not packs:
         results = check_model(common, [] if report else only, outside, min_snr)
         log.verdict.commands = commands_for(common)
-        log.console.print(f"{common.name} on {common.unloaded.device.platform}")
+        log.console.print(f"{common.name} on {device_label(common.unloaded)}")
         for result in results:
             log.check(result) if isinstance(result, Check) else log.comparison(result, common)
         if report:

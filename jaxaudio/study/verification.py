@@ -11,6 +11,7 @@ from jaxaudio.errors import JaxAudioError, check_number
 from jaxaudio.files import PathLike, check_new_folder
 from jaxaudio.models.registry import DEFAULT_MODEL, checks_of
 from jaxaudio.models.speech import SpeechModel
+from jaxaudio.study.common import as_platform
 from jaxaudio.study.numerics import evidence
 from jaxaudio.study.numerics.checks import SELF_CHECKS, Check, check_against_itself
 from jaxaudio.study.numerics.evidence import Outside
@@ -36,7 +37,9 @@ def commands_for(subject: Subject) -> dict[str, str]:
         del flags["listen"]
     else:
         flags["listen"] += " --listen openai/whisper-base" + " --voice FILE" * (not model.voice_names())
-    return {name: f"jaxaudio verify --model {shlex.quote(subject.name)} {own}" for name, own in flags.items()}
+    platform = f" --as {model.backend.platform}" * (model.backend.platform != model.device.platform)
+    command = f"jaxaudio verify --model {shlex.quote(subject.name)}{platform}"
+    return {name: f"{command} {own}" for name, own in flags.items()}
 
 
 def _failing_if_not_finite(name: str, results: Results) -> Results:
@@ -96,15 +99,16 @@ def verify(
     voice: Any = None,
     voice_text: str | None = None,
     seed: int = 0,
+    as_: str | None = None,
     **options: Any,
 ) -> Verdict:
     """`jaxaudio verify --model`, whose flags these are. `options` are those of `load`.
 
-    `listen` is a Whisper model's name, or any callable from an `Audio` to its words.
+    `listen` is a Whisper model's name, or any callable from an `Audio` to its words. `as_` is `--as`.
     """
     check_number("min_snr", min_snr)
     settings = {"text": text, "voice": voice, "voice_text": voice_text}
-    subject = Subject.of(model, options, settings, seed=seed, seconds=seconds)
+    subject = Subject.of(model, as_platform(options, as_), settings, seed=seed, seconds=seconds)
     chosen = [only] if isinstance(only, str) else only or None
     results = check_model(subject, chosen, Outside(upstream, upstream_python, save_pack, listen), min_snr)
     verdict = Verdict(commands=commands_for(subject))

@@ -6,6 +6,7 @@ import json
 import numpy as np
 import pytest
 
+import jaxaudio
 from jaxaudio.models.pocket_tts import recipe
 from jaxaudio.runtime.ladder import packed
 from jaxaudio.study.numerics.checks import check_against_itself
@@ -87,6 +88,7 @@ def test_the_official_package_agrees_and_its_pack_is_kept(tmp_path, capsys):
         ([TINY, "--listen", "openai/whisper-base"], "go with --model"),
         (["--model", "starter", "--weights", "bf16,int3"], "not 'int3'"),
         (["--model", "starter", "--weights", "bf16,f16", "--codec-weights", "f32,f16,bf16"], "pair up"),
+        (["--model", "starter", "--as", "npu"], "one of gpu, tpu"),
         (["--model", "starter", "--seconds", 0], "force_seconds"),
         (["--model", "starter", "--reference", TINY], "need --report"),
         (["--model", "starter", "--report", PACKS], "a folder"),
@@ -96,3 +98,11 @@ def test_the_official_package_agrees_and_its_pack_is_kept(tmp_path, capsys):
 def test_a_mistake_is_named(capsys, arguments, cause):
     assert run_command("verify", *arguments) == 2
     assert cause in capsys.readouterr().err
+
+
+@pytest.mark.soak
+def test_as_a_gpu_the_starter_rounds_as_it_does_on_one():
+    """An H200 gave 43 dB, and the CPU's own programs give 50."""
+    (check,) = jaxaudio.verify("starter", only="precision", weights="bf16", codec_weights="f16", as_="gpu").checks
+    assert 40 < check.details["snr_db"]["language latents"] < 45
+    assert (check.snr_db, check.min_snr_db) == (check.details["snr_db"]["language latents"], 20)

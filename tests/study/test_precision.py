@@ -12,6 +12,7 @@ from jaxaudio.audio.sound import not_finite
 from jaxaudio.study.capture import capture
 from jaxaudio.study.numerics.precision import Reference, compare
 from jaxaudio.study.numerics.subject import Subject
+from jaxaudio.study.numerics.verdict import Verdict
 from tests.support import PACKS, run_command
 
 TINY = PACKS / "pocket_tts" / "tiny"
@@ -74,6 +75,14 @@ def test_reduced_precision_fails_under_its_floor_or_a_bar_or_on_values_that_are_
     assert ["under 40" in fault for fault in faults(2)] == [True]
     assert faults(2, min_snr=0) == []
     assert f"codec: {not_finite()}" in faults(math.nan)
+
+
+def test_the_verdict_has_the_figures_of_precision(pocket):
+    verdict = Verdict()
+    verdict.add(pocket.with_fault("model.safetensors", CODEC_WEIGHT))
+    (check,) = verdict.checks
+    assert 30 < check.snr_db == check.details["snr_db"]["codec audio"] < check.min_snr_db == 80
+    assert check.details["snr_db"]["language latents"] == math.inf
 
 
 def test_capture_gives_each_call_of_the_chosen_layers(pocket):

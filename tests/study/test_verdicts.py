@@ -105,7 +105,7 @@ def test_a_report_excuses_only_what_rounding_explains(tmp_path, monkeypatch, cap
     """The model is a stand-in that gives upstream's outputs, changed. The study of layers is left out."""
     name = next(case["name"] for case in cases_of("pocket_tts/tiny") if case["stage"] == stage)
     model = SimpleNamespace(overridden={}, checkpoint=Pack(TINY, "tiny"), weights="int8", codec_weights="f32")
-    model.device = SimpleNamespace(platform="cpu")
+    model.device = model.backend = SimpleNamespace(platform="cpu")
     stages = {stage: lambda *_: change(read_case(model, name)[1])}
     monkeypatch.setattr("jaxaudio.study.packs.checks_of", lambda _: SimpleNamespace(PACK_STAGES=stages))
     monkeypatch.setattr(verify, "open_pack", lambda *_, **__: model)

@@ -13,10 +13,9 @@ import numpy as np
 from jaxaudio.errors import JaxAudioError
 from jaxaudio.models.base import Model
 from jaxaudio.models.checks import Outputs, Sample, Study
-from jaxaudio.runtime.devices import device_name
 from jaxaudio.runtime.program import Program, Variant
 from jaxaudio.study.capture import Captured, capture
-from jaxaudio.study.common import observed
+from jaxaudio.study.common import device_label, observed
 from jaxaudio.study.numerics.layers import first_divergence, layer_figures, thinned
 from jaxaudio.study.numerics.metrics import FLOOR_DB, output_figures
 from jaxaudio.study.numerics.subject import Subject
@@ -54,7 +53,7 @@ class Reference:
     def record(cls, model: Model, study: Study, request: Any, with_layers: bool = False) -> "Reference":
         with _discarding(model, with_layers):
             sample = study.sample(model, request)
-        reference = cls(f"{model.name} in f32 on {device_name(model.device)}", sample, with_layers)
+        reference = cls(f"{model.name} in f32 on {device_label(model)}", sample, with_layers)
         for name, stage in study.stages.items():
             note = partial(_note_part, reference.parts.setdefault(name, set()))
             with _listening(model, with_layers) as reference.layers[name], observed(model, note):
@@ -89,7 +88,7 @@ class Comparison:
     def add(self, stage: str, expected: Outputs, made: Outputs, least_db: float) -> None:
         for name, reference in expected.items():
             figures = output_figures(name, reference, made[name])
-            self.outputs.append({"stage": stage, "output": name, **figures})
+            self.outputs.append({"stage": stage, "output": name, "min_snr_db": least_db, **figures})
             if made[name].shape != reference.shape:
                 self.faults.append(f"{stage}: {name} has shape {list(made[name].shape)}, not {list(reference.shape)}")
             elif not (np.isfinite(made[name]).all() and np.isfinite(reference).all()):
@@ -119,7 +118,7 @@ def compare(
     """Without `min_snr`, each stage is held to the floor of its narrowest storage type."""
     is_reduced = has_backend or {model.weights, model.codec_weights, *model.overridden.values()} != {"f32"}
     comparison = Comparison(
-        model.weights, model.codec_weights, device_name(model.device), is_reduced, override=model.overridden
+        model.weights, model.codec_weights, device_label(model), is_reduced, override=model.overridden
     )
     forced: dict[str, Outputs] = {}
     for name, stage in study.stages.items():

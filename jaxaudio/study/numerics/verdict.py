@@ -1,11 +1,12 @@
 """What the checks come to: what agreed with upstream, what only with itself, and what was not checked."""
 
+import math
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from jaxaudio.study.numerics.checks import SELF_CHECKS, Check
-from jaxaudio.study.numerics.precision import Comparison
+from jaxaudio.study.numerics.precision import END_TO_END, Comparison
 
 GIVEN_PACKS = "packs"  # those that the user names in place of a model
 _OF_UPSTREAM = {
@@ -29,6 +30,19 @@ def _listed(names: Iterable[str]) -> str:
     return ", ".join(dict.fromkeys(names))
 
 
+def _as_check(comparison: Comparison) -> Check:
+    """Its figure is that of the worst output that is held to a threshold, and `details` has every output's."""
+    held = [(each["snr_db"], each["min_snr_db"]) for each in comparison.outputs if each["stage"] != END_TO_END]
+    return Check(
+        "precision",
+        comparison.label,
+        *min(held, default=(-math.inf, -math.inf)),
+        stage=_listed(fault.partition(":")[0] for fault in comparison.faults),
+        faults=comparison.faults,
+        details={"snr_db": {f"{each['stage']} {each['output']}": each["snr_db"] for each in comparison.outputs}},
+    )
+
+
 @dataclass
 class Verdict:
     """`str` of it is one line."""
@@ -40,8 +54,7 @@ class Verdict:
     def add(self, result: Check | Comparison) -> None:
         if isinstance(result, Comparison):
             self.precision.append(result)
-            stages = _listed(fault.partition(":")[0] for fault in result.faults)
-            result = Check("precision", result.label, stage=stages, faults=result.faults)
+            result = _as_check(result)
         self.checks.append(result)
 
     @property
