@@ -12,8 +12,8 @@ from jaxaudio.asr import Transcriber
 from jaxaudio.audio.encoders import FORMATS
 from jaxaudio.audio.shaping import Shaping
 from jaxaudio.batch.input.columns import Entry, Names
-from jaxaudio.batch.input.fingerprints import model_fingerprint
 from jaxaudio.batch.input.manifest import Manifest
+from jaxaudio.batch.input.model import check_shared_voice, describe_model
 from jaxaudio.batch.input.rows import Row, RowMaker, id_of
 from jaxaudio.batch.input.voices import VoicePool
 from jaxaudio.batch.layouts import Layout, Output
@@ -82,10 +82,11 @@ def run_batch(
     opened = _without_weights(model, options, on_cluster=ray is not None)
     shaping = Shaping(format or ("wav" if isinstance(opened, SpeechModel) else "flac"), sample_rate, loudness)
     rules.check(opened)
-    salt = "" if dry_run else model_fingerprint(opened)
+    facts = describe_model(opened, fingerprint=not dry_run)
     settings = {**(settings or {}), **({} if lexicon is None else {"lexicon": lexicon})}
     pool = None if voices is None else VoicePool(voices, output)
-    maker = RowMaker(opened, table.folder, shaping, seed or 0, settings, salt, pool)
+    maker = RowMaker(facts, table.folder, shaping, seed or 0, settings, pool)
+    check_shared_voice(opened, maker.shared_request)
     entries = table.read(maker.columns)
     job.summary.is_noise = opened.is_noise
     try:
@@ -115,7 +116,7 @@ def run_batch(
                     )
                 else:
                     assert not isinstance(model, Model)
-                    weights = cluster.Weights(salt, cluster.chosen_files(opened))
+                    weights = cluster.Weights(facts.fingerprint, cluster.chosen_files(opened))
                     assignment = cluster.Assignment(
                         model, options, weights, count, folder.staging, shaping, os.getcwd(), rules.listen
                     )

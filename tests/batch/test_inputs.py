@@ -10,6 +10,8 @@ import io
 import json
 import os
 import pickle
+import subprocess
+import sys
 import threading
 import tracemalloc
 import uuid
@@ -27,16 +29,18 @@ from hypothesis import strategies as st
 from jaxaudio import JaxAudioError, JaxAudioWarning
 from jaxaudio.audio.shaping import Shaping
 from jaxaudio.batch import run_batch
-from jaxaudio.batch.input import recordings, text_rows
+from jaxaudio.batch.input import manifest as manifests
+from jaxaudio.batch.input import voices as recordings
+from jaxaudio.batch.input.columns import RESERVED, Entry
 from jaxaudio.batch.input.kept import InferredTypes
+from jaxaudio.batch.input.locations import folder_of, named_in_cell
 from jaxaudio.batch.input.manifest import Manifest
+from jaxaudio.batch.input.model import describe_model
 from jaxaudio.batch.input.rows import RowMaker
 from jaxaudio.batch.input.voices import VoicePool
-from jaxaudio.batch.locations import folder_of, named_in_cell
-from jaxaudio.batch.records import RESERVED
 from jaxaudio.models.registry import open_model
 from tests.batch.jobs import records_in, short_rows
-from tests.support import PACKS
+from tests.support import PACKS, ROOT
 
 CLEAN = "id,text,speed,seed\n1,Hello.,1.5,7\n2,Café.,,\n"
 FIELDS = dict.fromkeys(["id", "text", "voice", "speed", "seed", "split"], False)
@@ -45,7 +49,8 @@ model_named = functools.cache(lambda name: open_model(name if name == "starter" 
 
 def rows_of(location, columns=None, keep=None, voices=None, model="starter", seed=0, **settings):
     manifest = Manifest(location, columns, keep)
-    maker = RowMaker(model_named(model), manifest.folder, Shaping(), seed, settings, "", voices and VoicePool(voices))
+    facts = describe_model(model_named(model), fingerprint=False)
+    maker = RowMaker(facts, manifest.folder, Shaping(), seed, settings, voices and VoicePool(voices))
     return [maker.row(entry) for entry in manifest.read(maker.columns)]
 
 
@@ -105,15 +110,14 @@ def test_every_text_format_may_be_compressed(save, name, text):
 
 
 def test_a_line_that_inflates_far_is_refused_before_it_is_in_memory(save, monkeypatch):
-    monkeypatch.setattr(text_rows, "MAX_LINE", 100_000)
+    monkeypatch.setattr(manifests, "MAX_LINE", 100_000)
     path = save("a.txt.gz", gzip.compress(b"a" * 2**20) * 40)
-    tracemalloc.start()
-    try:
+
+    def refused():
         with pytest.raises(JaxAudioError, match=r"Line 1 .* over the limit"):
             Manifest(path).read(FIELDS)
-        assert tracemalloc.get_traced_memory()[1] < 8 << 20
-    finally:
-        tracemalloc.stop()
+
+    assert peak_bytes(refused) < 8 << 20
 
 
 def test_a_pipe_can_be_a_manifest():
@@ -251,6 +255,9 @@ def test_parquet_keeps_its_types_and_they_leave_the_fingerprint_alone(save):
         (["1", "2.5", "1,5", "1e-05", "-Inf"], "double", [1.0, 2.5, 1.5, 1e-5, float("-inf")]),
         (["TRUE", "false"], "bool", [True, False]),
         (["7", "007", "+44"], "string", ["7", "007", "+44"]),
+        (["3.9", "3.10"], "string", ["3.9", "3.10"]),
+        (["NA", "DE", ""], "string", ["NA", "DE", None]),
+        (["NA"], "string", ["NA"]),
         (["1.50", "x"], "string", ["1.50", "x"]),
         (["1,250"], "string", ["1,250"]),
         (["34", "1.200"], "string", ["34", "1.200"]),
@@ -277,6 +284,102 @@ def test_json_keeps_lists_and_objects_and_says_when_it_cannot(save):
     assert manifest.kept_types() == {"a": pa.list_(pa.float64()), "b": struct, "c": pa.string()}
 
 
+def test_where_r_quotes_all_text_a_bare_na_is_empty(save):
+    rows = rows_of(save("a.csv", '"text","country"\n"Hi.","NA"\n"Ho.",NA\n'), keep="country")
+    assert [row.columns["country"] for row in rows] == ["NA", None]
+
+
+def test_a_kept_value_that_is_nested_too_deeply_fails_only_its_row(save):
+    lines = [f'{{"text": "Hi.", "k": {"[" * depth}{"]" * depth}}}' for depth in (900, 1)]
+    deep, plain = Manifest(save("a.jsonl", "\n".join(lines)), keep="k").read(FIELDS)
+    assert "nested more than 100 deep" in deep.problem and plain.columns == {"k": []}
+
+
+def read_through(manifest):
+    collections.deque(manifest.read(FIELDS), 0)
+
+
+def peak_bytes(work):
+    tracemalloc.start()
+    try:
+        work()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_small_parquet_file_of_long_texts_is_not_unpacked_at_once(save):
+    texts = pa.DictionaryArray.from_arrays(pa.array([0] * 128, "int32"), ["a" * 200_000])
+    path = save("a.parquet", parquet({"text": texts}, store_schema=False))
+    assert peak_bytes(lambda: read_through(Manifest(path))) < 32 * 200_000
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.csv", "a.txt", "a.lst.gz", "a.parquet"])
+def test_rows_are_parsed_as_they_are_asked_for_in_constant_memory(save, monkeypatch, name):
+    def manifest_of(count):
+        form = {"a.jsonl": '{{"text": "{1}"}}', "a.txt": "{1}"}.get(name, "u{0}|{1}")
+        texts = [f"Say {number}{' on and on' * 20}." for number in range(count)]
+        lines = "id|text\n" * (name == "a.csv") + "\n".join(form.format(*row) for row in enumerate(texts))
+        content = parquet({"text": texts}) if name == "a.parquet" else lines.encode()
+        return Manifest(save(name, gzip.compress(content, 1) if name.endswith("gz") else content))
+
+    monkeypatch.setattr(manifests, "CHECKED_ROWS", 50)
+    short, long = (peak_bytes(functools.partial(read_through, manifest_of(count))) for count in (1000, 4000))
+    assert long < short + 100_000
+    made, new = [], Entry.__new__
+    monkeypatch.setattr(Entry, "__new__", lambda *given, **named: made.append(None) or new(*given, **named))
+    manifest = manifest_of(1000)
+    entries = manifest.read(FIELDS)
+    assert 50 < len(made) < 200 and manifest.count in (1000, 1001) and len(list(entries)) == 1000
+
+
+def test_a_named_key_is_looked_for_before_any_row_is_given(save, monkeypatch):
+    monkeypatch.setattr(manifests, "CHECKED_ROWS", 2)
+    path = save("a.jsonl", '{"text": "Hi."}\n' * 5 + '{"text": "Hi.", "clip": "me.wav"}')
+    assert [row.voice_name for row in rows_of(path, "voice=clip")] == [None] * 5 + ["me.wav"]
+    with pytest.raises(JaxAudioError, match="no column clp"):
+        Manifest(path, "voice=clp").read(FIELDS)
+
+
+def test_rows_that_share_a_voice_file_do_not_look_at_it_again(save, monkeypatch):
+    voice = save("me.wav", b"sound")
+    manifest = Manifest(save("a.csv", "text,voice\n" + "Hi.,me.wav\n" * 3))
+    maker = RowMaker(describe_model(model_named("starter"), False), manifest.folder, Shaping(), 0, {})
+    first, *others = manifest.read(maker.columns)
+    maker.row(first)
+    with monkeypatch.context() as patch:
+        for call in ("stat", "lstat", "getcwd"):
+            patch.delattr(os, call)
+        found = [(maker.row(entry).request.voice, *maker.files_named(entry.values)) for entry in others]
+    assert found == [(voice, voice)] * 2
+
+
+_WITHOUT_JAX = """
+import pickle, sys
+jobs = pickle.load(sys.stdin.buffer)
+rows = [[maker.row(entry) for entry in manifest.read(maker.columns)] for manifest, maker in jobs]
+pickle.dump((rows, [name for name in ("jax", "flax", "scipy") if name in sys.modules]), sys.stdout.buffer)
+"""
+
+
+def test_another_process_makes_the_same_rows_without_jax(save, tmp_path):
+    save("pool/a.wav", b"sound")
+    speech = Manifest(save("a.parquet", parquet({"text": ["Hi."], "year": [1999]})), keep="year")
+    songs = Manifest(save("a.csv", "style,lyrics\nfolk,la"))
+    makers = [
+        RowMaker(describe_model(model_named(model)), tmp_path, Shaping(loudness=-20), 3, settings, pool)
+        for model, settings, pool in [
+            ("cosyvoice3", {"lexicon": {"Hi": "Ho"}}, VoicePool(tmp_path / "pool")),
+            ("yue2", {}, None),
+        ]
+    ]
+    jobs = list(zip((speech, songs), makers, strict=True))
+    command = [sys.executable, "-c", _WITHOUT_JAX]
+    done = subprocess.run(command, input=pickle.dumps(jobs), stdout=subprocess.PIPE, cwd=ROOT, check=True)
+    expected = [[maker.row(entry) for entry in manifest.read(maker.columns)] for manifest, maker in jobs]
+    assert pickle.loads(done.stdout) == (expected, [])
+
+
 JSON_VALUES = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text("aé", max_size=2),
     lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from("ab"), inner),
@@ -289,7 +392,8 @@ JSON_VALUES = st.recursive(
 def test_any_json_column_can_be_written_as_parquet(values):
     inferred = InferredTypes(["x"], "")
     with warnings.catch_warnings(action="ignore"):
-        assert not any(inferred.see(1, {"x": value}) for value in values)
+        for value in values:
+            inferred.see(1, {"x": value})
     column = pa.array([inferred.typed({"x": value})["x"] for value in values], inferred.arrow_types()["x"])
     assert pq.read_table(io.BytesIO(parquet({"x": column})))["x"].to_pylist() == column.to_pylist()
 
@@ -326,9 +430,9 @@ def test_a_recording_is_fetched_once_by_each_process(bucket, monkeypatch):
     put(bucket, "me.wav", b"sound")
     rows = rows_of(put(bucket, "a.csv", "text,voice\n" + "Hi.,me.wav\n" * 5))
     assert {row.local_request().voice for row in rows} == {b"sound"} and len(fetched) == 1
-    monkeypatch.setattr(recordings, "_contents", recordings._Contents())  # as on another machine
+    recordings._contents.clear()  # as on another machine
     assert {row.local_request().voice for row in rows} == {b"sound"} and len(fetched) == 2
-    monkeypatch.setattr(recordings, "_contents", recordings._Contents())
+    recordings._contents.clear()
     put(bucket, "me.wav", b"other")
     with pytest.raises(JaxAudioError, match="has changed since the job began"):
         rows[0].local_request()

@@ -11,7 +11,7 @@ import soundfile
 from jaxaudio import JaxAudioError
 from jaxaudio.batch import row_index, run_batch
 from jaxaudio.batch.folder import OutputFolder
-from jaxaudio.batch.input.fingerprints import model_fingerprint
+from jaxaudio.batch.input.model import model_fingerprint
 from jaxaudio.batch.output import encode as outputs
 from jaxaudio.models.registry import open_model
 from tests.batch.jobs import (

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from jaxaudio import JaxAudioError, JaxAudioWarning
 from jaxaudio.audio.shaping import Shaping
 from jaxaudio.batch.input.manifest import Manifest
+from jaxaudio.batch.input.model import describe_model
 from jaxaudio.batch.input.rows import Row, RowMaker, default_seed
 from jaxaudio.batch.row_index import in_running_order
 from jaxaudio.models.registry import open_model
@@ -23,10 +24,10 @@ def read(tmp_path_factory):
     folder = tmp_path_factory.mktemp("manifests")
     starter = open_model("starter")
 
-    def read(name, content, model=starter, **settings):
+    def read(name, content, model=starter, columns=None, keep=None, **settings):
         (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        maker = RowMaker(model, folder, Shaping(), 0, settings, "")
-        return [maker.row(entry) for entry in Manifest(folder / name).read(maker.columns)]
+        maker = RowMaker(describe_model(model, fingerprint=False), folder, Shaping(), 0, settings)
+        return [maker.row(entry) for entry in Manifest(folder / name, columns, keep).read(maker.columns)]
 
     read.folder = folder
     return read
@@ -80,16 +81,19 @@ def test_a_manifest_as_people_save_it_gives_the_same_rows(read, name, content):
         ("a.csv", ",id,text\n0,a,Hello, you.\n", "no column name"),
         ("a.csv", "id,text,\na,Hello, you.\n", "no column name"),
         ("a.csv", "text,seed\nHi.,1.5e+00\n", "seed must be a whole number"),
-        ("a.csv", "c1|Hi.\nc2|Ho.\nc3 Hum.\n", "LJSpeech"),
+        ("a.csv", "c1|Hi.\nc2|Ho.\nc3 Hum.\n", "other lines of this list"),
         ("a.csv", 'id,text\na,"Hi\nb,Ho\n', "on line 2 .* not closed"),
         ("a.csv", 'id,text\na,"Hi" she said\n', "closing mark"),
         ("a.csv", "text;force_seconds\nHi.;1,250\n", "two ways"),
         ("a.csv", "text,seed\nHi.,1.2E+11\n", "seed must be a whole number"),
         ("a.json", json.dumps([{"text": "Hi."}], indent=1), "not JSON Lines"),
-        ("a.jsonl", '{"text": "Hi.", "sped": 2}', "no field 'sped'"),
+        ("a.jsonl", '{"text": "Hi.", "sped": 2}', "unknown column sped. Rename it speed"),
         ("a.jsonl", '{"text": ["Hi."]}', "text must be a string"),
         ("a.jsonl", '{"text": "Hi.", "voice": 3}', "voice must be"),
-        ("a.lst", "a|Hi.|b\n", "Seed-TTS"),
+        ("a.lst", "a|Hi.|b.wav|Ho.\nb|Hi.|b.wav|Ho.\nc|Hi.|b.wav\n", "other lines of this list"),
+        ("a.csv", "text,split\nHi.,train\n", "split must be one of .* add --column split=$"),
+        ("a.jsonl", '{"text": "Hi.", "source": "wikipedia"}', "no setting source.* add --column source=$"),
+        ("a.csv", "text,voice_id\nHi.,7\n", "--column voice=voice_id"),
     ],
 )
 def test_what_cannot_be_read_names_the_cause(read, name, content, cause):
@@ -97,13 +101,13 @@ def test_what_cannot_be_read_names_the_cause(read, name, content, cause):
         read(name, content)
 
 
-@pytest.mark.parametrize("id", ["../a", "/tmp/a", "a/../../b", "a//b", ".a", "..\\a", "a\0", "\ud800", "é" * 121, 1.5])
+@pytest.mark.parametrize("id", ["../a", "a/../../b", "a//b", ".a", "..\\a", "a\0", "\ud800", "é" * 121, 1.5])
 def test_an_id_that_names_no_file_in_the_folder_is_refused(read, id):
     with pytest.raises(JaxAudioError, match=r"\bid\b"):
         read("a.jsonl", json.dumps({"id": id, "text": "Hi."}))
 
 
-@pytest.mark.parametrize("separator", [",", "\t", ";", ", ", "|"])
+@pytest.mark.parametrize("separator", [",", ";", ", ", "|"])
 @pytest.mark.parametrize(
     ("header", "row"),
     [("id,text", "{0},{1}"), ("text,id", "{1},{0}"), ("id,text,seed", "{0},{1}"), (",id,text", "0,{},{}")],
@@ -159,6 +163,127 @@ def test_an_ljspeech_list_as_r_or_a_spreadsheet_saves_it(read, line):
 @pytest.mark.parametrize("text", ["Either|or, she said.", "Press 1|2 to go on.", "2024 | A good year", "A1|B2\nGo on."])
 def test_plain_text_that_holds_a_bar_stays_plain(read, text):
     assert [row.request.text for row in read("a.txt", text)] == text.splitlines()
+
+
+def ids_and_texts(rows):
+    return [(row.id, row.text) for row in rows]
+
+
+SENTENCES = ["Shut the gate.", "Feed the hens, she said.", "Is it late?"]
+
+
+def listed(form):
+    """Three lines of one form, in which {n} is the line's number and {s} its sentence."""
+    return "".join(form.format(n=number, s=sentence) + "\n" for number, sentence in enumerate(SENTENCES, 1))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("name", "form", "id", "columns"),
+    [
+        ("a.txt", "a{n}|anna|{s}", "a{n}", None),
+        ("a.csv", "a{n}|{n}|{s}", "a{n}", None),
+        ("a.txt", "a{n}|Anna Smith|{s}", "a{n}", None),
+        ("a.txt", "/data/a{n}.wav|{s}", "data/a{n}", None),
+        ("a.txt", "../wavs/a{n}.wav|{s}", "wavs/a{n}", None),
+        ("a.csv", "C:\\data\\a{n}.flac|{s}", "data/a{n}", None),
+        ("a.lst", "u{n}|{s}", "u{n}", None),
+        ("a.tsv", "10_20_00000{n}\t{n} {s}\t{s}", "10_20_00000{n}", None),
+        ("text", "uttid_{n}\t{s}", "uttid_{n}", None),
+        ("text", "uttid_{n} {s}", "uttid_{n}", "id=1,text=2"),
+        ("a.list", "clips/a{n}.wav|anna|EN|{s}", "clips/a{n}", "id=1,text=4"),
+        ("a.txt", "{s}|a{n}|2", "a{n}", "id=2,text=1"),
+        ("a.csv", 'a{n},"{s}",7', "a{n}", "id=1,text=2"),
+        ("a.jsonl", '{{"Cut": "c{n}", "_s": [{{"Text": "{s}"}}]}}', "c{n}", "id=cut,text=_s[0].text"),
+    ],
+)
+def test_a_corpus_list_gives_its_ids_and_its_sentences(read, name, form, id, columns):
+    expected = [(id.format(n=number), sentence) for number, sentence in enumerate(SENTENCES, 1)]
+    assert ids_and_texts(read(name, listed(form), columns=columns)) == expected
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.csv"])
+@pytest.mark.parametrize("last", ["7", "{n}", "anna", "p{n}.wav", "very calm"])
+def test_a_last_column_that_is_no_text_is_not_spoken(read, name, last):
+    with pytest.warns(JaxAudioWarning, match="Speaking column 2 .*--column id=1,text=2,voice=3") as caught:
+        assert [row.text for row in read(name, listed("a{n}|{s}|" + last))] == SENTENCES
+    assert len(caught) == 1
+
+
+def test_a_line_without_its_text_does_not_speak_its_speaker(read):
+    with pytest.raises(JaxAudioError, match="other lines of this list"):
+        read("a.txt", listed("a{n}|anna|{s}") + "a4|anna|\n")
+
+
+def test_a_third_column_can_be_the_voice(read):
+    for name, columns in (("a.lst", None), ("a.txt", "id=1,text=2,voice=3")):
+        (row,) = read(name, "u1|Shut the gate.|p.wav", columns=columns)
+        assert (row.id, row.text, row.request.voice) == ("u1", "Shut the gate.", str(read.folder / "p.wav"))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "advice"),
+    [
+        ("text", listed("uttid_{n} {s}"), "start with ids.*--column id=1,text=2"),
+        ("text", "103-1240-0000 SHUT THE GATE\n103-1240-0001 FEED THE HENS\n", "start with ids"),
+        ("a.txt", listed("a{n}|{s}|Ferme la porte {n}."), "not clear.*--column id=1,text="),
+        ("a.list", listed("clips/a{n}.wav|anna|EN|{s}"), "not clear.*--column id=1,text=4"),
+        ("a.txt", listed("{s}|a{n}"), "not clear.*--column text=1"),
+        ("a.txt", "intro|Hello.\noutro|Goodbye.\n", "--column id=1,text=2.*--column id=$"),
+        ("a.tsv", "path\tsentence\n" + listed("a{n}.mp3\t{s}"), "--column text=NAME"),
+        ("a.jsonl", '{"supervisions": [{"text": "Hi."}]}', r"--column text=NAME.*items\[0\].text"),
+    ],
+)
+def test_where_columns_are_ambiguous_the_message_names_the_flag(read, name, content, advice):
+    with pytest.raises(JaxAudioError, match=advice):
+        read(name, content)
+
+
+@pytest.mark.filterwarnings("ignore:.*is read as plain text")
+@pytest.mark.parametrize(
+    ("form", "columns"),
+    [
+        ("198{n} was a good year.", None),
+        ("B1{n} is a vitamin.", None),
+        ("ERR_40{n} means that it failed.", None),
+        ("2024-01-0{n} {s}", None),
+        ("{n}. {s}", None),
+        ("{n}.\t{s}", None),
+        ("202{n} | {s}", None),
+        ("uttid_{n} {s}", "id="),
+        ("a{n}|{s}", "id="),
+    ],
+)
+def test_prose_that_starts_with_a_number_or_a_code_is_spoken_whole(read, form, columns):
+    assert [row.text for row in read("a.txt", listed(form), columns=columns)] == listed(form).splitlines()
+
+
+@pytest.mark.parametrize("later", ["Bye.", 'He said "go" then.', 'He is 6 foot 2"', '"And more.'])
+def test_in_a_tsv_of_whole_rows_a_stray_quotation_mark_is_text(read, later):
+    texts = ["Hi.", '"Feed the hens, she said.', "Good day.", later, "The end."]
+    table = "id\ttext\t_votes\n" + "".join(f"a{number}\t{text}\t2\n" for number, text in enumerate(texts))
+    assert [row.text for row in read("a.tsv", table)] == texts
+
+
+def test_a_row_that_holds_names_of_fields_is_not_the_header(read):
+    texts = ["One.", "Two.", "We test images, text, voice, speed, and more.", "Four."]
+    table = "id,text\n" + "".join(f'a{number},"{text}"\n' for number, text in enumerate(texts))
+    for name, content in (("a.csv", table), ("a.txt", "\n".join(texts))):
+        assert [row.text for row in read(name, content)] == texts
+
+
+def test_a_corpus_has_keys_of_its_own(read):
+    line = json.dumps({"audio_filepath": "/data/a.wav", "text": "Hi.", "duration": 1.2, "normalized_text": "hi"})
+    for how, id in (({}, "1"), ({"columns": "id=audio_filepath"}, "data/a"), ({"keep": "duration"}, "1")):
+        with pytest.warns(JaxAudioWarning, match="Ignoring the column .*normalized_text .*--keep") as caught:
+            assert ids_and_texts(read("a.jsonl", line, **how)) == [(id, "Hi.")]
+        assert len(caught) == 1
+
+
+def test_a_long_cell_leaves_the_csv_modules_limit_alone(read):
+    before = csv.field_size_limit()
+    assert len(read("a.csv", f'id,text\na,"{"Go on. " * 30_000}"\n')[0].text) > 200_000
+    assert csv.field_size_limit() == before
 
 
 def test_a_column_for_people_is_ignored_with_a_warning(read):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from jaxaudio import JaxAudioError, capture
-from jaxaudio.batch.input.fingerprints import model_fingerprint
+from jaxaudio.batch.input.model import model_fingerprint
 from jaxaudio.models.loader import Loader
 from jaxaudio.models.pocket_tts.networks import pocket_block
 from jaxaudio.models.registry import open_model

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from jaxaudio.batch.input.fingerprints import model_fingerprint
+from jaxaudio.batch.input.model import model_fingerprint
 from jaxaudio.errors import JaxAudioError
 from jaxaudio.models.checks import Unavailable
 from jaxaudio.models.registry import open_model

@@ -1,19 +1,20 @@
-"""The columns that a job carries into its output: their names there, and one type for each over a whole text file."""
+"""One type for each kept column of a text file, which fits all of its rows without loss."""
 
 import json
 import math
 import re
 from collections.abc import Iterable, Mapping
+from decimal import Decimal
 from typing import Any, NamedTuple
 
-from jaxaudio.batch.input.columns import Names, column_name, name_pairs
-from jaxaudio.batch.records import RESERVED
-from jaxaudio.errors import JaxAudioError, warn
+from jaxaudio.errors import warn
+from jaxaudio.tables import MISSING, Quoted
 
 _MAX_DEPTH, _MAX_KEYS = 16, 1000  # of a column of JSON objects, past which it is no struct
-# With a plus sign or a leading zero, digits are a code such as a telephone number, which a number would change.
+_MAX_TEXT_DEPTH = 100  # of a value that is kept as JSON text
+# With a plus sign, or a zero at either end, digits are a code such as +44, 007 or verse 3.10, which a number changes.
 _WHOLE = re.compile(r"0|-?[1-9][0-9]{0,18}")
-_FRACTION = re.compile(r"-?(0|[1-9][0-9]{0,15})(\.[0-9]+)?([eE][+-][0-9]{1,3})?")
+_FRACTION = re.compile(r"-?(0|[1-9][0-9]{0,15})(\.0|\.[0-9]*[1-9])?([eE][+-][0-9]{1,3})?")
 _THOUSANDS = re.compile(r"-?[1-9][0-9]{0,2}[.,][0-9]{3}")
 _WORDS = {"true": True, "false": False, "inf": math.inf, "-inf": -math.inf}
 
@@ -30,33 +31,18 @@ class Cell(NamedTuple):
     has_decimal_comma: bool
 
     def value(self) -> Any:
-        text = self.text
+        """The cell as a number or a truth value if it can be one. NA is None unless its column turns out to be text."""
+        text = str(self.text)
+        if text in MISSING and not isinstance(self.text, Quoted):
+            return None
         if _WHOLE.fullmatch(text):
             return int(text)
         if self.has_decimal_comma and _THOUSANDS.fullmatch(text):
             return text  # it can be read in two ways
         number = text.replace(",", ".") if self.has_decimal_comma else text
-        if _FRACTION.fullmatch(number) and math.isfinite(float(number)):
+        if _FRACTION.fullmatch(number) and Decimal(repr(float(number))) == Decimal(number):
             return float(number)
         return _WORDS.get(text.lower(), text)
-
-
-def kept_columns(keep: Names | None) -> dict[str, str]:
-    """The manifest's column for each name in the output."""
-    kept: dict[str, str] = {}
-    for name, other in name_pairs("--keep", keep):
-        column = other or column_name(name)
-        if column_name(name) in RESERVED:
-            raise JaxAudioError(
-                f"The output has its own {column_name(name)}, so a kept column cannot have that name. "
-                f"Give it another, as in --keep original_{column_name(name).strip('_')}={column}."
-            )
-        if not name.isprintable():
-            raise JaxAudioError(f"--keep cannot name a column {name!r:.60}, which holds a control character.")
-        same = next((earlier for earlier in kept if earlier.lower() == name.lower()), name)
-        if kept.setdefault(same, column) != column:
-            raise JaxAudioError(f"--keep gives two columns the name {name:.60}. Give one of them another.")
-    return kept
 
 
 def _widened(kind: _Type, value: Any, depth: int = 0) -> _Type:
@@ -89,7 +75,7 @@ def _is_text(kind: _Type) -> bool:
 
 def _as_type(kind: _Type, value: Any) -> Any:
     if isinstance(value, Cell):
-        value = value.text if _is_text(kind) else value.value()
+        value = str(value.text) if _is_text(kind) else value.value()
     if value is None:
         return None
     if _is_text(kind):
@@ -113,13 +99,17 @@ def _arrow_type(kind: _Type) -> Any:
     return {_BOOL: pa.bool_(), _FLOAT: pa.float64()}.get(kind, pa.int64())
 
 
-def _is_unicode(value: Any) -> bool:
-    """JSON can write half of a surrogate pair, which no output could hold."""
-    try:
-        json.dumps(value, ensure_ascii=False).encode()
-    except (UnicodeEncodeError, RecursionError):
-        return False
-    return True
+def _can_be_kept(value: Any, depth: int = 0) -> bool:
+    if isinstance(value, list | dict):
+        parts = [*value, *value.values()] if isinstance(value, dict) else value
+        return depth < _MAX_TEXT_DEPTH and all(_can_be_kept(part, depth + 1) for part in parts)
+    return not (isinstance(value, str) and re.search("[\ud800-\udfff]", value))  # JSON can write half of a pair
+
+
+def problem_in(values: Mapping[str, Any]) -> str | None:
+    """Why no output could hold a JSON row's kept values, if that is so."""
+    bad = next((name for name, value in values.items() if not _can_be_kept(value)), None)
+    return bad and f"{bad} is not valid Unicode, or is nested more than {_MAX_TEXT_DEPTH} deep."
 
 
 class InferredTypes:
@@ -129,16 +119,12 @@ class InferredTypes:
         self._types: dict[str, _Type] = dict.fromkeys(names)
         self._source = source
 
-    def see(self, line: int, values: Mapping[str, Any]) -> str | None:
-        """Returns why the row is bad, if it is."""
+    def see(self, line: int, values: Mapping[str, Any]) -> None:
         for name, value in values.items():
             is_cell, before = isinstance(value, Cell), self._types[name]
-            if not is_cell and not _is_unicode(value):
-                return f"{name} is not valid Unicode, or is nested too deeply."
             self._types[name] = _widened(before, value.value() if is_cell else value)
             if self._types[name] == _MIXED and before != _MIXED and not (is_cell and before == _TEXT):
                 warn(f"The column {name} of {self._source} is kept as text: no other type fits line {line} as well.")
-        return None
 
     def typed(self, values: Mapping[str, Any]) -> dict[str, Any]:
         return {name: _as_type(kind, values.get(name)) for name, kind in self._types.items()}

@@ -3,43 +3,41 @@
 import functools
 import hashlib
 import json
+import operator
 import os
 import pickle
 import re
 import typing
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from dataclasses import MISSING as NO_DEFAULT
 from dataclasses import dataclass, field, fields, replace
-from decimal import Decimal
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from jaxaudio.audio.shaping import Shaping
+from cachetools import LRUCache
+
 from jaxaudio.batch.addresses import is_address, shown
 from jaxaudio.batch.input.columns import REFERENCE, Entry, column_name
-from jaxaudio.batch.input.fingerprints import digest_of, digest_of_file, settings_made
-from jaxaudio.batch.input.recordings import EmbeddedRecording, Recordings, RemoteRecording
-from jaxaudio.batch.input.tables import MISSING
-from jaxaudio.batch.input.voices import VoicePool
-from jaxaudio.batch.locations import location_of, named_in_cell, read_whole
+from jaxaudio.batch.input.locations import VOICE_ENDINGS, location_of, named_in_cell, read_whole
+from jaxaudio.batch.input.model import ModelFacts, digest_of
+from jaxaudio.batch.input.voices import REMEMBERED, Recording, Recordings, VoicePool, remembered
 from jaxaudio.errors import JaxAudioError
-from jaxaudio.files import PathLike, decode_text, identity
-from jaxaudio.models.base import Model
-from jaxaudio.models.speech import SpeechModel
-from jaxaudio.runtime.lru import LruCache
+from jaxaudio.files import PathLike, decode_text
+from jaxaudio.models.speech_request import MAX_CHARACTERS
+from jaxaudio.tables import MISSING, number, whole_number
 from jaxaudio.text.lexicon import Lexicon
+
+if TYPE_CHECKING:
+    from jaxaudio.audio.shaping import Shaping
 
 _MAX_NAME_BYTES, _MAX_ID_BYTES = 240, 1000
 _MAX_SCORE_BYTES = 1 << 20
 _FILE_FIELDS = ("voice", "source")
 _PATH_COLUMNS = (*_FILE_FIELDS, "abc_path")
-_SONG_COLUMNS = ("tags", "abc_path", "prompt", "lang", "eval_index", "clip_id")  # upstream's, besides the fields
 _TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
-_WHOLE_NUMBER = re.compile(r"([+-]?\d{1,30})(?:[.,]00?)?")
-# R's form, exact up to its 15 digits. A spreadsheet's 1.2E+11, with a capital, has been rounded.
-_POWER_OF_TEN = re.compile(r"\d(?:[.,]\d{1,14})?e\+(?:0\d|1[0-4])")
-_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
-_CHARACTERS_SPOKEN, _CHARACTERS_SUNG = 15, 6  # in a second; only the order of rows depends on them
+_ROOT = re.compile(r"([A-Za-z]:(?=/))?(\.{0,2}/)*")
+_NO_FILE_NAME = re.compile(r"\\|(^|/)(\.|/|$)")
 
 
 @dataclass(slots=True)
@@ -56,6 +54,10 @@ class Row:
     kept: str | None = None  # where that was moved, if it was the user's
     columns: dict[str, Any] = field(default_factory=dict)  # those that --keep names
     voice_name: str | None = None  # as the user wrote it, or its name in the pool
+    audio: bytes | None = None  # of a finished row that only needs a transcript
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Row, _values_of_row(self)  # several times faster than the default for slots
 
     @property
     def text(self) -> str:
@@ -64,17 +66,19 @@ class Row:
     @property
     def extra_bytes(self) -> int:
         """About what it holds besides its text."""
-        embedded = (found for found in self._recordings().values() if isinstance(found, EmbeddedRecording))
-        return sum(len(found.content) for found in embedded) + (len(pickle.dumps(self.columns)) if self.columns else 0)
+        recorded = sum(len(recording.source) for recording in self._recordings().values())
+        return recorded + (len(pickle.dumps(self.columns)) if self.columns else 0)
 
     def local_request(self) -> Any:
         """What a model takes: the request, with the content of each recording that is not a file."""
         contents = {name: recording.read() for name, recording in self._recordings().items()}
         return replace(self.request, **contents) if contents else self.request
 
-    def _recordings(self) -> dict[str, RemoteRecording | EmbeddedRecording]:
-        given = {name: getattr(self.request, name, None) for name in _FILE_FIELDS}
-        return {name: value for name, value in given.items() if isinstance(value, RemoteRecording | EmbeddedRecording)}
+    def _recordings(self) -> dict[str, Recording]:
+        return {name: value for name in _FILE_FIELDS if type(value := getattr(self.request, name, None)) is Recording}
+
+
+_values_of_row = operator.attrgetter(*(known.name for known in fields(Row)))
 
 
 def default_seed(job_seed: int, id: str) -> int:
@@ -82,39 +86,44 @@ def default_seed(job_seed: int, id: str) -> int:
 
 
 def id_of(entry: Entry) -> str:
+    """A corpus may use its recordings' paths as ids. One that would lead out of the output folder loses its root."""
     written = entry.values.get("id")
-    return str(entry.line) if written in (None, "") else str(written).strip()
+    id = str(entry.line) if written in (None, "") else str(written).strip()
+    if id[:1] not in "./" and "\\" not in id and id[1:3] != ":/":
+        return id
+    path = id.replace("\\", "/")
+    if is_recording := path.lower().endswith(VOICE_ENDINGS):
+        path = os.path.splitext(path)[0]
+    return _ROOT.sub("", path, count=1) if is_recording or path[:1] == "/" or path[1:3] == ":/" else id
 
 
 def _check_id(entry: Entry, id: str) -> None:
     if type(entry.values.get("id")) not in (str, int, type(None)):
         raise JaxAudioError(f"id must be text or a whole number, not {id:.60}.")
-    parts = id.split("/")
-    if "\\" in id or not id.isprintable() or not all(part and part[0] != "." for part in parts):
+    if _NO_FILE_NAME.search(id) or not id.isprintable():
         raise JaxAudioError(
             f"The id {id!r:.100} cannot name a file inside the output folder. "
             "No part of it may be empty, start with a dot, or hold a backslash or a control character."
         )
-    if len(id.encode()) > _MAX_ID_BYTES or any(len(part.encode()) > _MAX_NAME_BYTES for part in parts):
+    if len(encoded := id.encode()) > _MAX_ID_BYTES or max(map(len, encoded.split(b"/"))) > _MAX_NAME_BYTES:
         raise JaxAudioError(f"The id is too long for a file name. The limit is {_MAX_NAME_BYTES} bytes.")
 
 
-def _from_cell(name: str, kind: Any, cell: str) -> Any:
-    """A cell's text as its field's type. What cannot be read stays text, for the request to refuse."""
-    try:
-        if kind is bool:
-            return _TRUTH.get(cell.lower(), cell)
-        if kind is int:
-            if _POWER_OF_TEN.fullmatch(cell) and (number := Decimal(cell.replace(",", "."))) == int(number):
-                return int(number)
-            return int(whole[1]) if (whole := _WHOLE_NUMBER.fullmatch(cell)) else cell
-        if kind is float:
-            if _THOUSANDS.fullmatch(cell):
-                raise JaxAudioError(f"{name} is {cell}, which can be read in two ways. Use a decimal point.")
-            return float(cell.replace(",", "."))
-        return json.loads(cell) if kind is Mapping else cell
-    except (ValueError, RecursionError):
-        return cell
+def _as_type(name: str, kind: Any, value: Any) -> Any:
+    """A cell as its field's type. What cannot be read stays as it is, for the request to refuse."""
+    if not isinstance(value, str):  # pandas writes whole numbers with gaps among them as floats
+        return (
+            int(value) if kind is int and isinstance(value, float) and value.is_integer() and value < 2**53 else value
+        )
+    if kind is Mapping:
+        with suppress(ValueError, RecursionError):
+            return json.loads(value)
+    if kind not in (bool, int, float):
+        return value
+    if value in MISSING:  # quoted or not, it is no number
+        return None
+    read = _TRUTH.get(value.lower()) if kind is bool else whole_number(value) if kind is int else number(value, name)
+    return value if read is None else read
 
 
 def _plain_type(hint: Any) -> Any:
@@ -123,7 +132,7 @@ def _plain_type(hint: Any) -> Any:
 
 
 def _is_hub_audio(value: Any) -> bool:
-    return isinstance(value, Mapping) and bool(value) and value.keys() <= {"bytes", "path"}
+    return isinstance(value, dict) and bool(value) and value.keys() <= {"bytes", "path"}
 
 
 def _content_or_path(value: Any) -> Any:
@@ -132,59 +141,69 @@ def _content_or_path(value: Any) -> Any:
 
 def _voice_name(written: Any) -> str | None:
     name = written.get("path") if _is_hub_audio(written) else written
-    return shown(os.fspath(name)) if name and isinstance(name, str | os.PathLike) else None
+    if not name or not isinstance(name, str | os.PathLike):
+        return None
+    return shown(name) if "://" in (name := os.fspath(name)) else name
+
+
+@functools.cache
+def _defaults(kind: type) -> dict[str, Any]:
+    return {
+        known.name: known.default if known.default_factory is NO_DEFAULT else known.default_factory()
+        for known in fields(kind)
+    }
+
+
+def _changed_fields(settings: Any) -> dict[str, Any]:
+    """Only those that differ from their defaults, so that a field added later changes no fingerprint."""
+    kind: type = type(settings)
+    return {
+        name: int(value) if isinstance(value, float) and value.is_integer() else value
+        for name, default in _defaults(kind).items()
+        if (value := getattr(settings, name)) != default
+    }
 
 
 class RowMaker:
-    """`settings` apply to the rows that leave them out. `salt` is what all the rows' fingerprints share."""
+    """`base` is the manifest's folder, and `settings` apply to the rows that leave them out. It can be pickled."""
 
     def __init__(
         self,
-        model: Model,
+        model: ModelFacts,
         base: PathLike,
-        shaping: Shaping,
+        shaping: "Shaping",
         seed: int,
         settings: Mapping[str, Any],
-        salt: str,
         pool: VoicePool | None = None,
     ) -> None:
-        self._model, self._base, self._format, self._seed, self._salt = model, base, shaping.format, seed, salt
-        self._shaped = {name: value for name, value in settings_made(shaping).items() if name != "format"}
-        self._speaker = model if isinstance(model, SpeechModel) else None
-        self._voice_names = self._speaker.voice_names() if self._speaker else []
+        self._model, self._base, self._format, self._seed, self._pool = model, base, shaping.format, seed, pool
+        self._shaped = {name: value for name, value in _changed_fields(shaping).items() if name != "format"}
         hints = typing.get_type_hints(model.request_type)
         self._types = {known.name: _plain_type(hints[known.name]) for known in fields(model.request_type)}
         self._types.pop("lexicon", None)  # the job's alone
-        self.columns = dict.fromkeys(["id", *self._types, *(() if self._speaker else _SONG_COLUMNS)], False)
-        self._file_digest = functools.lru_cache(4096)(digest_of_file)
-        self._identity = functools.lru_cache(4096)(identity)
-        self._first_names: LruCache[str] = LruCache(4096)  # of voice files, by identity
-        self._recordings, self._pool = Recordings(), pool
-        self._score_at = functools.lru_cache(64)(lambda at: decode_text(read_whole(at, _MAX_SCORE_BYTES), shown(at)))
+        self.columns = dict.fromkeys(["id", *self._types, *model.other_keys], False)
+        self._recordings = Recordings()
+        self._locations: LRUCache[str, str] = LRUCache(REMEMBERED)  # by what a cell says
+        self._scores: LRUCache[str, str] = LRUCache(64)
         settings = {column_name(name): value for name, value in settings.items()}
-        self._lexicon_source = settings.pop("lexicon", None) if self._speaker else None
-        self._settings = self._read(settings, None)
+        self._lexicon_source = settings.pop("lexicon", None) if model.is_speech else None
+        self._settings = self._read(settings, is_cell=False)
         self.columns |= dict.fromkeys(self._settings, True)
-        self._shared_files = list(self._files_named(settings, None))
+        self._shared_files = list(self._files_named(settings, is_cell=False))
         self._shared_voice_name = _voice_name(settings.get("voice"))
         if self._lexicon_source is not None:
             self._settings["lexicon"] = Lexicon.of(self._lexicon_source)
         if self._settings.keys() & {"id", "seed"}:
             raise JaxAudioError("Rows cannot share an id or a seed. Give the job's seed as --seed.")
-        self._check_settings()
-
-    def _check_settings(self) -> None:
-        """One message for a bad setting, and not one for every row."""
-        if self._pool and not self._speaker:
-            raise JaxAudioError(f"{self._model.name} makes songs, which have no voice. Leave --voices out.")
-        if self._pool and self._settings.keys() & {"voice", "voice_text"}:
+        if pool and not model.is_speech:
+            raise JaxAudioError(f"{model.name} makes songs, which have no voice. Leave --voices out.")
+        if pool and self._settings.keys() & {"voice", "voice_text"}:
             raise JaxAudioError(
                 "--voices gives each row without a voice its recording and transcript. Leave out --voice and "
                 "voice_text, and put each transcript in a .txt file beside its recording."
             )
-        trial = self._request({"text": "Hi."} if self._speaker else {"style": "", "lyrics": ""})
-        if self._speaker:  # the rows may bring their own voices, so the model needs no default one
-            SpeechModel.check(self._speaker, replace(trial, voice=trial.voice if isinstance(trial.voice, str) else b""))
+        self._trial = {"text": "Hi."} if model.is_speech else {"style": "", "lyrics": ""}
+        self.shared_request, _ = self._request(self._trial)  # so a bad setting gets one message, not one for each row
 
     def shared_files(self) -> Iterator[str]:
         yield from self._shared_files
@@ -195,113 +214,124 @@ class RowMaker:
 
     def files_named(self, values: Mapping[str, Any]) -> Iterator[str]:
         """Whether or not the row that they are from is good."""
-        return self._files_named(values, self._base)
+        return self._files_named(values, is_cell=True)
 
-    def _files_named(self, values: Mapping[str, Any], base: PathLike | None) -> Iterator[str]:
+    def _files_named(self, values: Mapping[str, Any], is_cell: bool) -> Iterator[str]:
         for name in (*_PATH_COLUMNS, REFERENCE):
-            value = _content_or_path(values.get(name))
-            if isinstance(value, str | os.PathLike) and value and not self._is_voice_name(name, value):
+            value = _content_or_path(values[name]) if name in values else None
+            if value and isinstance(value, str | os.PathLike) and not self._is_voice_name(name, value):
                 with suppress(JaxAudioError):  # its row says so
-                    yield self._located(value, base)
+                    yield self._located(value, is_cell)
 
     def _is_voice_name(self, name: str, value: Any) -> bool:
-        return name == "voice" and value in self._voice_names
+        return name == "voice" and value in self._model.voice_names
+
+    def as_written(self, entry: Entry) -> dict[str, str | None]:
+        """The `text` and `voice` for the record of an entry that could not become a row."""
+        text = entry.values.get(self._model.text_field, self._settings.get(self._model.text_field))
+        voice = _voice_name(entry.values.get("voice")) or self._shared_voice_name
+        return {"text": text if isinstance(text, str) and len(text) <= MAX_CHARACTERS else None, "voice": voice}
 
     def row(self, entry: Entry) -> Row:
         if entry.problem:
             raise JaxAudioError(entry.problem)
-        id = id_of(entry)
+        id, model = id_of(entry), self._model
         _check_id(entry, id)
-        values = self._read(entry.values, self._base)
+        values = self._read(entry.values, is_cell=True)
+        values.pop("id", None)
         if "seed" not in values:
             values["seed"] = default_seed(self._seed, id)
-        columns = dict(entry.columns)
-        if not self._speaker:
-            request = self._request({**values, "id": id})
-            seconds = request.force_seconds or len(request.lyrics) / _CHARACTERS_SUNG
-            return Row(entry.line, id, id, request, self._fingerprint(request), "", seconds, columns=columns)
-        values.pop("id", None)
         voice_name = _voice_name(entry.values["voice"]) if "voice" in values else self._shared_voice_name
-        if self._pool and "voice" not in values:
+        if not model.is_speech:
+            values["id"] = id
+        elif self._pool and "voice" not in values:
             voice_name = self._pool.draw(self._seed, id)
-            values["voice"] = self._recording(self._pool.location(voice_name))
-            values["voice_text"] = self._pool.transcript(voice_name) if "voice_text" in self._speaker.settings else None
-        if entry.is_seed_tts and "voice_text" not in self._speaker.settings:
+            values["voice"] = self._pool.location(voice_name)
+            values["voice_text"] = None if "voice_text" in model.lacks else self._pool.transcript(voice_name)
+        elif entry.is_seed_tts and "voice_text" in model.lacks:
             values.pop("voice_text", None)
-        if isinstance(voice := values.get("voice"), str) and voice not in self._voice_names and os.path.isfile(voice):
-            # The model keeps voices by path, so all the names of one recording go by the first.
-            values["voice"] = self._first_names.get(self._identity(voice), lambda: voice)
-        request = self._request(values)
-        seconds = request.force_seconds or len(request.text) / _CHARACTERS_SPOKEN
-        path, fingerprint = f"{id}.{self._format}", self._fingerprint(request)
-        voice_key = getattr(request.voice, "digest", request.voice or "")
+        try:
+            request, digests = self._request(values)
+        except JaxAudioError as error:
+            raise JaxAudioError(f"{error}{self._advice(values, error)}") from error
+        voice = getattr(request, "voice", None) or ""
         return Row(
-            entry.line, id, path, request, fingerprint, voice_key, seconds, columns=columns, voice_name=voice_name
+            entry.line,
+            id,
+            f"{id}.{self._format}" if model.is_speech else id,
+            request,
+            digest_of([model.fingerprint, self._format, _changed_fields(request) | digests | self._shaped]),
+            getattr(voice, "digest", voice),
+            request.force_seconds or len(getattr(request, model.text_field)) / model.characters_per_second,
+            columns=dict(entry.columns),
+            voice_name=voice_name,
         )
 
-    def _read(self, written: Mapping[str, Any], base: PathLike | None) -> dict[str, Any]:
-        """`base` is the manifest's folder, or None for what the command itself gives."""
+    def _advice(self, values: Mapping[str, Any], error: JaxAudioError) -> str:
+        """A data set's own column, such as split or source, may have a field's name and another meaning."""
+        for name in values.keys() - {"id", "voice", *self._trial}:
+            try:
+                self._request(self._trial | {name: values[name]})
+            except JaxAudioError as own:
+                if own.args == error.args:
+                    return f" If your column {name} means something else, add --column {name}="
+        return ""
+
+    def _read(self, written: Mapping[str, Any], is_cell: bool) -> dict[str, Any]:
+        """The values that are given, in their fields' types, and with each path as a location."""
         values = {}
         for name, value in written.items():
             if name in _FILE_FIELDS:
                 value = _content_or_path(value)
-            if value is None or name.startswith("_") or (value == "" and name not in ("style", "lyrics")):
+            if value is None or name[:1] == "_" or (value == "" and name not in ("style", "lyrics")):
                 continue
             if name not in self.columns:
-                known = ", ".join(self.columns)
-                raise JaxAudioError(f"There is no field {name!r:.60}. There are {known}; _names are ignored.")
-            if self._types.get(name) in (int, float, bool) and value in MISSING:  # quoted or not, it is no number
-                continue
-            if name in _PATH_COLUMNS:
-                value = self._file(name, value, base)
-            elif isinstance(value, str):
-                value = _from_cell(name, self._types.get(name), value)
-            elif self._types.get(name) is int and isinstance(value, float) and value.is_integer() and value < 2**53:
-                value = int(value)  # as pandas writes a column that has gaps
-            values[name] = value
-        if is_address(values.get("abc_path")) and "abc" not in values:
-            values["abc"] = self._score_at(values.pop("abc_path"))
+                raise JaxAudioError(f"There is no field {name!r:.60}. There are {', '.join(self.columns)}.")
+            if name not in _PATH_COLUMNS:
+                value = _as_type(name, self._types.get(name), value)
+            elif isinstance(value, str | os.PathLike):
+                value = value if self._is_voice_name(name, value) else self._located(value, is_cell)
+            elif not (isinstance(value, bytes) and name in _FILE_FIELDS):
+                raise JaxAudioError(f"{name} must be a name or a path, not {value!r:.60}.")
+            if value is not None:
+                values[name] = value
+        if "abc_path" in values and "abc" not in values and is_address(values["abc_path"]):
+            values["abc"] = remembered(self._scores, values.pop("abc_path"), _read_score)
         return values
 
-    def _file(self, name: str, value: Any, base: PathLike | None) -> Any:
-        if isinstance(value, bytes) and name in _FILE_FIELDS:
-            return self._recordings.of(value)
-        if not isinstance(value, str | os.PathLike):
-            raise JaxAudioError(f"{name} must be a name or a path, not {value!r:.60}.")
-        if self._is_voice_name(name, value):
-            return str(value)
-        location = self._located(value, base)
-        return self._recording(location) if name in _FILE_FIELDS else location
+    def _located(self, value: PathLike, is_cell: bool) -> str:
+        """A cell's path starts from the manifest's folder, and one that the command gives from the working folder."""
+        if is_cell:
+            return remembered(self._locations, value, lambda written: named_in_cell(self._base, written))
+        return location_of(value) if is_address(value) else named_in_cell(Path.cwd(), os.fspath(value))
 
-    def _located(self, value: PathLike, base: PathLike | None) -> str:
-        if base is None and is_address(value):
-            return location_of(value)
-        return named_in_cell(Path.cwd() if base is None else base, os.fspath(value))
-
-    def _recording(self, location: str) -> str | RemoteRecording:
-        return self._recordings.at(location) if is_address(location) else location
-
-    def _request(self, values: dict[str, Any]) -> Any:
+    def _request(self, values: Mapping[str, Any]) -> tuple[Any, dict[str, str]]:
+        """The request, and the digests that stand in its fingerprint for its recordings and its lexicon."""
         kind: Any = self._model.request_type
-        settings = self._settings
-        if not self._speaker:
-            overridden = {"style", "tags"} if values.keys() & {"style", "tags"} else set()
-            overridden |= {"abc", "abc_path"} if values.keys() & {"abc", "abc_path"} else set()
-            shared = {name: value for name, value in settings.items() if name not in overridden}
-            return kind.from_json(shared | values, Path())  # abc_path is absolute by now
+        given = dict(self._settings)
+        if not self._model.is_speech:
+            for names in ({"style", "tags"}, {"abc", "abc_path"}):  # a row's own replaces the job's under either name
+                if values.keys() & names:
+                    given = {name: value for name, value in given.items() if name not in names}
+            return kind.from_json(given | dict(values), Path()), {}  # abc_path is absolute by now
         if "voice" in values:  # a transcript belongs to its recording
-            settings = {name: value for name, value in settings.items() if name != "voice_text"}
-        if not isinstance(values.get("text", ""), str):
-            raise JaxAudioError(f"text must be a string, not {values['text']!r:.60}.")
-        return kind(**settings | values)
-
-    def _fingerprint(self, request: Any) -> str:
-        made = settings_made(request)
+            given.pop("voice_text", None)
+        given.update(values)
+        if not isinstance(given.get("text", ""), str):
+            raise JaxAudioError(f"text must be a string, not {given['text']!r:.60}.")
+        for name in self._model.lacks.intersection(given):
+            if given[name] is not None:
+                raise JaxAudioError(f"{self._model.name} has no setting {name}. Leave it out, or use another model.")
+        digests = {"lexicon": given["lexicon"].digest} if "lexicon" in given else {}
         for name in _FILE_FIELDS:
-            if isinstance(made.get(name), RemoteRecording | EmbeddedRecording):
-                made[name] = made[name].digest
-            elif name in made and made[name] not in self._voice_names and os.path.isfile(made[name]):
-                made[name] = self._file_digest(made[name])
-        if "lexicon" in made:
-            made["lexicon"] = request.lexicon.digest
-        return digest_of([self._salt, self._format, made | self._shaped])
+            if name in given and not self._is_voice_name(name, given[name]):
+                given[name], digest = self._recordings.of(given[name])
+                if digest:
+                    digests[name] = digest
+                elif name == "source":  # only the model knows every way to name a voice
+                    raise JaxAudioError(f"The source {given[name]:.300} is not a file.")
+        return kind(**given), digests
+
+
+def _read_score(address: str) -> str:
+    return decode_text(read_whole(address, _MAX_SCORE_BYTES), shown(address))

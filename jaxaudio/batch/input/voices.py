@@ -1,25 +1,98 @@
-"""A folder of recordings, from which each row without a voice draws one."""
+"""The recordings that rows name or hold, and the pool from which each row without a voice draws one."""
 
-import functools
 import hashlib
+import os
 import posixpath
+import threading
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, TypeVar
 
 import numpy as np
+from cachetools import LRUCache
 
 from jaxaudio.batch.addresses import is_address, shown
-from jaxaudio.batch.locations import files_under, joined, location_of, read_whole
+from jaxaudio.batch.input.locations import VOICE_ENDINGS, files_under, joined, location_of, read_whole
 from jaxaudio.errors import JaxAudioError
-from jaxaudio.files import PathLike, decode_text, resolved
+from jaxaudio.files import PathLike, decode_text, identity, resolved, sha256_of
 
-# Adding an ending would add voices to users' pools, and so change their rows.
-_ENDINGS = {
-    *(".wav", ".w64", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".m4a", ".mp4", ".aac", ".webm", ".mka"),
-    *(".aif", ".aiff", ".caf", ".au", ".safetensors"),
-}
+REMEMBERED = 65_536  # paths and addresses, in each cache
+_MAX_BYTES = 512 << 20  # as much as a voice file may have
 _MAX_TRANSCRIPT_BYTES = 1 << 20
+
+_Value = TypeVar("_Value")
+_contents: LRUCache[str, bytes] = LRUCache(_MAX_BYTES, len)  # the recordings that this process used last, by digest
+_contents_lock = threading.Lock()
+
+
+def remembered(cache: LRUCache[Any, _Value], key: Any, make: Callable[[Any], _Value]) -> _Value:
+    """Unlike a function with `lru_cache`, an object that holds such a cache can be pickled."""
+    try:
+        return cache[key]
+    except KeyError:
+        value = cache[key] = make(key)
+        return value
+
+
+def _fetch(address: str) -> tuple[str, bytes]:
+    content = read_whole(address, _MAX_BYTES)
+    digest = hashlib.sha256(content).hexdigest()
+    with _contents_lock:
+        _contents[digest] = content
+    return digest, content
+
+
+@dataclass(frozen=True, slots=True)
+class Recording:
+    """Stands in a request for a recording that is no local file, until the row is prepared on some machine."""
+
+    digest: str
+    source: str | bytes = field(repr=False)  # its address, or its content if the manifest holds it
+
+    def read(self) -> bytes:
+        if isinstance(self.source, bytes):
+            return self.source
+        with _contents_lock:
+            content = _contents.get(self.digest)
+        if content is None:
+            digest, content = _fetch(self.source)
+            if digest != self.digest:
+                raise JaxAudioError(f"{shown(self.source)} has changed since the job began. Run the job again.")
+        return content
+
+
+class Recordings:
+    """One job's. Each file or address is read once for its digest, and one that fails is not tried for every row."""
+
+    def __init__(self) -> None:
+        self._found: LRUCache[str, tuple[str | Recording, str | None] | JaxAudioError] = LRUCache(REMEMBERED)
+        self._files: LRUCache[Hashable, tuple[str, str]] = LRUCache(REMEMBERED)  # by identity
+        self._embedded: LRUCache[str, Recording] = LRUCache(64)
+
+    def of(self, source: str | bytes) -> tuple[str | Recording, str | None]:
+        """What stands in a request for a location or for content, and its digest, or None if there is no such file."""
+        if isinstance(source, bytes):  # rows that hold the same recording share one copy
+            digest = hashlib.sha256(source).hexdigest()
+            return self._embedded.setdefault(digest, Recording(digest, source)), digest
+        if isinstance(found := remembered(self._found, source, self._find), JaxAudioError):
+            raise JaxAudioError(*found.args)
+        return found
+
+    def _find(self, location: str) -> tuple[str | Recording, str | None] | JaxAudioError:
+        try:
+            if is_address(location):
+                digest, _ = _fetch(location)
+                return Recording(digest, location), digest
+            if not os.path.isfile(location):
+                return location, None
+            # The model keeps voices by path, so all the names of one recording go by the first.
+            return remembered(self._files, identity(location), lambda _: (location, sha256_of(location)))
+        except OSError as error:
+            return JaxAudioError(f"Cannot read {location}: {error.strerror}.")
+        except JaxAudioError as error:
+            return JaxAudioError(str(error))  # without the traceback, which holds what was read
 
 
 def _composed(name: str) -> str:
@@ -56,14 +129,14 @@ class VoicePool:
                 "Give --voices a folder that holds only voices."
             )
         files = [(name, *posixpath.splitext(name)) for name in sorted(files_under(self._folder), key=_composed)]
-        self.names = [name for name, _, ending in files if ending.lower() in _ENDINGS]
+        self.names = [name for name, _, ending in files if ending.lower() in VOICE_ENDINGS]
         if not self.names:
             raise JaxAudioError(
                 f"{shown(folder)} holds no recordings. Give --voices a folder of WAV, FLAC or MP3 files."
             )
         self._transcripts = {stem: name for name, stem, ending in files if ending.lower() == ".txt"}
         self._keys = np.array([_key(_composed(name)) for name in self.names], np.uint64)
-        self.transcript = functools.lru_cache(65_536)(self._read_transcript)
+        self._texts: LRUCache[str, str | None] = LRUCache(REMEMBERED)
 
     def draw(self, seed: int, id: str) -> str:
         """Rendezvous hashing: each voice scores the row by itself, so a new voice takes only the rows that it wins."""
@@ -74,6 +147,9 @@ class VoicePool:
 
     def files(self) -> Iterator[str]:
         return map(self.location, [*self.names, *self._transcripts.values()])
+
+    def transcript(self, name: str) -> str | None:
+        return remembered(self._texts, name, self._read_transcript)
 
     def _read_transcript(self, name: str) -> str | None:
         if not (file := self._transcripts.get(posixpath.splitext(name)[0])):

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 from jaxaudio.audio.shaping import Shaping
 from jaxaudio.audio.sound import Audio, Timing
-from jaxaudio.batch.input.fingerprints import digest_of_file
 from jaxaudio.batch.storage import cannot_write
 from jaxaudio.errors import JaxAudioError
+from jaxaudio.files import sha256_of
 from jaxaudio.models.yue2.song import LOCK
 
 _NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | getattr(os, "O_BINARY", 0)  # Windows would translate line ends
@@ -54,7 +54,7 @@ def size_of_folder(folder: Path | str) -> int:
 
 
 def digest_of_folder(folder: Path) -> str:
-    listing = sorted((path.name, digest_of_file(path)) for path in folder.iterdir() if path.name != LOCK)
+    listing = sorted((path.name, sha256_of(path)) for path in folder.iterdir() if path.name != LOCK)
     return hashlib.sha256(ascii(listing).encode()).hexdigest()
 
 

@@ -15,7 +15,7 @@ from urllib.parse import urlsplit
 
 from jaxaudio.asr import Transcriber
 from jaxaudio.audio.shaping import Shaping
-from jaxaudio.batch.input.fingerprints import model_fingerprint
+from jaxaudio.batch.input.model import model_fingerprint
 from jaxaudio.batch.input.rows import Row
 from jaxaudio.batch.output.encode import Outcome
 from jaxaudio.batch.workers.device import DeviceWorker, load_for_job

@@ -8,14 +8,16 @@ from decimal import Decimal
 from typing import IO, Any
 
 from jaxaudio.batch.input.columns import Columns, Entry, column_name
-from jaxaudio.errors import JaxAudioError
+from jaxaudio.errors import JaxAudioError, import_extra
 
-_BATCH_ROWS = 128  # few, since each may hold a recording
+_BATCH_ROWS = 8  # few, since each may hold a recording, or a long text that the file stores only once
 _BUFFER_BYTES = 4 << 20  # for each column; without a buffer, a whole row group is read at once
 
 
 def _as_field(field: str, value: Any) -> Any:
     """What JSON would have given."""
+    if type(value) is str:
+        return value
     if isinstance(value, Decimal):
         value = int(value) if value == int(value) else float(value)
     if isinstance(value, float) and math.isnan(value):
@@ -28,20 +30,27 @@ def _as_field(field: str, value: Any) -> Any:
 
 
 class ParquetRows:
-    def __init__(self, file: IO[bytes], source: str, columns: Columns) -> None:
-        try:
-            import pyarrow.parquet as pq
-        except ImportError as error:
-            raise JaxAudioError("Reading Parquet needs pyarrow: install jaxaudio with its `parquet` extra.") from error
-        self._source, self._columns, self._count = source, columns, 0
+    def __init__(self, file: IO[bytes], columns: Columns) -> None:
+        pq = import_extra("pyarrow.parquet", "parquet")
+        self._source, self._columns, self._read = columns.source, columns, 0
         with self._damage_reported():
             self._file = pq.ParquetFile(
                 file, buffer_size=_BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True
             )
             schema = self._file.schema_arrow
-        columns.check(source, [column_name(name) for name in schema.names])
+        self.count: int = self._file.metadata.num_rows
+        columns.see_header([column_name(name) for name in schema.names])
         self._used = {column_name(field.name): field for field in schema if column_name(field.name) in columns.used}
-        self.kept_types = {kept: self._used[name].type for kept, name in columns.kept.items()}
+
+    def kept_types(self) -> dict[str, Any]:
+        if nested := next((name for name in self._columns.kept.values() if name not in self._used), None):
+            raise JaxAudioError(f"--keep takes whole columns of a Parquet file, and {nested:.60} is a part of one.")
+        return {kept: self._used[name].type for kept, name in self._columns.kept.items()}
+
+    def row_bytes(self) -> float:
+        """On average, with the columns that are not used."""
+        facts = self._file.metadata
+        return sum(facts.row_group(at).total_byte_size for at in range(facts.num_row_groups)) / (self.count or 1)
 
     @contextmanager
     def _damage_reported(self) -> Iterator[None]:
@@ -55,7 +64,7 @@ class ParquetRows:
             raise self._damaged(str(error)) from error
 
     def _damaged(self, cause: str) -> JaxAudioError:
-        where = f" after row {self._count:,}" if self._count else ""
+        where = f" after row {self._read:,}" if self._read else ""
         cause = "".join(filter(str.isprintable, cause.partition("\n")[0])).rstrip(". ")
         return JaxAudioError(f"{self._source} is not Parquet, or is damaged{where} ({cause:.200}). Export it again.")
 
@@ -68,15 +77,15 @@ class ParquetRows:
                 f"The column {name} of {self._source} has a value that Python cannot hold: {error!s:.300}"
             ) from error
 
-    def __iter__(self) -> Iterator[Entry]:
+    def entries(self) -> Iterator[Entry]:
         """Rows are numbered from 1."""
-        written = [field.name for field in self._used.values()]
+        written, self._read = [field.name for field in self._used.values()], 0
         with self._damage_reported():
             for batch in self._file.iter_batches(_BATCH_ROWS, columns=written, use_threads=False):
                 cells = [self._values(name, batch.column(name)) for name in written]
                 for row in zip(*cells, strict=True):
-                    self._count += 1
-                    entry = self._columns.entry(self._count, dict(zip(self._used, row, strict=True)))
+                    self._read += 1
+                    entry = self._columns.entry(self._read, dict(zip(self._used, row, strict=True)))
                     yield entry._replace(values={name: _as_field(name, value) for name, value in entry.values.items()})
-        if self._count != self._file.metadata.num_rows:  # a damaged page header can end a column with no error
-            raise self._damaged(f"it should have {self._file.metadata.num_rows:,} rows")
+        if self._read != self.count:  # a damaged page header can end a column with no error
+            raise self._damaged(f"it should have {self.count:,} rows")

@@ -13,6 +13,11 @@ from jaxaudio.batch.addresses import explained, is_address, open_address, protoc
 from jaxaudio.errors import JaxAudioError
 from jaxaudio.files import PathLike
 
+# Adding an ending would add voices to users' pools, and so change their rows.
+VOICE_ENDINGS = (
+    *(".wav", ".w64", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".m4a", ".mp4", ".aac", ".webm", ".mka"),
+    *(".aif", ".aiff", ".caf", ".au", ".safetensors"),
+)
 _WEB, _ARCHIVES = ("http", "https"), ("zip", "tar")
 # These only read stored bytes. Others log in to machines, start programs, or unpickle what they find.
 _IN_CELLS = ("s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "hf", *_WEB, *_ARCHIVES, "file", "memory")

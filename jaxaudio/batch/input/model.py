@@ -1,0 +1,106 @@
+"""What a job's rows need to know of a model, in a form that a process without JAX can use.
+
+Fingerprints are stored in results files, so what goes into them must stay the same from release to release.
+"""
+
+import hashlib
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from jaxaudio.errors import JaxAudioError
+from jaxaudio.files import sha256_of
+
+if TYPE_CHECKING:  # the functions that take a model import the rest, since they run where JAX is loaded already
+    from jaxaudio.models.base import Model
+
+# Options that only trade time and memory are left out, so that a job can go on with others, or on other devices.
+_OPTIONS_THAT_CHANGE_THE_SOUND = ("weights", "codec_weights", "vae", "lora")
+_JSON = json.JSONEncoder(sort_keys=True, default=str)
+
+
+@dataclass(frozen=True)
+class ModelFacts:
+    name: str
+    fingerprint: str
+    is_noise: bool
+    is_speech: bool
+    request_type: type
+    text_field: str
+    other_keys: tuple[str, ...]  # that a manifest may have besides the request's fields
+    lacks: frozenset[str]  # the fields of the request that this family refuses
+    voice_names: frozenset[str]
+    characters_per_second: float
+
+
+def describe_model(model: "Model", fingerprint: bool = True) -> ModelFacts:
+    """The fingerprint reads every file of a local checkpoint, so a dry run goes without it."""
+    from jaxaudio.models.speech import _COMMON_SETTINGS, _SETTINGS, SpeechModel
+
+    speaker = model if isinstance(model, SpeechModel) else None
+    return ModelFacts(
+        name=model.name,
+        fingerprint=model_fingerprint(model) if fingerprint else "",
+        is_noise=model.is_noise,
+        is_speech=speaker is not None,
+        request_type=model.request_type,
+        text_field="text" if speaker else "lyrics",
+        other_keys=() if speaker else ("tags", "abc_path", "prompt", "lang", "eval_index", "clip_id"),
+        lacks=frozenset(_SETTINGS) - _COMMON_SETTINGS - speaker.settings if speaker else frozenset(),
+        voice_names=frozenset(speaker.voice_names() if speaker else ()),
+        characters_per_second=15 if speaker else 6,
+    )
+
+
+def check_shared_voice(model: "Model", request: Any) -> None:
+    """Refuse the voice of a `RowMaker`'s `shared_request` if it does not exist. The model needs no default voice."""
+    from jaxaudio.models.speech import SpeechModel
+
+    if isinstance(model, SpeechModel):
+        SpeechModel.check(model, replace(request, voice=request.voice if isinstance(request.voice, str) else b""))
+
+
+def digest_of(value: Any) -> str:
+    return hashlib.sha256(_JSON.encode(value).encode()).hexdigest()[:32]
+
+
+def model_fingerprint(model: "Model") -> str:
+    given = {name: value for name in _OPTIONS_THAT_CHANGE_THE_SOUND if (value := getattr(model.options, name, None))}
+    options = {name: value if name.endswith("weights") else _by_content(value) for name, value in given.items()}
+    if model.overridden:  # by its effect, since the order of the rules matters and their spelling does not
+        options["override"] = model.overridden
+    return digest_of([model.family, _checkpoint_identity(model), options])
+
+
+def _digests(paths: list[Path]) -> list[str]:
+    """By content, since a copy to another machine changes paths and times."""
+    try:
+        return [sha256_of(path) for path in paths]
+    except OSError as error:
+        raise JaxAudioError(f"Cannot read {error.filename}: {error.strerror}.") from error
+
+
+def _by_content(value: Any) -> Any:
+    """An option, with the files and folders that it names replaced by their digests."""
+    from jaxaudio.models.local_files import files_at
+
+    if isinstance(value, Mapping | list | tuple):
+        return [_by_content(part) for part in (value.items() if isinstance(value, Mapping) else value)]
+    return _digests(files_at(value)) if isinstance(value, str | os.PathLike) and os.path.exists(value) else value
+
+
+def _checkpoint_identity(model: "Model") -> Any:
+    from jaxaudio.models.local_files import checkpoint_files
+    from jaxaudio.weights.checkpoint import Folder, Pack, RecordedPack
+    from jaxaudio.weights.converted import Converted
+
+    checkpoint = model.checkpoint
+    if isinstance(checkpoint, RecordedPack):
+        return _checkpoint_identity(type(model)(checkpoint.origin, model.options))
+    digests = _digests(checkpoint_files(model))
+    if not isinstance(checkpoint, Folder):
+        return digests if isinstance(checkpoint, Converted) else checkpoint.label
+    return [[checkpoint.spec["seed"], checkpoint.spec["weights"]] if isinstance(checkpoint, Pack) else None, digests]
