@@ -14,6 +14,7 @@ from jaxaudio.errors import JaxAudioError
 from jaxaudio.files import PathLike
 from jaxaudio.models.base import Model
 from jaxaudio.models.speech import SpeechModel
+from jaxaudio.weights import hub
 from jaxaudio.weights.checkpoint import Checkpoint, Folder, Hub, Pack, Synthetic, read_pack
 from jaxaudio.weights.converted import MANIFEST, Converted
 
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 # Each is a folder of this package whose `model.py` names its `Model` subclass MODEL.
 FAMILIES = ("pocket_tts", "cosyvoice3", "yue2")
 DEFAULT_MODEL = "pocket-tts"
+_HUB_ID = re.compile(r"(?:hf://)?(\w[\w.-]*)/(\w[\w.-]*)(?:@([\w./-]+))?")
 
 
 def family(name: str) -> type[Model]:
@@ -55,7 +57,28 @@ def _recognised(checkpoint: Checkpoint) -> tuple[type[Model], Checkpoint]:
     for kind in _families():
         if kind.loader_type.recognises(checkpoint):
             return kind, checkpoint
-    raise JaxAudioError(f"{checkpoint.label} holds no model that jaxaudio knows: it has no config file of any family.")
+    raise JaxAudioError(f"{checkpoint.label} holds no model that jaxaudio knows: {_why_unknown(checkpoint)}")
+
+
+def _why_unknown(checkpoint: Checkpoint) -> str:
+    name = checkpoint.variant or ""
+    if name.lower().endswith((".pt", ".safetensors")):
+        checkpoint.tensors(name)  # a training state or a damaged file has a message of its own
+        return (
+            "it has only weights. For Pocket TTS, name the YAML config whose weights_path is this file. For "
+            "CosyVoice3, copy it into the model's folder, beside cosyvoice3.yaml. YuE2 needs upstream's layout, with "
+            "config.json and model.safetensors in a folder: ComfyUI's single file is not read."
+        )
+    if isinstance(checkpoint, Hub):
+        return f"it has no config under a usual name. Name one as in hf://{checkpoint.repo}/NAME.yaml."
+    return "it has no config file of any family."
+
+
+def _file_on_hub(address: str) -> tuple[type[Model], Checkpoint]:
+    repo, path, revision = hub.parse(address)
+    hub.fetch(address)
+    folder, _, name = path.rpartition("/")
+    return _recognised(Hub(address, repo, revision, name, folder))
 
 
 def _local(path: Path, label: str, variant: str | None = None) -> tuple[type[Model], Checkpoint]:
@@ -83,9 +106,11 @@ def resolve(model: PathLike) -> tuple[type[Model], Checkpoint]:
     folder, _, variant = name.rpartition(":")
     if os.path.isdir(folder):
         return _local(Path(folder), name, variant)
-    hub_id = re.fullmatch(r"(\w[\w.-]*)/(\w[\w.-]*)(?:@([\w./-]+))?", name) if isinstance(model, str) else None
-    if hub_id and not os.path.isdir(hub_id[1]):
+    hub_id = _HUB_ID.fullmatch(name) if isinstance(model, str) else None
+    if hub_id and (hub.is_address(name) or not os.path.isdir(hub_id[1])):
         return _recognised(Hub(name, f"{hub_id[1]}/{hub_id[2]}", hub_id[3]))
+    if hub.is_address(name):
+        return _file_on_hub(name)
     raise JaxAudioError(
         f"The model {name!r} is not a known name, a hub id or a folder. `jaxaudio info` lists the names."
     )

@@ -1,7 +1,8 @@
 """A checkpoint is a set of files under their published names, wherever they come from."""
 
+import posixpath
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import numpy as np
@@ -41,7 +42,10 @@ class Checkpoint(ABC):
     def file(self, name: str) -> Path:
         if path := self.find(name):
             return path
-        raise JaxAudioError(f"The model {self.label} has no file {name}. Is the download or copy complete?")
+        raise JaxAudioError(f"The model {self.label} has no file {name}. {self._advice_if_missing(name)}")
+
+    def _advice_if_missing(self, name: str) -> str:
+        return "Is the download or copy complete?"
 
     def is_local(self, name: str) -> bool:
         """Whether the file, or the hub address, can be read without a download. Makes no request."""
@@ -62,9 +66,21 @@ class Folder(Checkpoint):
     def __init__(self, root: Path, label: str, variant: str | None = None) -> None:
         super().__init__(label, variant)
         self.root = root.absolute()
+        self._folders: dict[str, list[Path]] = {}  # where each path that the config names is looked for
+
+    def add_config_paths(self, names: Iterable[str]) -> None:
+        """These are relative to the config. If the user named that file, upstream's working folder is tried next."""
+        folders = [self.root, Path.cwd()] if self.variant else [self.root]
+        self._folders |= {name: folders for name in names if not hub.is_address(name) and not Path(name).is_absolute()}
 
     def _locate(self, name: str) -> Path | None:
-        return path if (path := self.root / name).is_file() else None
+        return next(filter(Path.is_file, (folder / name for folder in self._folders.get(name, [self.root]))), None)
+
+    def _advice_if_missing(self, name: str) -> str:
+        if name not in self._folders:
+            return super()._advice_if_missing(name)
+        also = ", or else to the working folder" if self.variant else ""
+        return f"Paths in a config are relative to the config's folder, {self.root}{also}."
 
     def listing(self, pattern: str) -> list[str]:
         return sorted(path.relative_to(self.root).as_posix() for path in self.root.glob(pattern))
@@ -73,13 +89,17 @@ class Folder(Checkpoint):
 class Hub(Checkpoint):
     """One repository; files are downloaded when first asked for. With no `repo`, only full addresses resolve."""
 
-    def __init__(self, label: str, repo: str | None, revision: str | None = None, variant: str | None = None) -> None:
+    def __init__(
+        self, label: str, repo: str | None, revision: str | None = None, variant: str | None = None, folder: str = ""
+    ) -> None:
         super().__init__(label, variant)
         self.repo = repo
         self.revision = revision
+        self._folder = folder  # within the repository, which names are relative to
 
     def _address(self, name: str) -> str:
-        return f"hf://{self.repo}/{name}" + (f"@{self.revision}" if self.revision else "")
+        path = posixpath.normpath(posixpath.join(self._folder, name))
+        return f"hf://{self.repo}/{path}" + (f"@{self.revision}" if self.revision else "")
 
     def _locate(self, name: str) -> Path | None:
         return None if self.repo is None else hub.fetch(self._address(name))

@@ -23,7 +23,8 @@ def is_address(name: str) -> bool:
     return name.startswith("hf://")
 
 
-def _parse(address: str) -> tuple[str, str, str | None]:
+def parse(address: str) -> tuple[str, str, str | None]:
+    """The repository, the path in it, and the revision if there is one."""
     match = _ADDRESS.fullmatch(address)
     if not match or ".." in match["path"].split("/"):
         raise JaxAudioError(f"{address} is not a hub address of the form hf://owner/repo/path@revision.")
@@ -34,7 +35,7 @@ def cached(address: str) -> Path | None:
     """The file, if it was downloaded before. Makes no request."""
     from huggingface_hub import try_to_load_from_cache
 
-    repo, path, revision = _parse(address)
+    repo, path, revision = parse(address)
     found = try_to_load_from_cache(repo, path, revision=revision)
     if found is not None and not isinstance(found, str):
         raise NotOnHub(f"{repo} has no file {path}.")
@@ -47,7 +48,7 @@ def fetch(address: str) -> Path:
         return found
     from huggingface_hub import errors, hf_hub_download
 
-    repo, path, revision = _parse(address)
+    repo, path, revision = parse(address)
     log.info("Downloading %s from %s", path, repo)
     try:
         return Path(hf_hub_download(repo, path, revision=revision))

@@ -11,7 +11,7 @@ import safetensors.numpy
 from safetensors import SafetensorError, safe_open
 
 from jaxaudio.errors import JaxAudioError
-from jaxaudio.weights.torch_zip import TorchFile
+from jaxaudio.weights.torch_zip import open_torch_weights
 
 Shape = tuple[int, ...]
 
@@ -46,7 +46,7 @@ class SafetensorsFile:
 
 
 def open_tensors(path: Path) -> TensorFile:
-    return TorchFile(path) if path.suffix.lower() == ".pt" else SafetensorsFile(path)
+    return open_torch_weights(path) if path.suffix.lower() == ".pt" else SafetensorsFile(path)
 
 
 def _header_end(content: bytes) -> int:

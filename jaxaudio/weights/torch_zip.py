@@ -23,6 +23,8 @@ from jaxaudio.errors import JaxAudioError
 MAX_PICKLE_BYTES = 8 << 20
 _MAX_BROADCAST = 1 << 20  # values in a view that repeats its storage
 _DICTIONARY, _TENSOR = "collections OrderedDict", "torch._utils _rebuild_tensor_v2"
+# What trainers save beside the weights. Each stands for its first argument, and nothing is called or hashed.
+_WRAPPERS = ("torch Size", "torch._utils _rebuild_parameter", "__builtin__ set", "builtins set")
 _TYPES = {"Double": "f8", "Float": "f4", "Half": "f2", "BFloat16": ml_dtypes.bfloat16, "Bool": "?"}
 _TYPES |= {"Long": "i8", "Int": "i4", "Short": "i2", "Char": "i1", "Byte": "u1"}
 _STORAGES = {f"torch {name}Storage": np.dtype(kind) for name, kind in _TYPES.items()}  # type: ignore[call-overload]
@@ -31,6 +33,10 @@ _TUPLE_SIZES = {"EMPTY_TUPLE": 0, "TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3}
 # What zipfile, pickletools and the stack machine below raise on a damaged file.
 _DAMAGE = (zipfile.BadZipFile, struct.error, ValueError, TypeError, LookupError, AttributeError, EOFError)
 _DAMAGE += (OSError, OverflowError, RuntimeError)  # type: ignore[assignment]
+
+
+class _NotTensors(ValueError):
+    """The file may be whole, but it needs code to be read."""
 
 
 @dataclass(frozen=True)
@@ -71,9 +77,13 @@ def _text(value: Any) -> str:
     return value
 
 
+def _key(value: Any) -> str:
+    return str(value) if type(value) is int else _text(value)  # an optimizer numbers its entries
+
+
 def _global(name: str) -> str:
-    if name not in (_DICTIONARY, _TENSOR, *_STORAGES):
-        raise ValueError(f"it asks for {name.replace(' ', '.'):.80}, and only tensors are allowed")
+    if name not in (_DICTIONARY, _TENSOR, *_WRAPPERS, *_STORAGES):
+        raise _NotTensors(f"it asks for {name.replace(' ', '.'):.80}, and only tensors are allowed")
     return name
 
 
@@ -82,6 +92,8 @@ def _call(function: Any, arguments: tuple) -> Any:
         return View(arguments[0], arguments[1], arguments[2], arguments[3])
     if function == _DICTIONARY and not arguments:
         return {}
+    if function in _WRAPPERS:
+        return arguments[0] if arguments else ()
     raise ValueError("it makes a call that builds no tensor")
 
 
@@ -117,7 +129,7 @@ def _unpickle(code: bytes) -> Any:
                 stack.append(tuple(take(_TUPLE_SIZES.get(name))))
             case "SETITEM" | "SETITEMS":
                 items = take(2 if name == "SETITEM" else None)
-                stack[-1].update(zip(map(_text, items[::2]), items[1::2], strict=True))
+                stack[-1].update(zip(map(_key, items[::2]), items[1::2], strict=True))
             case "APPEND" | "APPENDS":
                 items = take(1 if name == "APPEND" else None)
                 stack[-1].extend(items)
@@ -142,6 +154,11 @@ def _unpickle(code: bytes) -> Any:
     return stack.pop()
 
 
+def _shapes(content: Any) -> dict[str, tuple[int, ...]]:
+    entries = content.items() if isinstance(content, dict) else ()
+    return {name: tuple(view.shape) for name, view in entries if isinstance(view, View)}
+
+
 class TorchFile:
     """`content` is the saved dictionary, with a `View` for each tensor. `shapes` lists those at its top level."""
 
@@ -158,7 +175,7 @@ class TorchFile:
             self.content: dict[str, Any] = _unpickle(code)
             if not isinstance(self.content, dict):
                 raise ValueError("it holds no dictionary of tensors")
-        self.shapes = {name: tuple(view.shape) for name, view in self.content.items() if isinstance(view, View)}
+        self.shapes = _shapes(self.content)
 
     @contextmanager
     def _archive(self) -> Iterator[zipfile.ZipFile]:
@@ -168,9 +185,10 @@ class TorchFile:
                 yield archive
         except _DAMAGE as error:
             label = "The file" if isinstance(source, bytes) else source
-            raise JaxAudioError(
-                f"{label} cannot be read as PyTorch tensors: {error!s:.200}. Is the download or copy complete?"
-            ) from error
+            remedy = "Is the download or copy complete?"
+            if isinstance(error, _NotTensors):
+                remedy = "If it is a training checkpoint, save the model's state_dict() alone with torch.save."
+            raise JaxAudioError(f"{label} cannot be read as PyTorch tensors: {error!s:.200}. {remedy}") from error
 
     def _bytes(self, archive: zipfile.ZipFile, name: str, count: int, start: int = 0) -> bytes:
         entry = archive.getinfo(f"{self._folder}/{name}")
@@ -192,3 +210,17 @@ class TorchFile:
 
     def read(self, name: str) -> np.ndarray:
         return self.values(self.content[name])
+
+
+def open_torch_weights(path: Path) -> TorchFile:
+    """A state dict, or the one in a DeepSpeed checkpoint."""
+    file = TorchFile(path)
+    if shapes := _shapes(file.content.get("module")):
+        file.content, file.shapes = file.content["module"], shapes
+    elif key := next((key for key in ("model", "state_dict") if _shapes(file.content.get(key))), None):
+        # It may lack frozen networks, and the weights to use may be its averaged ones.
+        raise JaxAudioError(
+            f"{path} is a training state, with its tensors under {key!r}. "
+            "Use the weights that the run exported: for Pocket TTS, its model.safetensors."
+        )
+    return file

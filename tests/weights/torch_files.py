@@ -38,12 +38,16 @@ def write_archive(target, code, storages, compression=zipfile.ZIP_STORED):
 
 
 def save_like_torch(path, content):
-    """`content` maps names to arrays, or to such mappings."""
+    """`content` maps names to arrays, to such mappings, to lists of floats, or to pickle code."""
     storages = {}
 
     def code(value):
         if isinstance(value, dict):
             return dictionary_code({name: code(entry) for name, entry in value.items()})
+        if isinstance(value, list):
+            return b"](" + b"".join(b"G" + struct.pack(">d", number) for number in value) + b"e"
+        if isinstance(value, bytes):
+            return value
         key, array = str(len(storages)), np.array(value, order="C")
         storages[key] = array.tobytes()
         strides = [stride // array.itemsize for stride in array.strides]

@@ -52,8 +52,8 @@ REVISION = "29e01c4e8d000f4bcd70751be16fa94bf3d85a18"
 LM_FILE, FLOW_FILE, HIFT_FILE = "llm.pt", "flow.pt", "hift.pt"
 TOKENIZER_GRAPH, SPEAKER_GRAPH = "speech_tokenizer_v3.onnx", "campplus.onnx"
 SPEAKERS_FILE = "spk2info.pt"
-# By variant, which for a model given as a path to one of its files is that file's name.
-_LM_FILES = {None: "llm.pt", CONFIG_FILE: "llm.pt", "llm.pt": "llm.pt", "rl": "llm.rl.pt", "llm.rl.pt": "llm.rl.pt"}
+# How the names of each weight file's tensors begin, by which a trainer's file is told.
+_TENSOR_PREFIXES = {LM_FILE: ("llm.",), FLOW_FILE: ("decoder.estimator.",), HIFT_FILE: ("generator.", "conv_pre.")}
 # The CPU pays in full for padding and gains nothing from batching the flow. An accelerator compiles slowly.
 _CPU_RUNGS = {
     "batch": (1, 4, 8),
@@ -251,15 +251,29 @@ def published(name: str) -> Checkpoint | None:
     base, _, variant = name.partition(":")
     if base not in (NAMES[0], REPOSITORY):
         return None
-    checkpoint = Hub(name, REPOSITORY, REVISION, variant or None)
-    lm_file(checkpoint)
-    return checkpoint
+    if variant not in ("", "rl"):
+        raise _no_variant(variant)
+    return Hub(name, REPOSITORY, REVISION, variant or None)
 
 
-def lm_file(checkpoint: Checkpoint) -> str:
-    if checkpoint.variant not in _LM_FILES:
-        raise JaxAudioError(f"CosyVoice3 has no variant {checkpoint.variant!r}. Its only one is `rl`.")
-    return _LM_FILES[checkpoint.variant]
+def _no_variant(variant: str) -> JaxAudioError:
+    return JaxAudioError(f"CosyVoice3 has no variant {variant!r}. Its only one is `rl`.")
+
+
+def weight_file_names(checkpoint: Checkpoint) -> dict[str, str]:
+    """By published name. A `.pt` file that is given as the model takes the place of the one that it matches."""
+    names, variant = {name: name for name in _TENSOR_PREFIXES}, checkpoint.variant
+    if not variant or variant in (CONFIG_FILE, *names):
+        return names
+    if variant in ("rl", "llm.rl.pt"):
+        return names | {LM_FILE: "llm.rl.pt"}
+    if not variant.lower().endswith(".pt"):
+        raise _no_variant(variant)
+    tensors = checkpoint.tensors(variant).shapes
+    for name, prefixes in _TENSOR_PREFIXES.items():
+        if any(tensor.startswith(prefixes) for tensor in tensors):
+            return names | {name: variant}
+    raise JaxAudioError(f"{checkpoint.label} holds none of CosyVoice3's networks. Give the model's folder.")
 
 
 def has_speakers(checkpoint: Checkpoint) -> bool:

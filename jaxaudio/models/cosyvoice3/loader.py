@@ -40,7 +40,7 @@ class CosyLoader(Loader):
 
     def __init__(self, checkpoint: Checkpoint, options: Options, backend: Backend, defaults: Defaults) -> None:
         super().__init__(checkpoint, options, backend, defaults)
-        self._lm_file = config.lm_file(checkpoint)
+        self._files = config.weight_file_names(checkpoint)
         self.config = Config() if isinstance(checkpoint, Synthetic) else read_config(checkpoint)
 
     @classmethod
@@ -64,16 +64,17 @@ class CosyLoader(Loader):
         return super().layers() | numbered("dit", flow.estimator.blocks) | vocoder
 
     def weight_files(self) -> dict[str, WeightFile]:
+        lm, flow, hift = self._files.values()
         return {
-            config.LM_FILE: WeightFile(self.checkpoint, self._lm_file, ("llm.model.lm_head.weight",)),
-            config.FLOW_FILE: WeightFile(self.checkpoint, config.FLOW_FILE),
-            config.HIFT_FILE: WeightFile(self.checkpoint, config.HIFT_FILE, rename=config.older_name),
+            config.LM_FILE: WeightFile(self.checkpoint, lm, ("llm.model.lm_head.weight",)),
+            config.FLOW_FILE: WeightFile(self.checkpoint, flow),
+            config.HIFT_FILE: WeightFile(self.checkpoint, hift, ("discriminator.",), config.older_name),
         }
 
     def contents(self) -> tuple[list[str], list[str]]:
         files = [CONFIG_FILE, QWEN_CONFIG_FILE, *TOKENIZER_FILES, config.TOKENIZER_GRAPH, config.SPEAKER_GRAPH]
         files += [config.SPEAKERS_FILE] if self.speakers else []
-        return files, [self._lm_file, config.FLOW_FILE, config.HIFT_FILE]
+        return files, list(self._files.values())
 
     def flow_reader(self) -> Read:
         return self.reader({config.FLOW_FILE: self.weight_files()[config.FLOW_FILE]})

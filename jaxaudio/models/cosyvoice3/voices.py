@@ -96,20 +96,30 @@ def read_voice_file(content: bytes, label: str) -> CosyVoice:
         raise JaxAudioError(f"{label} is not a CosyVoice3 voice file. {_REMAKE}") from error
 
 
+def _is_embedding(entry: Any) -> bool:
+    """`spk2embedding.pt` has only these, as lists of numbers."""
+    if isinstance(entry, View):
+        return entry.shape in ((SPEAKER_WIDTH,), (1, SPEAKER_WIDTH))
+    return isinstance(entry, list) and len(entry) == SPEAKER_WIDTH and all(type(x) in (float, int) for x in entry)
+
+
 def speaker_names(file: TorchFile) -> list[str]:
-    return [name for name, entry in file.content.items() if isinstance(entry, dict)]
+    return [name for name, entry in file.content.items() if isinstance(entry, dict) or _is_embedding(entry)]
 
 
 def read_speaker(file: TorchFile, name: str | None, tokenizer: Tokenizer, label: str) -> CosyVoice:
     """The speaker called `name`, or the file's only one. A fine-tuned speaker has an embedding and nothing else."""
     names = speaker_names(file)
+    if not names:
+        raise JaxAudioError(f"{label} holds no speakers: each needs an embedding of {SPEAKER_WIDTH} numbers.")
     if name not in names and (name or len(names) != 1):
         raise JaxAudioError(f"Name one speaker of {label}, as in {label}:NAME. It has: {', '.join(names):.300}.")
-    entry = file.content[name or names[0]]
+    saved = file.content[name or names[0]]
+    entry = saved if isinstance(saved, dict) else {"embedding": saved}
 
     def tensor(*keys: str) -> np.ndarray:
-        views = (entry[key] for key in keys if isinstance(entry.get(key), View))
-        return next(map(file.values, views), np.zeros(0)).reshape(-1)
+        found = next((each for each in map(entry.get, keys) if isinstance(each, View) or _is_embedding(each)), [])
+        return (file.values(found) if isinstance(found, View) else np.array(found)).reshape(-1)
 
     try:
         return CosyVoice(

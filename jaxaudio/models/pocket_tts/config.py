@@ -11,7 +11,7 @@ from typing import Any, Literal
 import yaml
 
 from jaxaudio.errors import JaxAudioError, warn
-from jaxaudio.files import read_json, read_text
+from jaxaudio.files import read_bytes, read_json, read_text
 from jaxaudio.models.options import Defaults
 from jaxaudio.nn.sizes import Heads
 from jaxaudio.weights.checkpoint import Checkpoint, Folder, Hub, Synthetic
@@ -46,6 +46,7 @@ DEFAULTS = {
 _HERE = Path(__file__).parent
 _CATALOGUE = "published.json"
 _CONFIG = "config.yaml"
+_CONFIG_ENDINGS = (".yaml", ".yml")
 _LONE_VOICE = "voice.safetensors"
 _DEFAULT_VARIANT = "english"
 _HUB_IDS = ("kyutai/pocket-tts", "kyutai/pocket-tts-without-voice-cloning")
@@ -254,16 +255,31 @@ def published(name: str) -> Checkpoint | None:
     return _Published(name, None, variant=variant or _DEFAULT_VARIANT)
 
 
+def _is_copy_of_repositories(checkpoint: Checkpoint) -> bool:
+    variant = checkpoint.variant or _DEFAULT_VARIANT
+    return variant in _catalogue()["configs"] and bool(checkpoint.find(f"languages/{variant}/model.safetensors"))
+
+
 def _config_name(checkpoint: Checkpoint) -> str | None:
+    """The config that the user named, or `config.yaml`, or a folder's only one."""
     name = checkpoint.variant or _CONFIG
-    return name if name.lower().endswith((".yaml", ".yml")) and checkpoint.find(name) else None
+    if name.lower().endswith(_CONFIG_ENDINGS) and checkpoint.find(name):
+        return name
+    if checkpoint.variant:
+        return None
+    files = [file for file in checkpoint.listing("[!.]*") if file.lower().endswith(_CONFIG_ENDINGS)]
+    paths = {file: path for file in files if (path := checkpoint.find(file))}
+    configs = [file for file, path in paths.items() if b"flow_lm" in read_bytes(path, 1 << 20)]
+    if not configs or _is_copy_of_repositories(checkpoint):
+        return None
+    if len(configs) > 1:
+        raise JaxAudioError(f"{checkpoint.label} has several configs: {', '.join(configs)}. Give the path of one.")
+    return configs[0]
 
 
 def recognises(checkpoint: Checkpoint) -> bool:
-    if name := _config_name(checkpoint):
-        return name != "cosyvoice3.yaml"
-    variant = checkpoint.variant or _DEFAULT_VARIANT
-    return variant in _catalogue()["configs"] and bool(checkpoint.find(f"languages/{variant}/model.safetensors"))
+    name = _config_name(checkpoint)
+    return name != "cosyvoice3.yaml" if name else _is_copy_of_repositories(checkpoint)
 
 
 @dataclass(frozen=True)
@@ -285,9 +301,11 @@ def read_layout(checkpoint: Checkpoint) -> Layout:
         added = _own_voices(checkpoint) if isinstance(checkpoint.origin, Converted) else {}
         first = {"default": added["default"]} if "default" in added else {}
         return replace(layout, voices=first | layout.voices | added)
-    return Layout(
-        read_config(checkpoint.file(name)), [name], _own_voices(checkpoint) or {"default": _DEFAULT_RECORDING}
-    )
+    config = read_config(checkpoint.file(name))
+    if isinstance(checkpoint.origin, Folder):
+        weights = filter(None, (config.weights_path, config.weights_path_without_voice_cloning))
+        checkpoint.origin.add_config_paths([*weights, config.flow_lm.lookup_table.tokenizer_path])
+    return Layout(config, [name], _own_voices(checkpoint) or {"default": _DEFAULT_RECORDING})
 
 
 def _own_voices(checkpoint: Checkpoint) -> dict[str, str]:

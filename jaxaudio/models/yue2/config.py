@@ -185,6 +185,8 @@ class Source:
 
 
 def is_yue2(checkpoint: Checkpoint) -> bool:
+    if checkpoint.variant not in (None, _PIPELINE, CONFIG, WEIGHTS):
+        return False  # the user named other weights, and must not get those beside them
     if path := checkpoint.find(_PIPELINE):
         return isinstance(layout := read_json(path), dict) and {"model", "vae"} <= layout.keys()
     path = checkpoint.find(CONFIG)

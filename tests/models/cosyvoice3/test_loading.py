@@ -174,3 +174,50 @@ def test_upstreams_speakers_are_voices(cosy, folder):
     model = open_model(folder)
     assert model.voice_names() == ["安娜", "tuned"] and "spk2info.pt" in model.loader.contents()[0]
     assert_same_voice(voice, model.voice("安娜"))
+
+
+# What DeepSpeed saves beside the weights: a torch.Size, a set, and an optimizer's numbered state.
+BESIDE = {"shape": b"ctorch\nSize\nK\x02\x85\x85R", "sparse": b"c__builtin__\nset\n]\x85R", "state": b"}K\x00Ns"}
+
+
+def assert_reads_the_packs_weights(cosy, model):
+    ours, theirs = cosy.loader.reader(), model.loader.reader()
+    assert all(np.array_equal(ours(tensor), theirs(tensor)) for tensor in cosy.loader.tensors[::10])
+
+
+def test_deepspeeds_checkpoint_and_a_vocoder_with_its_discriminator_load(cosy, folder):
+    save_like_torch(folder / "llm.pt", {"module": tensors_of(cosy, "llm.pt"), **BESIDE})
+    generator = {f"generator.{key}": value for key, value in tensors_of(cosy, "hift.pt").items()}
+    save_like_torch(folder / "hift.pt", generator | {"discriminator.mpd.0.bias": np.zeros(3, np.float32)})
+    assert_reads_the_packs_weights(cosy, open_model(folder))
+
+
+def test_a_checkpoint_that_needs_a_trainers_code_is_not_called_damaged(folder):
+    save_like_torch(folder / "llm.pt", {"scaler": b"cdeepspeed.runtime\nLossScaler\n)\x81"})
+    with pytest.raises(JaxAudioError, match=r"LossScaler.*training checkpoint"):
+        open_model(folder).load()
+
+
+@pytest.mark.parametrize("name", ["llm.pt", "flow.pt", "hift.pt"])
+def test_an_epochs_file_takes_the_place_of_the_network_that_it_holds(cosy, folder, name):
+    (folder / name).unlink()
+    save_like_torch(epoch := folder / "epoch_3_whole.pt", tensors_of(cosy, name) | {"epoch": b"K\x03"})
+    assert_reads_the_packs_weights(cosy, open_model(epoch))
+
+
+def test_an_epochs_file_converts_and_is_explained_when_it_is_alone(cosy, folder, tmp_path):
+    epoch = (folder / "llm.pt").rename(folder / "epoch_3_whole.pt")
+    open_model(epoch).loader.save(tmp_path / "converted")
+    assert open_model(tmp_path / "converted").loader.contents()[1] == ["epoch_3_whole.pt", "flow.pt", "hift.pt"]
+    with pytest.raises(JaxAudioError, match=r"copy it into the model's folder"):
+        open_model(epoch.rename(tmp_path / epoch.name))
+
+
+def test_a_speaker_may_be_a_list_of_numbers(cosy, tmp_path):
+    embedding, file = random_voice().embedding, tmp_path / "spk2embedding.pt"
+    save_like_torch(file, {"anna": embedding.tolist(), "bare": embedding, "tuned": {"embedding": embedding[None]}})
+    for name in ("anna", "bare"):
+        assert_same_voice(cosy.voice(f"{file}:{name}"), cosy.voice(f"{file}:tuned"))
+    save_like_torch(file, {"anna": embedding[1:].tolist()})
+    with pytest.raises(JaxAudioError, match="192 numbers"):
+        cosy.voice(f"{file}:anna")

@@ -3,6 +3,7 @@
 import copy
 import hashlib
 import re
+import shutil
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -17,6 +18,7 @@ import jaxaudio
 from jaxaudio import Audio, JaxAudioError, JaxAudioWarning
 from jaxaudio.files import write_json
 from jaxaudio.models.pocket_tts import config as pocket_config
+from jaxaudio.models.registry import open_model
 from jaxaudio.weights.checkpoint import Hub
 from tests.models.pocket_tts.folders import TINY, pack_tensors, without_encoder
 from tests.support import run_command
@@ -58,6 +60,7 @@ def hub(monkeypatch, tmp_path):
     catalogue, small = copy.deepcopy(pocket_config._catalogue()), TINY / "checkpoint"
     catalogue["architectures"]["base"] = yaml.safe_load((small / "config.yaml").read_text(encoding="utf-8"))
     write_json(tmp_path / "published.json", catalogue)
+    (tmp_path / "starter").symlink_to(pocket_config._HERE / "starter")
     monkeypatch.setattr(pocket_config, "_HERE", tmp_path)
 
     server = ThreadingHTTPServer(("127.0.0.1", 0), _Hub)
@@ -201,4 +204,29 @@ def test_a_copy_of_the_repositories_loads_as_a_folder(hub, tmp_path, monkeypatch
         path.write_bytes(content)
     monkeypatch.setattr(pocket_config, "_catalogue", lambda: jaxaudio.files.read_json(tmp_path / "published.json"))
     assert _load(tmp_path / "copy").voice("alba").length > 1
+    assert hub.requests == []
+
+
+@pytest.mark.parametrize("place", ["", "configs/"])
+def test_a_config_and_a_voice_are_named_by_address_and_then_work_offline(hub, tiny, tmp_path, monkeypatch, place):
+    commit, small = "c" * 40, TINY / "checkpoint"
+    weights = f"hf://owner/repo/tuned.safetensors@{commit}"
+    files = {
+        f"{place}frisian.yaml": (small / "config.yaml").read_bytes().replace(b"model.safetensors", weights.encode()),
+        f"{place}tokenizer.json": (small / "tokenizer.json").read_bytes(),
+        "tuned.safetensors": hub.files[f"{GATED}/model.safetensors"],
+        "voices/anna.safetensors": hub.files[f"{VOICES}/embeddings/alba.safetensors"],
+    }
+    hub.files = {f"/owner/repo/resolve/{commit}/{name}": content for name, content in files.items()}
+    config, voice = (f"hf://owner/repo/{name}@{commit}" for name in (f"{place}frisian.yaml", "voices/anna.safetensors"))
+    assert np.array_equal(_load(config).voice(voice).cache, tiny.voice().cache)
+    with pytest.raises(JaxAudioError, match=r"owner/repo has no file other\.yaml"):
+        open_model(f"hf://owner/repo/other.yaml@{commit}")
+    with pytest.raises(JaxAudioError, match=r"hf://owner/repo/NAME\.yaml"):
+        open_model(f"owner/repo@{commit}")
+
+    hub.requests.clear()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    shutil.rmtree(tmp_path / "cache" / "models--owner--repo" / ".no_exist")  # as if another program had filled it
+    _load(config).prepare(jaxaudio.SpeechRequest("Hello.", voice=voice))
     assert hub.requests == []

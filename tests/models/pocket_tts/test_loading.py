@@ -7,8 +7,10 @@ import safetensors.numpy
 
 import jaxaudio
 from jaxaudio import JaxAudioError
+from jaxaudio.models.registry import open_model
 from tests.models.pocket_tts.folders import TINY, pack_tensors
 from tests.support import ROOT, run_command
+from tests.weights.torch_files import save_like_torch
 
 REQUEST = jaxaudio.SpeechRequest("Hello there.", seed=1, force_seconds=0.32)
 
@@ -104,3 +106,35 @@ def test_a_file_cut_short_is_named(folder, name):
 def test_nothing_is_substituted(model, options, message):
     with pytest.raises(JaxAudioError, match=message):
         jaxaudio.load(model, **options)
+
+
+def test_a_folders_only_config_may_have_any_name(tiny, folder, tmp_path):
+    (folder / "config.yaml").rename(folder / "frisian.yaml")
+    (folder / "args.yaml").write_text("steps: 100")
+    open_model(folder).loader.save(tmp_path / "converted")
+    assert open_model(folder).config == open_model(tmp_path / "converted").config == tiny.config
+    shutil.copy(folder / "frisian.yaml", folder / "dutch.yml")
+    with pytest.raises(JaxAudioError, match=r"several configs: dutch\.yml, frisian\.yaml"):
+        open_model(folder)
+
+
+def test_a_configs_paths_may_start_from_the_working_folder(folder, monkeypatch):
+    monkeypatch.chdir(folder)
+    (config := folder / "configs" / "mine.yaml").parent.mkdir()
+    shutil.move("config.yaml", config)
+    model = open_model("configs/mine.yaml")
+    assert model.checkpoint.file("model.safetensors") == folder / "model.safetensors" and model.chunker
+    with pytest.raises(JaxAudioError, match="relative to the config's folder"):
+        jaxaudio.load("configs")
+    shutil.copy("model.safetensors", "configs")
+    assert model.checkpoint.file("model.safetensors") == config.with_name("model.safetensors")
+
+
+def test_a_training_state_is_named_as_one(folder):
+    state = {"step": b"Kd", "model": {"flow_lm.bos_emb": np.zeros(4, np.float32)}, "optimizer": b"}K\x00Ns"}
+    save_like_torch(folder / "checkpoint_100.pt", state)
+    config = folder / "config.yaml"
+    config.write_text(config.read_text().replace("model.safetensors", "checkpoint_100.pt"))
+    for name in (folder, folder / "checkpoint_100.pt"):
+        with pytest.raises(JaxAudioError, match=r"training state.*model\.safetensors"):
+            jaxaudio.load(name)

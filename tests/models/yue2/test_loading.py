@@ -219,3 +219,9 @@ def test_a_batch_job_learns_of_strengths_that_its_stored_digests_miss(
 ):
     path = written(tmp_path, tensors, r=4, lora_alpha=8)
     assert bool(adapters_of(yue, {tmp_path if is_folder else path: scale}).fingerprint()) == differs
+
+
+def test_comfyuis_single_file_is_explained_even_beside_a_model(folder):
+    save_file({"model.diffusion_model.llm2vae.bias": BIAS}, path := folder / "yue2_3b_bf16.safetensors")
+    with pytest.raises(JaxAudioError, match=r"upstream's layout.*ComfyUI"):
+        open_model(path)
