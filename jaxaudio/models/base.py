@@ -28,6 +28,9 @@ class Model(ABC):
     """Constructing one reads only its config and tokenizer, which is enough to check requests and plan memory."""
 
     request_type: ClassVar[type]  # a frozen dataclass
+    text_field: ClassVar[str] = "text"  # the request's field that holds its words
+    other_keys: ClassVar[tuple[str, ...]] = ()  # that a request's JSON form may have besides its fields
+    characters_per_second: ClassVar[float] = 15  # roughly; a batch job orders its rows by it
     options_type: ClassVar[type[Options]] = Options
     defaults: ClassVar[Mapping[str, Defaults]]  # by platform
     loader_type: ClassVar[type[Loader]]

@@ -4,14 +4,17 @@ import hashlib
 import inspect
 import os
 import re
+import threading
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import fields, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
+from cachetools import LRUCache, cached
 
 from jaxaudio.audio.clips import Recording
 from jaxaudio.audio.sound import Audio
@@ -22,7 +25,6 @@ from jaxaudio.models.script import Script
 from jaxaudio.models.speech_job import SpeechJob
 from jaxaudio.models.speech_request import SpeechRequest
 from jaxaudio.models.workloads import Workloads
-from jaxaudio.runtime.lru import LruCache
 from jaxaudio.weights import hub
 from jaxaudio.weights.checkpoint import Checkpoint
 
@@ -55,7 +57,8 @@ class SpeechModel(Model):
 
     def __init__(self, checkpoint: Checkpoint, options: Options) -> None:
         super().__init__(checkpoint, options)
-        self._voices: LruCache[Voice] = LruCache(VOICES_KEPT)
+        # Called with a key and a function that makes the voice. That runs outside the lock, so it holds up no other.
+        self._kept_voice = cached(LRUCache(VOICES_KEPT), lambda key, _: key, threading.Lock())(lambda _, make: make())
         self._streams: weakref.WeakSet[Generator[Audio, None, None]] = weakref.WeakSet()
         self.workloads = Workloads(self)
 
@@ -98,9 +101,14 @@ class SpeechModel(Model):
         self.check_settings(request)
         self._check_voice(request.voice)
 
+    @cached_property
+    def lacks(self) -> tuple[str, ...]:
+        """The fields of a request that belong to other families."""
+        return tuple(name for name in _SETTINGS if name not in _COMMON_SETTINGS and name not in self.settings)
+
     def check_settings(self, request: SpeechRequest) -> None:
-        for name in _SETTINGS:
-            if name not in _COMMON_SETTINGS and name not in self.settings and getattr(request, name) is not None:
+        for name in self.lacks:
+            if getattr(request, name) is not None:
                 raise JaxAudioError(f"{self.name} has no setting {name}. Leave it out, or use another model.")
 
     def _whole_text(self, request: SpeechRequest) -> str:
@@ -127,13 +135,13 @@ class SpeechModel(Model):
         if isinstance(source, Voice):
             return source
         if isinstance(source, Audio | bytes):
-            return self._voices.get((_digest(source), text), lambda: self.read_voice(source, text))
+            return self._kept_voice((_digest(source), text), lambda: self.read_voice(source, text))
         if self._is_named(source):
-            return self._voices.get(source, lambda: self.named_voice(source))
+            return self._kept_voice(source, lambda: self.named_voice(source))
         path = _voice_path(source)
         status = path.stat()
         key = (path.absolute(), status.st_mtime_ns, status.st_size, text)
-        return self._voices.get(key, lambda: self.read_voice(path, text))
+        return self._kept_voice(key, lambda: self.read_voice(path, text))
 
     def generate(self, text: str | Iterable[str] | SpeechRequest = "", **settings: Any) -> Audio:
         """Speak `text`. The settings are the fields of `SpeechRequest`."""
@@ -189,7 +197,7 @@ class SpeechModel(Model):
 
     def _drop_caches(self) -> None:
         super()._drop_caches()
-        self._voices.clear()
+        self._kept_voice.cache_clear()
 
 
 def _voice_path(source: PathLike) -> Path:

@@ -20,13 +20,15 @@ import zipfile
 from decimal import Decimal
 
 import fsspec
+import jax
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from flax import nnx
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jaxaudio import JaxAudioError, JaxAudioWarning
+from jaxaudio import JaxAudioError, JaxAudioWarning, load_networks
 from jaxaudio.audio.shaping import Shaping
 from jaxaudio.batch import run_batch
 from jaxaudio.batch.input import manifest as manifests
@@ -35,11 +37,11 @@ from jaxaudio.batch.input.columns import RESERVED, Entry
 from jaxaudio.batch.input.kept import InferredTypes
 from jaxaudio.batch.input.locations import folder_of, named_in_cell
 from jaxaudio.batch.input.manifest import Manifest
-from jaxaudio.batch.input.model import describe_model
+from jaxaudio.batch.input.model import describe_model, model_fingerprint
 from jaxaudio.batch.input.rows import RowMaker
 from jaxaudio.batch.input.voices import VoicePool
 from jaxaudio.models.registry import open_model
-from tests.batch.jobs import records_in, short_rows
+from tests.batch.jobs import FEW_RUNGS, TINY, records_in, short_rows
 from tests.support import PACKS, ROOT
 
 CLEAN = "id,text,speed,seed\n1,Hello.,1.5,7\n2,Café.,,\n"
@@ -437,6 +439,24 @@ def test_a_recording_is_fetched_once_by_each_process(bucket, monkeypatch):
     with pytest.raises(JaxAudioError, match="has changed since the job began"):
         rows[0].local_request()
     assert rows_of(f"{bucket}/a.csv")[0].fingerprint != rows[0].fingerprint
+
+
+def test_a_voice_on_the_hub_comes_from_its_cache(save, monkeypatch):
+    monkeypatch.setattr(recordings.hub, "cached", lambda address: address.endswith("@v1") and save("me.wav", b"sound"))
+    (row,) = rows_of(save("a.csv", "text,voice\nHi.,hf://owner/repo/me.wav@v1"))
+    assert row.local_request().voice == b"sound"
+
+
+def test_a_models_fingerprint_follows_the_weights_that_it_is_given():
+    networks, model = load_networks(TINY), open_model(TINY, weights="f32", rungs=FEW_RUNGS)
+    plain = model_fingerprint(model)
+    jax.tree.leaves(networks.lm, is_leaf=lambda node: isinstance(node, nnx.Variable))[0][...] += 1
+    model.load(networks)
+    edited = model_fingerprint(model)
+    model.update(load_networks(TINY).lm)
+    assert len({plain, edited, model_fingerprint(model)}) == 3
+    model.update(networks)
+    assert model_fingerprint(model) == edited
 
 
 def test_a_score_follows_the_manifests_address(bucket):

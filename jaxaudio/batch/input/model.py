@@ -38,7 +38,7 @@ class ModelFacts:
 
 def describe_model(model: "Model", fingerprint: bool = True) -> ModelFacts:
     """The fingerprint reads every file of a local checkpoint, so a dry run goes without it."""
-    from jaxaudio.models.speech import _COMMON_SETTINGS, _SETTINGS, SpeechModel
+    from jaxaudio.models.speech import SpeechModel
 
     speaker = model if isinstance(model, SpeechModel) else None
     return ModelFacts(
@@ -47,11 +47,11 @@ def describe_model(model: "Model", fingerprint: bool = True) -> ModelFacts:
         is_noise=model.is_noise,
         is_speech=speaker is not None,
         request_type=model.request_type,
-        text_field="text" if speaker else "lyrics",
-        other_keys=() if speaker else ("tags", "abc_path", "prompt", "lang", "eval_index", "clip_id"),
-        lacks=frozenset(_SETTINGS) - _COMMON_SETTINGS - speaker.settings if speaker else frozenset(),
+        text_field=model.text_field,
+        other_keys=model.other_keys,
+        lacks=frozenset(speaker.lacks if speaker else ()),
         voice_names=frozenset(speaker.voice_names() if speaker else ()),
-        characters_per_second=15 if speaker else 6,
+        characters_per_second=model.characters_per_second,
     )
 
 
@@ -72,6 +72,8 @@ def model_fingerprint(model: "Model") -> str:
     options = {name: value if name.endswith("weights") else _by_content(value) for name, value in given.items()}
     if model.overridden:  # by its effect, since the order of the rules matters and their spelling does not
         options["override"] = model.overridden
+    if changes := model.loader.changes():  # such as the weights that `update` or `networks=` gave
+        options["changes"] = changes
     return digest_of([model.family, _checkpoint_identity(model), options])
 
 

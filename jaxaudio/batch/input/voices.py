@@ -3,6 +3,7 @@
 import hashlib
 import os
 import posixpath
+import re
 import threading
 import unicodedata
 from collections.abc import Callable, Hashable, Iterator
@@ -17,10 +18,12 @@ from jaxaudio.batch.addresses import is_address, shown
 from jaxaudio.batch.input.locations import VOICE_ENDINGS, files_under, joined, location_of, read_whole
 from jaxaudio.errors import JaxAudioError
 from jaxaudio.files import PathLike, decode_text, identity, resolved, sha256_of
+from jaxaudio.weights import hub
 
 REMEMBERED = 65_536  # paths and addresses, in each cache
 _MAX_BYTES = 512 << 20  # as much as a voice file may have
 _MAX_TRANSCRIPT_BYTES = 1 << 20
+_HUB_FILE = re.compile(r"hf://(?!datasets/|spaces/|buckets/)[^/@]+/[^/@]+/")  # as `speak` takes it; fsspec has the rest
 
 _Value = TypeVar("_Value")
 _contents: LRUCache[str, bytes] = LRUCache(_MAX_BYTES, len)  # the recordings that this process used last, by digest
@@ -37,7 +40,7 @@ def remembered(cache: LRUCache[Any, _Value], key: Any, make: Callable[[Any], _Va
 
 
 def _fetch(address: str) -> tuple[str, bytes]:
-    content = read_whole(address, _MAX_BYTES)
+    content = read_whole(str(hub.fetch(address)) if _HUB_FILE.match(address) else address, _MAX_BYTES)
     digest = hashlib.sha256(content).hexdigest()
     with _contents_lock:
         _contents[digest] = content

@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from cachetools import LRUCache, cached
 
 from jaxaudio.audio.sound import Audio
 from jaxaudio.errors import JaxAudioError
@@ -47,7 +49,6 @@ from jaxaudio.runtime.decoding import DecodeStage
 from jaxaudio.runtime.engine import Recipe
 from jaxaudio.runtime.job import Usage
 from jaxaudio.runtime.ladder import Ladder, column, packed, padded
-from jaxaudio.runtime.lru import LruCache
 from jaxaudio.runtime.program import CompileTask, Programs
 from jaxaudio.runtime.shared_lock import device_lock
 from jaxaudio.runtime.snr import snr_db
@@ -80,10 +81,7 @@ class ModulationTables:
         """`at_start` is the loaded flow's entry for time 0, which tells whether the file is still the same."""
         self._layers, self._open_file, self._device = layers, open_file, device
         self._edits, self._at_start = edits or {}, at_start
-        self._tables: LruCache[np.ndarray] = LruCache(_TABLES_KEPT)
-
-    def at(self, times: np.ndarray) -> np.ndarray:
-        return self._tables.get(times.tobytes(), lambda: self._computed(times))
+        self.at = cached(LRUCache(_TABLES_KEPT), np.ndarray.tobytes, threading.Lock())(self._computed)
 
     def _computed(self, times: np.ndarray) -> np.ndarray:
         storage = Storage("f32", with_edits(self._open_file(), self._edits))

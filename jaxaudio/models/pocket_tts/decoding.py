@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import jax
@@ -15,7 +16,6 @@ from jaxaudio.nn.target import target
 from jaxaudio.nn.transformer import Cache
 from jaxaudio.runtime.decoder import Decoder, Sequence
 from jaxaudio.runtime.ladder import Ladder, padded, stacked
-from jaxaudio.runtime.lru import LruCache
 from jaxaudio.runtime.program import CompileTask, Programs
 from jaxaudio.runtime.rows import RowMover
 
@@ -185,7 +185,7 @@ class PocketDecoder(Decoder[Utterance]):
         self._text_ladder = ladders["prefill"]
         self._latent_width = self._language.first_latent.shape[0]
         self._cache_type = backend.compute_type(self._language.backbone.storage)
-        self.placed_voices: LruCache[jax.Array] = LruCache(backend.choose({"cpu": 4, "gpu": 64}))
+        self.placed_voice = lru_cache(backend.choose({"cpu": 4, "gpu": 64}))(self._place)
         self._open = programs.add("prefill", _open, "lm")
         self._read_text = programs.add("prefill", _read_text, "lm", donate=[0])
         self.speak = programs.add("decode", _speak, "lm", donate=[0], is_tuned=True, is_overlapped=True)
@@ -198,15 +198,12 @@ class PocketDecoder(Decoder[Utterance]):
         cache = self._language.backbone.blank_cache(rows, capacity, self._backend.flat_cache)
         return RowState(cache, counts, latent, hidden, counts, counts, rules)
 
-    def _placed(self, voice: PocketVoice, positions: int) -> jax.Array:
-        def place() -> jax.Array:
-            cache = voice.cache.astype(self._cache_type)
-            layers, _, length, kv_heads, width = cache.shape
-            flat = self._backend.flat_cache
-            cache = cache.reshape(layers, 2, 1, length, kv_heads * width) if flat else cache.swapaxes(2, 3)
-            return jax.device_put(padded(cache, positions, axis=3), self._backend.device)
-
-        return self.placed_voices.get((voice, positions), place)
+    def _place(self, voice: PocketVoice, positions: int) -> jax.Array:
+        cache = voice.cache.astype(self._cache_type)
+        layers, _, length, kv_heads, width = cache.shape
+        flat = self._backend.flat_cache
+        cache = cache.reshape(layers, 2, 1, length, kv_heads * width) if flat else cache.swapaxes(2, 3)
+        return jax.device_put(padded(cache, positions, axis=3), self._backend.device)
 
     def prefill(self, prompts: list[Utterance], rows: int, capacity: int) -> RowState:
         filled = prompts + prompts[:1] * (rows - len(prompts))
@@ -214,7 +211,7 @@ class PocketDecoder(Decoder[Utterance]):
         rules = Rules(*(np.array(column, dtype) for column, dtype in zip(columns, _RULE_TYPES, strict=True)))
         lengths, lowest = np.array([sequence.voice.length for sequence in filled], np.int32), self.capacities.rungs[0]
         positions = lowest if lengths.max() <= lowest else capacity  # one copy of a short voice serves every capacity
-        voices = [self._placed(sequence.voice, positions) for sequence in filled]
+        voices = [self.placed_voice(sequence.voice, positions) for sequence in filled]
         state = self._open(voices, lengths, rules, capacity=capacity)
         for start, count, rung in self._text_ladder.pieces(max(len(sequence.tokens) for sequence in filled)):
             pieces = [sequence.tokens[start : start + count] for sequence in filled]

@@ -135,5 +135,5 @@ class PocketRecipe(Recipe):
         yield from stages.codec.tasks_for(count, self.codec.frames)
 
     def drop_caches(self) -> None:
-        self.decoder.placed_voices.clear()
+        self.decoder.placed_voice.cache_clear()
         vars(self.codec).pop("statistics", None)

@@ -22,7 +22,7 @@ from jaxaudio.models.yue2.recipe.memory import MemoryEstimate, SongSize
 from jaxaudio.models.yue2.recipe.prompts import Prompts, check_latents
 from jaxaudio.models.yue2.recipe.stages import SongJob, SongRecipe
 from jaxaudio.models.yue2.recipe.tiles import Codec
-from jaxaudio.models.yue2.request import SongRequest
+from jaxaudio.models.yue2.request import OTHER_KEYS, SongRequest
 from jaxaudio.models.yue2.song import SongResult
 from jaxaudio.models.yue2.text import Tokenizer
 from jaxaudio.nn.storage import size_in_bytes
@@ -41,6 +41,7 @@ class YuE2(Model):
     """Songs start from a request, its JSON form, or an earlier result. `settings` are a request's fields."""
 
     request_type = SongRequest
+    text_field, other_keys, characters_per_second = "lyrics", OTHER_KEYS, 6
     options_type = SongOptions
     options: SongOptions
     defaults = DEFAULTS

@@ -22,7 +22,8 @@ INSTRUCTIONS = {
     "off": "Generate music with codec tokens from the given conditions.",
 }
 _DEFAULTS = {"cot": "full", "seed": 831001, "id": "song"}
-_IGNORED_KEYS = {"lang", "eval_index", "clip_id"}
+_ALIASES, _IGNORED_KEYS = ("tags", "abc_path", "prompt"), ("lang", "eval_index", "clip_id")
+OTHER_KEYS = (*_ALIASES, *_IGNORED_KEYS)  # upstream's, besides the fields
 _SAMPLING_RANGES = {  # the lowest, the highest, and whether it is a whole number
     "temperature": (0, 5, False),
     "top_p": (1e-30, 1, False),
@@ -123,11 +124,11 @@ class SongRequest:
         """Upstream's keys and this class's fields. `abc_path` is relative to `base`, and is refused without one."""
         if not isinstance(mapping, Mapping):
             raise JaxAudioError('A song request is a JSON object, such as {"style": "folk", "lyrics": "..."}.')
-        known = [*(entry.name for entry in fields(cls)), "tags", "abc_path", "prompt"]
-        if unknown := sorted(map(str, mapping.keys() - known - _IGNORED_KEYS)):
+        known = [*(entry.name for entry in fields(cls)), *_ALIASES]
+        if unknown := sorted(map(str, mapping.keys() - {*known, *_IGNORED_KEYS})):
             raise JaxAudioError(f"A song request has no key {', '.join(unknown):.200}. It has {', '.join(known)}.")
         settings = {key: value for key, value in mapping.items() if key in known and value is not None}
-        tags, path, prompt = (settings.pop(key, None) for key in ("tags", "abc_path", "prompt"))
+        tags, path, prompt = (settings.pop(key, None) for key in _ALIASES)
         if tags is not None and settings.setdefault("style", tags) != tags:
             raise JaxAudioError("tags is another name for style, and the two differ. Give one of them.")
         if missing := [name for name in ("style", "lyrics") if name not in settings]:
