@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from fastapi import FastAPI, Request, Response
+from fastapi import FastAPI, Request, Response, WebSocket
 from fastapi.responses import FileResponse
 from fastapi.staticfiles import StaticFiles
 from starlette.exceptions import HTTPException
@@ -16,11 +16,13 @@ from jaxaudio.server.http import json_reply
 from jaxaudio.server.metrics import Metrics
 from jaxaudio.server.middleware import RequestMiddleware
 from jaxaudio.server.model_pool import ModelPool, Served
-from jaxaudio.server.settings import SOCKET_ROUTE, Settings
+from jaxaudio.server.realtime import Realtime
+from jaxaudio.server.session import Session
+from jaxaudio.server.settings import REALTIME_ROUTE, SOCKET_ROUTE, Settings
 from jaxaudio.server.songs import Songs
 from jaxaudio.server.speaker import Speaker
 from jaxaudio.server.speech import Speech
-from jaxaudio.server.speech_socket import run_session
+from jaxaudio.server.speech_socket import SpeechSocket
 from jaxaudio.server.voices import Voices
 
 _PAGE = Path(__file__).parent / "page"
@@ -85,6 +87,10 @@ async def _not_upgraded() -> Response:
     raise ApiError("This is a WebSocket. A proxy must pass the Upgrade and Connection headers on.", 400, "not_upgraded")
 
 
+async def _converse(protocol: type[Session], speaker: Speaker, websocket: WebSocket) -> None:
+    await protocol(speaker, websocket).serve()
+
+
 def create_app(pool: ModelPool, settings: Settings) -> FastAPI:
     metrics, overview, voices = Metrics(pool), _Overview(pool), Voices(pool, settings)
     speaker = Speaker(pool, voices, metrics, settings)
@@ -92,6 +98,7 @@ def create_app(pool: ModelPool, settings: Settings) -> FastAPI:
     routes: dict[str, Callable[..., Any]] = {
         "POST /v1/audio/speech": speech.openai,
         f"GET {SOCKET_ROUTE}": _not_upgraded,
+        f"GET {REALTIME_ROUTE}": _not_upgraded,
         "POST /tts": speech.pocket,
         "GET /v1/audio/models": overview.speech_models,
         "GET /v1/audio/voices": voices.listing,
@@ -115,7 +122,8 @@ def create_app(pool: ModelPool, settings: Settings) -> FastAPI:
     for route, handler in routes.items():
         method, path = route.split()
         app.add_api_route(path, handler, methods=[method])
-    app.add_api_websocket_route(SOCKET_ROUTE, partial(run_session, speaker))
+    app.add_api_websocket_route(SOCKET_ROUTE, partial(_converse, SpeechSocket, speaker))
+    app.add_api_websocket_route(REALTIME_ROUTE, partial(_converse, Realtime, speaker))
     app.mount("/page", _PageFiles(directory=_PAGE))
     app.add_exception_handler(HTTPException, _in_our_shape)
     app.add_middleware(RequestMiddleware, settings=settings, metrics=metrics)

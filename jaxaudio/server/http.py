@@ -12,7 +12,7 @@ from typing import Annotated, Any, TypeVar
 from urllib.parse import quote
 
 from fastapi import Depends, Request, Response
-from starlette.datastructures import FormData, UploadFile
+from starlette.datastructures import FormData
 from starlette.types import Receive, Scope, Send
 
 from jaxaudio.audio.shaping import Shaping
@@ -63,33 +63,6 @@ async def _read_form(request: Request) -> AsyncIterator[FormData]:
 
 
 Form = Annotated[FormData, Depends(_read_form)]
-
-
-def text_field(fields: Mapping[str, Any], name: str, limit: int) -> str | None:
-    """None if it is absent or blank."""
-    value = fields.get(name, "")
-    if not isinstance(value, str):
-        raise ApiError(f"{name} must be text.", param=name)
-    if len(value) > limit:
-        message = f"{name} has {len(value):,} characters, over the limit of {limit:,}."
-        raise ApiError(message, 413, "string_above_max_length", name)
-    return value if value.strip() else None
-
-
-def required_text(fields: Mapping[str, Any], name: str, limit: int) -> str:
-    if text := text_field(fields, name, limit):
-        return text
-    raise ApiError(f"{name} is missing or blank.", code="missing_required_parameter", param=name)
-
-
-def file_field(form: FormData, name: str) -> UploadFile | None:
-    """None if it is absent, or is the empty part that a browser sends when no file was picked."""
-    value = form.get(name)
-    if isinstance(value, UploadFile):
-        return value if value.size or value.filename else None
-    if value:
-        raise ApiError(f"{name} must be an uploaded file. The server opens no paths or addresses.", param=name)
-    return None
 
 
 @contextmanager

@@ -4,7 +4,7 @@ import logging
 import re
 import secrets
 import time
-from urllib.parse import quote, urlsplit
+from urllib.parse import quote, unquote, urlsplit
 
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
@@ -13,7 +13,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from jaxaudio.server.errors import ApiError, as_api_error, request_id
 from jaxaudio.server.http import json_reply, too_large
 from jaxaudio.server.metrics import Metrics
-from jaxaudio.server.settings import MAX_JSON_BYTES, SOCKET_ROUTE, Settings, is_loopback
+from jaxaudio.server.settings import MAX_JSON_BYTES, REALTIME_ROUTE, SOCKET_ROUTE, Settings, is_loopback
 
 log = logging.getLogger(__name__)
 _UPLOAD_ROUTES, _CLONING_ROUTE = ("/tts", "/v1/audio/voices"), "/v1/audio/speech"
@@ -22,6 +22,7 @@ _POLICY = "default-src 'self'; media-src blob:; img-src data:; base-uri 'none'; 
 _SAFETY_HEADERS = [(b"content-security-policy", _POLICY.encode()), (b"x-content-type-options", b"nosniff")]
 _OPENINGS = ("http.response.start", "websocket.http.response.start", "websocket.accept")
 _CALLERS_ID = re.compile(r"[\w.:=+/-]{1,128}", re.ASCII)
+_KEY_PREFIX = "openai-insecure-api-key."  # of a subprotocol, since a browser's WebSocket cannot set a header
 _LEFT = 499  # nginx's status for a client that went before its answer
 
 
@@ -50,11 +51,11 @@ class RequestMiddleware:
             await send(message)
 
         try:
-            self._check_caller(scope["path"], headers)
+            self._check_caller(scope["path"], headers, scope.get("subprotocols", []))
             if scope["type"] == "http":
                 receive = self._limited(scope["path"], headers, receive)
-            elif scope["path"] != SOCKET_ROUTE:
-                raise ApiError(f"The only WebSocket is at {SOCKET_ROUTE}.", 404, "unknown_url")
+            elif scope["path"] not in (SOCKET_ROUTE, REALTIME_ROUTE):
+                raise ApiError(f"The WebSockets are at {SOCKET_ROUTE} and {REALTIME_ROUTE}.", 404, "unknown_url")
             await self._app(scope, receive, send_and_count)
         except ClientDisconnect:
             pass
@@ -67,12 +68,14 @@ class RequestMiddleware:
             path, seconds = quote(scope["path"][:200], errors="replace"), time.perf_counter() - arrived
             log.info("%s %s %s %d %.3f s", name, scope.get("method", "WS"), path, status or _LEFT, seconds)
 
-    def _check_caller(self, path: str, headers: Headers) -> None:
+    def _check_caller(self, path: str, headers: Headers, subprotocols: list[str]) -> None:
         if path in ("/", "/health") or path.startswith("/page/"):
             return
         if key := self._settings.api_key:
-            scheme, _, given = headers.get("authorization", "").partition(" ")
-            if scheme.lower() != "bearer" or not secrets.compare_digest(given.strip().encode(), key.encode()):
+            scheme, _, bearer = headers.get("authorization", "").partition(" ")
+            offered = (unquote(name.removeprefix(_KEY_PREFIX)) for name in subprotocols if name.startswith(_KEY_PREFIX))
+            given = bearer.strip() if scheme.lower() == "bearer" else next(offered, "")
+            if not secrets.compare_digest(given.encode(), key.encode()):
                 raise ApiError("Send this server's API key as `Authorization: Bearer KEY`.", 401, "invalid_api_key")
             return
         # Without a key, any site that the user visits could post forms here, or point its own name at loopback.

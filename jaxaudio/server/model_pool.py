@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import re
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -24,7 +25,8 @@ from jaxaudio.server.warm_up import collect_garbage, get_ready
 from jaxaudio.server.worker import Worker
 
 log = logging.getLogger(__name__)
-OPENAI_MODELS = ("tts-1", "tts-1-hd", "gpt-4o-mini-tts", "gpt-4o-mini-tts-2025-12-15")
+# OpenAI's speech and Realtime models, with any version or date.
+_OPENAI_MODEL = re.compile(r"(?:tts-1|gpt-4o-mini-tts|gpt-(?:4o-(?:mini-)?)?realtime)(?:-[\w.-]+)?")
 
 
 def _share_for_songs(model: Any) -> int:
@@ -168,7 +170,7 @@ class ModelPool:
     def find(self, name: object, kind: str) -> Served:
         """A client's name is only ever looked up among the models being served."""
         offered = [served for served in self.models.values() if served.kind == kind]
-        means_default = name is None or (kind == "speech" and name in OPENAI_MODELS)
+        means_default = name is None or (kind == "speech" and isinstance(name, str) and _OPENAI_MODEL.fullmatch(name))
         named = [served for served in offered if served.is_called(name)]
         if found := named or (offered if means_default else []):
             return found[0]

@@ -2,14 +2,13 @@
 
 import base64
 import re
-from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
 from fastapi import Request
 
 from jaxaudio.server.errors import ApiError
-from jaxaudio.server.http import long_work, parse_object, text_field, too_large
+from jaxaudio.server.http import long_work, parse_object, too_large
 from jaxaudio.server.settings import MAX_JSON_BYTES, Settings
 from jaxaudio.server.voices import Upload
 
@@ -53,11 +52,8 @@ def _decoded(url: str, start: int, limit: int) -> bytes:
     return content
 
 
-def read_reference(body: Mapping[str, Any], settings: Settings) -> Upload | None:
-    if (url := body.get("ref_audio", "")) == "":
-        return None
+def read_reference(url: object, transcript: str | None, settings: Settings) -> Upload:
     if not isinstance(url, str) or not (head := _DATA_URL.match(url)):
         message = "ref_audio must be a data URL, as in data:audio/wav;base64,… The server opens no paths or addresses."
         raise ApiError(message, param="ref_audio")
-    read = partial(_decoded, url, head.end(), settings.max_upload_mib << 20)
-    return Upload(read, text_field(body, "ref_text", settings.max_characters), "ref_audio")
+    return Upload(partial(_decoded, url, head.end(), settings.max_upload_mib << 20), transcript, "ref_audio")

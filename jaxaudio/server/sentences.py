@@ -12,6 +12,7 @@ from jaxaudio.text.splitting import has_speech
 from jaxaudio.text.streaming import safe_end, safe_sentence_ends
 
 _MAY_BE_DECIMAL = re.compile(r"\d\.\Z")
+_CLAUSE_END = re.compile(r"(?:[,;،؛] |[，；])(?=\w)")
 
 
 @dataclass(eq=False)
@@ -35,32 +36,49 @@ class Sentence:
 
 
 class Sentences:
-    """Each goes into `ready` when it has ended or, `by_word`, with its first word. None follows the last."""
+    """Each goes into `ready` when it has ended or, `by_word`, with its first word. None follows the last.
 
-    def __init__(self, lexicon: Lexicon | None, by_word: bool) -> None:
+    `split` is "sentence", or "clause" to cut at commas and semicolons too, or "none" to keep the text whole.
+    """
+
+    def __init__(self, lexicon: Lexicon | None, by_word: bool, split: str = "sentence") -> None:
         self.ready: asyncio.Queue[Sentence | None] = asyncio.Queue()
-        self._lexicon, self._by_word = lexicon, by_word
+        self._lexicon, self._split, self.by_word = lexicon, split, by_word and split != "none"
+        self.characters, self.is_closed = 0, False
         self._held = ""  # all of the sentence that has not ended
         self._open: Sentence | None = None
 
     def take(self, piece: str) -> None:
         self._held += piece
-        self._end_at(safe_sentence_ends(self._held, self._lexicon))
-        if self._by_word:
+        self.characters += len(piece)
+        if self._split != "none":
+            ends = safe_sentence_ends(self._held, self._lexicon)
+            self._end_at(self._with_clause_ends(ends) if self._split == "clause" else ends)
+        if self.by_word:
             self._pass_on(self._held[: safe_end(self._held, self._lexicon)])
+
+    def _with_clause_ends(self, sentence_ends: list[int]) -> list[int]:
+        ends, sure = [0], set(sentence_ends)
+        for end in sorted(sure | {mark.end() for mark in _CLAUSE_END.finditer(self._held)}):
+            if end in sure or safe_end(self._held[ends[-1] : end + 1], self._lexicon) == end - ends[-1]:
+                ends.append(end)
+        return ends[1:]
 
     def take_lull(self) -> None:
         """A language model sends the space after a sentence with the next word, which may be long in coming."""
-        is_over = len(self._held) + 1 in safe_sentence_ends(self._held + " ", self._lexicon)
-        if is_over and not _MAY_BE_DECIMAL.search(self._held):
+        may_end = self._split != "none" and not _MAY_BE_DECIMAL.search(self._held)
+        if may_end and len(self._held) + 1 in safe_sentence_ends(self._held + " ", self._lexicon):
             self._end_at([len(self._held)])
 
     def close(self) -> None:
-        self._end_at([len(self._held)])
-        self.ready.put_nowait(None)
+        if not self.is_closed:
+            self.is_closed = True
+            self._end_at([len(self._held)])
+            self.ready.put_nowait(None)
 
     def _pass_on(self, so_far: str) -> None:
-        if not self._open and has_speech(so_far):
+        # A whole text of marks alone gets a short silence, as it does over HTTP.
+        if not self._open and (so_far.strip() if self._split == "none" else has_speech(so_far)):
             self._open = Sentence()
             self.ready.put_nowait(self._open)
         if self._open and len(so_far) > len(self._open.text):

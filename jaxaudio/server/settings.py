@@ -8,7 +8,7 @@ from pathlib import Path
 from jaxaudio.errors import JaxAudioError, check_number
 from jaxaudio.text.lexicon import Lexicon
 
-SOCKET_ROUTE = "/v1/audio/speech/stream"
+SOCKET_ROUTE, REALTIME_ROUTE = "/v1/audio/speech/stream", "/v1/realtime"
 MAX_JSON_BYTES = 1 << 20
 MAX_NAME_CHARACTERS = 100
 MAX_VOICES = 256
@@ -20,6 +20,9 @@ STALLED_READER_SECONDS_WHILE_STOPPING = 3
 # A WebSocket's limits are those that vLLM-Omni's clients are used to.
 CONFIG_SECONDS, IDLE_SECONDS = 10, 30
 MAX_MESSAGE_BYTES = 128 << 10
+# A Realtime client sends nothing while its user talks, and such a session holds no place in a queue.
+REALTIME_IDLE_SECONDS = 3600
+MAX_TURNS = 256  # that wait in one session; Pipecat makes one of each sentence
 
 
 def default_data_folder() -> Path:

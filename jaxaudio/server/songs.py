@@ -19,6 +19,7 @@ from jaxaudio.models.yue2.recipe.stages import SongJob
 from jaxaudio.models.yue2.request import SongRequest
 from jaxaudio.models.yue2.song import SongResult
 from jaxaudio.server.errors import ApiError, as_api_error
+from jaxaudio.server.fields import Fields, Text
 from jaxaudio.server.http import (
     MEDIA_TYPES,
     SHAPING,
@@ -26,7 +27,6 @@ from jaxaudio.server.http import (
     long_work,
     read_object,
     read_shaping,
-    text_field,
     warning_header,
     warnings_into,
 )
@@ -40,6 +40,14 @@ _REQUEST_VERSION = 1
 _CAPTION_CHARACTERS = 100
 _STOPPED = ApiError("The server stopped before the song was made. Submit it again.", 500, "interrupted")
 _INTERRUPTED = {"status": "failed", **_STOPPED.body}
+
+
+class _Words(Fields):
+    """The fields that the server holds to its own limit. `SongRequest` checks the rest."""
+
+    style: Text = None
+    tags: Text = None
+    lyrics: Text = None
 
 
 class _HeldFile(FileResponse):
@@ -86,8 +94,7 @@ class Songs:
         served = self._pool.find(body.pop("model", None), "song")
         if "stop_after" in body:
             raise ApiError("The server makes whole songs. Leave stop_after out.", param="stop_after")
-        for name in ("style", "tags", "lyrics"):
-            text_field(body, name, self._settings.max_characters)
+        _Words.read(body, self._settings)
         shaping = read_shaping("flac", body)
         shaped = {name: getattr(shaping, name) for name in SHAPING if body.pop(name, None) is not None}
         notes = served.warnings

@@ -3,23 +3,15 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 from fastapi import Request, Response
 
 from jaxaudio.errors import warn
 from jaxaudio.models.speech import Voice
 from jaxaudio.server.errors import ApiError
-from jaxaudio.server.http import (
-    Form,
-    blaming,
-    file_field,
-    json_reply,
-    long_work,
-    required_text,
-    text_field,
-    warnings_into,
-)
+from jaxaudio.server.fields import Fields, File, Text, limited
+from jaxaudio.server.http import Form, blaming, json_reply, long_work, warnings_into
 from jaxaudio.server.model_pool import ModelPool, Served
 from jaxaudio.server.settings import MAX_NAME_CHARACTERS, MAX_VOICES, Settings
 from jaxaudio.server.store import Record, Store
@@ -28,7 +20,13 @@ OPENAI_VOICES = frozenset(
     {"alloy", "ash", "ballad", "cedar", "coral", "echo", "fable", "marin", "nova", "onyx", "sage", "shimmer", "verse"}
 )
 _FILE = "voice.safetensors"
-_TRANSCRIPT_FIELDS = ("transcript", "ref_text")
+
+
+class _UploadForm(Fields):
+    name: Annotated[str, limited(MAX_NAME_CHARACTERS, is_required=True)]
+    transcript: Text = None
+    ref_text: Text = None
+    audio_sample: File = None
 
 
 class KnownVoice(NamedTuple):
@@ -103,9 +101,8 @@ class Voices:
 
     async def upload(self, form: Form) -> Response:
         served = self._pool.find(form.get("model") or None, "speech")
-        name = required_text(form, "name", MAX_NAME_CHARACTERS).strip()
-        transcript, ref_text = (text_field(form, each, self._settings.max_characters) for each in _TRANSCRIPT_FIELDS)
-        sample = file_field(form, "audio_sample")
+        given = _UploadForm.read(form, self._settings)
+        name, transcript, ref_text, sample = given.name.strip(), given.transcript, given.ref_text, given.audio_sample
         if sample is None:
             message = "Upload a recording or a voice file as audio_sample."
             raise ApiError(message, code="missing_required_parameter", param="audio_sample")

@@ -39,6 +39,12 @@ def tiny(name):
     return Served(name, {"weights": "f32", "rungs": _RUNGS[name], "memory": "8GiB", **own})
 
 
+def reading(text, part="input_text", **fields):
+    """The fields of a Realtime response that reads `text` aloud."""
+    item = {"type": "message", "role": "user", "content": [{"type": part, "text": text}]}
+    return {"conversation": "none", "input": [item], **fields}
+
+
 class Session:
     """Of the WebSocket. It keeps what has come, with each sentence's audio beside its two events."""
 
@@ -72,15 +78,40 @@ class Session:
             if event["type"] == kind:
                 return event
 
-    def finish(self):
-        """The texts that were spoken."""
+    def end_turn(self):
+        """The texts that were spoken in it."""
         self.send("input.done")
-        assert self.until("session.done")["total_sentences"] == len(self.sentences)
-        assert self.until("closed") == 1000
-        for index, each in enumerate(self.sentences):
+        done = self.until("session.done")
+        spoken = [each for each in self.sentences if each.start["utterance_index"] == done["utterance_index"]]
+        assert done["total_sentences"] == len(spoken)
+        for index, each in enumerate(spoken):
             assert each.start["sentence_index"] == each.done["sentence_index"] == index
+            assert each.done["utterance_index"] == done["utterance_index"]
             assert each.done["total_bytes"] == sum(map(len, each.frames))
-        return [each.done["sentence_text"] for each in self.sentences]
+        return [each.done["sentence_text"] for each in spoken]
+
+    def finish(self):
+        texts = self.end_turn()
+        self.send("session.close")
+        assert self.until("closed") == 1000
+        return texts
+
+    def ask(self, text, **fields):
+        """Create a Realtime response, and return its id."""
+        self.send("response.create", response=reading(text, **fields))
+        return self.until("response.created")["response"]["id"]
+
+    def response(self, id_):
+        """A Realtime response once it is done, with its `audio`."""
+
+        def found():
+            ended = (event["response"] for event in self.events if event["type"] == "response.done")
+            return next((response for response in ended if response["id"] == id_), None)
+
+        while not found():
+            self.until("response.done")
+        deltas = (event.get("delta", "") for event in self.events if event.get("response_id") == id_)
+        return found() | {"audio": b"".join(map(base64.b64decode, deltas))}
 
 
 class Client:
@@ -103,10 +134,15 @@ class Client:
         return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
 
     @contextmanager
-    def socket(self, path="/v1/audio/speech/stream", **headers):
+    def socket(self, path="/v1/audio/speech/stream", subprotocols=None, **headers):
         address = self.url.replace("http", "ws") + path
         with connect(
-            address, additional_headers=headers, proxy=None, open_timeout=120, close_timeout=0.1
+            address,
+            additional_headers=headers,
+            subprotocols=subprotocols,
+            proxy=None,
+            open_timeout=120,
+            close_timeout=0.1,
         ) as connection:
             yield Session(connection)
 
@@ -114,6 +150,12 @@ class Client:
     def session(self, **config):
         with self.socket() as session:
             session.send("session.config", **{"response_format": "pcm", "stream_audio": True, "seed": 1, **config})
+            yield session
+
+    @contextmanager
+    def realtime(self, model="gpt-realtime"):
+        with self.socket(f"/v1/realtime?model={model}") as session:
+            session.until("session.created")
             yield session
 
     @contextmanager

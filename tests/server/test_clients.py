@@ -105,7 +105,7 @@ def test_each_reply_has_an_id_and_one_line_in_the_log_without_its_text(serve_sta
     replies = [
         client.speak("Secret words."),
         client.speak("Secret words.", speed=9),
-        client.speak("Secret crash"),
+        client.speak("crash Secret"),
         client.http.get("/v1/no%0Athing?input=Secret"),
         client.http.get("/v1/models", headers={"Origin": "http://other.test"}),
         client.http.get("/page/page.css", headers={"X-Request-Id": "Secret words"}),

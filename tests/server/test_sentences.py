@@ -16,8 +16,8 @@ TEXTS = [
 ]
 
 
-def cut(pieces, by_word=False):
-    sentences = Sentences(LEXICON, by_word)
+def cut(pieces, by_word=False, split="sentence"):
+    sentences = Sentences(LEXICON, by_word, split)
     for piece in pieces:
         sentences.take(piece)
     sentences.close()
@@ -36,9 +36,21 @@ def test_the_sentences_do_not_depend_on_the_pieces(expected, size, by_word):
 
 
 @settings(derandomize=True, deadline=None, max_examples=150)
-@given(st.lists(st.text("ab A1.!\n*[]<>`|-#。雨", max_size=8), max_size=20), st.booleans())
-def test_no_letter_is_lost_or_repeated(pieces, by_word):
-    assert list(filter(str.isalnum, "".join(cut(pieces, by_word)))) == list(filter(str.isalnum, "".join(pieces)))
+@given(
+    st.lists(st.text("ab A1.,!\n*[]<>`|-#。雨", max_size=8), max_size=20),
+    st.booleans(),
+    st.sampled_from(["sentence", "clause", "none"]),
+)
+def test_no_letter_is_lost_or_repeated(pieces, by_word, split):
+    spoken = "".join(cut(pieces, by_word, split))
+    assert list(filter(str.isalnum, spoken)) == list(filter(str.isalnum, "".join(pieces)))
+
+
+@pytest.mark.parametrize("size", [1, 4, 1000])
+def test_clauses_are_never_cut_inside_a_number_or_a_link(size):
+    expected = ["Well, ", "it was 1,000 years ago; ", "see [this, and that](a.b) too. ", "雨停了，", "我们走吧。"]
+    text = "".join(expected)
+    assert cut([text[start : start + size] for start in range(0, len(text), size)], split="clause") == expected
 
 
 def test_text_without_marks_is_cut_between_words():

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from websockets.exceptions import InvalidStatus
 
+from jaxaudio.server import session as shared
 from jaxaudio.server import speech_socket
 from tests.server import stand_in
 from tests.server.serving import POCKET, assert_refused, data_url, recording, seconds_in
@@ -51,6 +52,64 @@ def test_by_default_each_sentence_is_a_whole_wav_file(client):
     assert ["task_type" in str(each.start["warnings"]) for each in (first, second)] == [True, False]
 
 
+def test_a_session_takes_turn_after_turn_and_a_new_config_between_them(client):
+    def heard(**fields):
+        return client.speak("Go on.", force_seconds=0.4, **fields).content
+
+    client.upload("talker", recording())
+    with client.session(force_seconds=0.4, speaker="talker") as session:
+        session.write("Go on.")
+        session.send("session.config")
+        assert "input.done" in session.until("error")["message"]
+        assert session.end_turn() == ["Go on."] and session.end_turn() == []
+        session.send("session.config", voice="nobody")
+        assert session.until("error")["code"] == "voice_not_found"
+        session.write("Go on.")
+        session.send("input.done")  # the next turn does not wait for this one
+        session.send("session.config", response_format="pcm", seed=2, force_seconds=0.4)
+        session.write("Go on.")
+        session.until("session.done")
+        assert session.finish() == ["Go on."]
+    assert [each.start["utterance_index"] for each in session.sentences] == [0, 2, 3]
+    for sentence, fields in zip(session.sentences, [{"voice": "talker"}] * 2 + [{"seed": 2}], strict=True):
+        assert_same_sound(heard(**fields), b"".join(sentence.frames))
+    assert heard(speaker="talker") == heard(voice="talker") != heard()
+
+
+@pytest.mark.parametrize(
+    ("split", "expected"),
+    [
+        ("none", ["Yes, they go; we stay. Why?"]),
+        ("sentence", ["Yes, they go; we stay.", "Why?"]),
+        ("clause", ["Yes,", "they go;", "we stay.", "Why?"]),
+    ],
+)
+def test_split_granularity_says_where_the_text_is_cut(serve_stand_ins, split, expected):
+    with serve_stand_ins("a1").session(split_granularity=split) as session:
+        session.write(*"Yes, they go; we stay. Why?")
+        assert session.finish() == expected and not session.sentences[0].start["warnings"]
+
+
+def test_closing_speaks_the_turns_that_have_ended_and_drops_an_open_one(serve_stand_ins):
+    client = serve_stand_ins("a1")
+    with client.session() as session:
+        session.write("One two.")
+        session.send("input.done")
+        session.write("We hold on. And")
+        session.send("session.close")
+        assert session.until("closed") == 1000
+    assert [each.done["sentence_text"] for each in session.sentences if each.done] == ["One two."]
+    assert_all_free(client)
+
+
+def test_a_client_may_read_until_the_server_closes(serve_stand_ins, monkeypatch):
+    monkeypatch.setattr(shared, "IDLE_SECONDS", 1)
+    with serve_stand_ins("a1").session() as session:
+        session.write("One two.")
+        session.send("input.done")
+        assert session.until("closed") == 1000 and session.events[-1]["type"] == "session.done"
+
+
 def test_a_finished_sentence_does_not_wait_for_the_space_after_it(serve_stand_ins):
     with serve_stand_ins("a1").session() as session:
         session.write("Let me check.")
@@ -74,7 +133,6 @@ def test_malformed_messages_and_a_failed_sentence_do_not_end_the_session(serve_s
                 session.connection.send(frame)
                 assert session.until("error")["message"]
             session.send("session.config")
-        assert "input.text or input.done" in session.until("error")["message"]
         session.write("We fail here. \ud800We go on.")
         assert session.until("error")["message"] == "This one failed."
         assert len(session.finish()) == 2
@@ -93,6 +151,10 @@ def test_malformed_messages_and_a_failed_sentence_do_not_end_the_session(serve_s
         ({"steps": 17}, "steps"),
         ({"ref_audio": data_url(b"text")}, "ref_audio"),
         ({"guidance": 1}, None),
+        ({"speaker": "nobody"}, "speaker"),
+        ({"speaker_embedding": [0.5]}, "speaker_embedding"),
+        ({"split_granularity": "word"}, "split_granularity"),
+        ({"word_timestamps": True}, "word_timestamps"),
     ],
 )
 def test_a_config_that_is_refused_ends_the_session_before_any_text(client, config, param):
@@ -101,10 +163,11 @@ def test_a_config_that_is_refused_ends_the_session_before_any_text(client, confi
     assert_all_free(client, POCKET)
 
 
-def test_the_key_and_the_origin_rule_hold(serve_stand_ins):
-    def status(client, **headers):
+@pytest.mark.parametrize("route", ["/v1/audio/speech/stream", "/v1/realtime"])
+def test_the_key_and_the_origin_rule_hold(serve_stand_ins, route):
+    def status(client, path=route, **headers):
         try:
-            with client.socket(**headers) as session:
+            with client.socket(path, **headers) as session:
                 return session.connection.response.status_code
         except InvalidStatus as refused:
             assert json.loads(refused.response.body)["error"]["message"] and refused.response.headers["x-request-id"]
@@ -113,18 +176,29 @@ def test_the_key_and_the_origin_rule_hold(serve_stand_ins):
     locked, local = serve_stand_ins("a1", api_key="right"), serve_stand_ins("a1")
     keys = [{}, {"Authorization": "Bearer wrong"}, {"Authorization": "Bearer right"}]
     assert [status(locked, **key) for key in keys] == [401, 401, 101]
+    offers = [["realtime"], ["realtime", "openai-insecure-api-key.wrong"], ["openai-insecure-api-key.right"]]
+    assert [status(locked, subprotocols=offer) for offer in offers] == [401, 401, 101]
     assert [status(local, Origin=origin) for origin in ("http://other.test", local.url)] == [403, 101]
     assert status(local, path="/page/page.css") == 404
-    assert_refused(local.http.get("/v1/audio/speech/stream"), 400, "Upgrade")
+    assert_refused(local.http.get(route), 400, "Upgrade")
 
 
-def test_a_session_holds_a_place_in_the_queue(serve_stand_ins):
+def test_a_session_holds_a_place_in_the_queue_during_a_turn(serve_stand_ins):
     client = serve_stand_ins("a1", queue=0)
-    with client.session(), client.session():
+    with client.session() as first, client.session() as second:
+        for session in (first, second):
+            session.write("One. Two")
+            session.until("audio.done")
         eventually(lambda: client.metric("jaxaudio_active_requests") == 2)
         assert_refused(client.speak(), 429)
         with client.session() as third:
             assert third.until("error")["code"] == "queue_full" and third.until("closed") == 1013
+        first.end_turn()
+        with client.session() as third:
+            third.write("One. Two")
+            third.until("audio.done")
+            first.write("Again")
+            assert first.until("error")["code"] == "queue_full" and first.until("closed") == 1013
     assert_all_free(client)
 
 
@@ -137,7 +211,7 @@ def test_text_within_the_limit_is_spoken_and_the_rest_is_refused(serve_stand_ins
 
 def test_a_silent_client_loses_its_place_but_not_one_that_waits_for_audio(serve_stand_ins, controls, monkeypatch):
     client = serve_stand_ins("a1")
-    monkeypatch.setattr(speech_socket, "IDLE_SECONDS", 0.5)
+    monkeypatch.setattr(shared, "IDLE_SECONDS", 0.5)
     with client.session() as waiting:
         waiting.write("We hold on. ")
         waiting.until("audio")
@@ -155,7 +229,7 @@ def test_a_silent_client_loses_its_place_but_not_one_that_waits_for_audio(serve_
 
 def test_a_reader_that_has_stalled_loses_its_place(serve_stand_ins, monkeypatch):
     client = serve_stand_ins("a1")
-    monkeypatch.setattr(speech_socket, "STALLED_READER_SECONDS", 0.1)
+    monkeypatch.setattr(shared, "STALLED_READER_SECONDS", 0.1)
     monkeypatch.setattr(stand_in, "PIECE", np.zeros(1 << 23, np.float32))
     with client.session() as session:
         session.write("One two three four hold on. ")
