@@ -8,7 +8,7 @@ import pytest
 from tests.support import ROOT, examples, run_command
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/models.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/usage.md"])
 def test_the_python_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for example in examples(page, "python"):

@@ -12,7 +12,7 @@ from jaxaudio.weights import converted
 
 def convert(
     model: Annotated[str, typer.Argument(help="A name, a hub id or a folder.")],
-    output: Annotated[Path, typer.Option("--output", "-o", help="A new folder.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="A new or empty folder.")],
     as_json: Json = False,
 ) -> None:
     """Write an Orbax checkpoint that loads without its source, at any storage type."""

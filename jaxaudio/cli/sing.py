@@ -98,10 +98,10 @@ def sing(
     lyrics: Annotated[str | None, typer.Option(help="The lyrics, or a file that holds them.")] = None,
     lyrics_file: Annotated[Path | None, typer.Option(help="A UTF-8 file of lyrics.")] = None,
     abc: Annotated[Path | None, typer.Option("--abc", "--abc-file", help="A file with your own score.")] = None,
-    cot: Annotated[str | None, typer.Option(help="The score to plan: full, melody or off.")] = None,
+    cot: Annotated[str | None, typer.Option(help="The score to plan: full (default), melody or off.")] = None,
     seed: Seed = None,
     id: Annotated[str | None, typer.Option(help="The song's name; by default, song.")] = None,
-    cfg_scale: Annotated[float | None, typer.Option(help="Guidance, from 0 to 20; 1 turns it off.")] = None,
+    cfg_scale: Annotated[float | None, typer.Option(help="Guidance, from 0 to 20; 1 (default) is none.")] = None,
     abc_sampling: Annotated[str | None, typer.Option(help=f"For the score, {_SAMPLING_HELP}")] = None,
     semantic_sampling: Annotated[str | None, typer.Option(help=f"For the codes, {_SAMPLING_HELP}")] = None,
     steps: Annotated[int | None, typer.Option(help="Steps of the acoustic solver; by default 32.")] = None,
@@ -114,7 +114,7 @@ def sing(
     loudness: Loudness = None,
     as_json: Json = False,
 ) -> None:
-    """Turn a style and lyrics into a song."""
+    """Turn a style and lyrics into a song. The default seed is upstream's, 831001."""
     shaping = Shaping(format, sample_rate, loudness)
     file = song_file(shaping)
     flags = {

@@ -145,7 +145,7 @@ def load(
 @overload
 def load(model: PathLike, *, networks: Any = None, **options: Any) -> "SpeechModel | YuE2": ...
 def load(model: PathLike = DEFAULT_MODEL, *, networks: Any = None, **options: Any) -> Model:
-    """Load a model by name, hub id or folder.
+    """Load a model by name, hub id, folder or config. Each option is the loading flag of the same name.
 
     Every model takes `weights`, `codec_weights`, `override`, `device`, `batch_size`, `memory` and `rungs`. The weights
     in `networks`, from `load_networks`, take the place of the checkpoint's. The result is a `SpeechModel`, or `YuE2`

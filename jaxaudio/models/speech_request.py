@@ -17,29 +17,54 @@ MAX_SEED = 2**63 - 1
 
 @dataclass(frozen=True)
 class SpeechRequest:
-    """None leaves a setting at the model's default. A model refuses a setting that it does not have."""
+    """None leaves a setting at the model's default. A model refuses a setting that it does not have.
 
-    text: str | Iterable[str] = ""  # pieces that arrive over time, for a model that takes streamed text
+    - `text`: a string or, for CosyVoice3, pieces that arrive over time.
+    - `voice`: a name, the path or `hf://` URL of a recording or voice file, or what `voice()` returned.
+    - `seed`: fixes the random draws. Without one, the result's `seed` says what was drawn.
+    - `speed`: from 0.25 to 4, at the same pitch.
+    - `split`: "default", "sentences" for a timing of each, or "upstream" for the original package's rule.
+    - `force_seconds`: turns the stop rule off and fixes the length, up to 300 s.
+    - `steps`: of Pocket TTS's sampler for each frame (1), or of CosyVoice3's flow (10), up to 256. Pocket TTS's
+      drifting and pointwise heads have only one.
+    - `normalize`: read markup, numbers and symbols as a person would.
+    - `lexicon`: your own spellings, as a mapping or a path, which is read once.
+
+    Pocket TTS:
+
+    - `temperature`: the variance of the sampler's noise; the config's, or 0.3.
+    - `noise_clamp`: truncates the noise to this size.
+    - `eos_threshold`: the logit above which speech has ended; the config's.
+    - `frames_after_eos`: frames kept after that; 3, or 5 for up to four words.
+    - `max_tokens`: the most tokens in a chunk; 50.
+
+    CosyVoice3:
+
+    - `voice_text`: what the voice's recording says.
+    - `instruct`: how to say the text.
+    - `source`: a recording to convert to the voice, in place of a text.
+    - `guidance`: the strength of the flow's classifier-free guidance, from 0 to 10; the config's, or 0.7.
+    """
+
+    text: str | Iterable[str] = ""
     _: KW_ONLY
-    voice: Any = None  # a name, the path of a recording or voice file, or what `voice()` returned
+    voice: Any = None
     seed: int | None = None
     speed: float = 1.0
-    split: str = "default"  # or "sentences", for a timing of each, or "upstream"
-    force_seconds: float | None = None  # turns the stop rule off and fixes the length
-    steps: int | None = None  # of Pocket TTS's sampler for each frame, or of CosyVoice3's flow
-    normalize: bool | None = None  # read markup, numbers and symbols as a person would
-    lexicon: Lexicon | Mapping[str, str] | PathLike | None = None  # your own spellings; a path is read here, once
-    # Pocket TTS
+    split: str = "default"
+    force_seconds: float | None = None
+    steps: int | None = None
+    normalize: bool | None = None
+    lexicon: Lexicon | Mapping[str, str] | PathLike | None = None
     temperature: float | None = None
     noise_clamp: float | None = None
     eos_threshold: float | None = None
     frames_after_eos: int | None = None
     max_tokens: int | None = None
-    # CosyVoice3
     voice_text: str | None = None
     instruct: str | None = None
     source: Any = None
-    guidance: float | None = None  # the strength of the flow's classifier-free guidance; 0 is none
+    guidance: float | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.text, bytes | dict | os.PathLike) or not isinstance(self.text, Iterable):

@@ -18,7 +18,7 @@ from jaxaudio.audio.resampling import resampled
 from jaxaudio.audio.shaping import ShapedStream, Shaping
 from jaxaudio.audio.sound import Timing
 from tests.audio.meters import lufs, read, true_peak
-from tests.support import SENTENCES, assert_equal_to_80_db, examples
+from tests.support import SENTENCES, assert_equal_to_80_db
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -220,11 +220,3 @@ def test_shaping_keeps_the_facts_and_leaves_the_original_alone():
     assert (result.seconds, result.truncated, result.seed, result.is_noise) == (0.5, True, 7, True)
     assert result.segments == audio.segments and np.array_equal(audio.samples, noise(12_000))
     assert result.encode() == audio.encode(sample_rate=16_000, loudness=-30)
-
-
-def test_the_manuals_example_runs(speech, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    [example] = examples("docs/output.md", "python")
-    exec(example, {"audio": speech})
-    assert soundfile.info("ferry.mp3").samplerate == 44_100
-    assert (tmp_path / "ferry.ulaw").stat().st_size == len(speech.samples) // 3

@@ -69,21 +69,31 @@ class Sampling:
 
 @dataclass(frozen=True)
 class SongRequest:
-    """None leaves a setting at the model's default. The two samplings hold only the settings that you change."""
+    """None leaves a setting at the model's default.
+
+    - `cot`: plan a score with chords ("full"), one with the "melody" only, or none ("off").
+    - `abc`: your own score, in place of a planned one.
+    - `cfg_scale`: guidance, from 0 to 20; 1, or 1.01 with cot="off".
+    - `id`: the name of the song's folder.
+    - `abc_sampling`, `semantic_sampling`: only the sampling settings that you change.
+    - `steps`: midpoint steps of the acoustic solver; 32.
+    - `stop_after`: "plan", "semantic" or "latents".
+    - `force_seconds`: turns the stop rule off and fixes the length.
+    """
 
     style: str
     lyrics: str
     _: KW_ONLY
-    cot: str = "full"  # plan a score with chords, one with the "melody" only, or none ("off")
+    cot: str = "full"
     seed: int = 831001
-    abc: str | None = None  # your own score, in place of a planned one
+    abc: str | None = None
     cfg_scale: float | None = None
     id: str = "song"
     abc_sampling: Mapping[str, Any] = field(default_factory=dict, hash=False)
     semantic_sampling: Mapping[str, Any] = field(default_factory=dict, hash=False)
-    steps: int | None = None  # of the acoustic solver
-    stop_after: str | None = None  # "plan", "semantic" or "latents"
-    force_seconds: float | None = None  # turns the stop rule off and fixes the length
+    steps: int | None = None
+    stop_after: str | None = None
+    force_seconds: float | None = None
 
     def __post_init__(self) -> None:
         for name, default in _DEFAULTS.items():

@@ -37,7 +37,10 @@ _UPSTREAM_KEYS = ("style", "lyrics", "cot", "seed", "abc", "cfg_scale", "id")
 
 @dataclass(frozen=True, eq=False)
 class SongResult:
-    """What a stage makes is None until that stage has run."""
+    """`abc`, `codes`, `latents` and `audio` are None until their stage has run; `stages` lists the finished ones.
+
+    `abc_truncated` and `semantic_truncated` say that `max_tokens` ended that stage, and `truncated` that either did.
+    """
 
     request: SongRequest  # with the model's defaults filled in
     abc: str | None = None  # the score's text; there is none with cot="off"
