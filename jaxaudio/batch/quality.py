@@ -18,7 +18,7 @@ from jaxaudio.asr import Transcriber, check_transcriber
 from jaxaudio.audio.sound import Audio
 from jaxaudio.batch.input.rows import Row
 from jaxaudio.batch.output.encode import Attempt, Outcome
-from jaxaudio.batch.ownership import remove
+from jaxaudio.batch.store import remove
 from jaxaudio.errors import JaxAudioError, check_number
 from jaxaudio.models.base import Model
 from jaxaudio.models.cosyvoice3.text import MARKER

@@ -1,9 +1,11 @@
 """jaxaudio batch"""
 
+import logging
 import sys
 import time
 from collections import deque
-from contextlib import redirect_stdout
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import asdict
 from datetime import timedelta
 from typing import Annotated
@@ -14,7 +16,7 @@ from rich.progress import BarColumn, Progress, TextColumn
 
 from jaxaudio.audio.encoders import FORMATS
 from jaxaudio.batch import Summary, run_batch
-from jaxaudio.batch.records import LAYOUTS
+from jaxaudio.batch.output.records import LAYOUTS
 from jaxaudio.cli.common import (
     Json,
     LexiconFile,
@@ -39,18 +41,20 @@ class _Meter:
         self._bar = progress.add_task("Reading the manifest", total=None)
         self._marks: deque[tuple[float, int, float]] = deque(maxlen=_RATE_SECONDS)  # time, rows, seconds of audio
         self._logged = time.monotonic()
+        self.summary = Summary()  # the latest
 
     def update(self, summary: Summary) -> None:
-        now, done = time.monotonic(), summary.made + summary.skipped + summary.failed + summary.rejected
+        now, done, total = time.monotonic(), summary.done, max(summary.total or 0, summary.rows)
+        self.summary = summary
         if not self._marks or now - self._marks[-1][0] >= 1:
             self._marks.append((now, done, summary.audio_seconds))
         then, done_then, audio_then = self._marks[0]
-        text = f"{done:,} of {summary.rows:,} rows" + f", {summary.failed:,} failed" * bool(summary.failed)
+        text = f"{done:,} of {total:,} rows" + f", {summary.failed:,} failed" * bool(summary.failed)
         if done > done_then:
             rate, speed = (done - done_then) / (now - then), (summary.audio_seconds - audio_then) / (now - then)
-            left = timedelta(seconds=round((summary.rows - done) / rate))
+            left = timedelta(seconds=round((total - done) / rate))
             text += f", {rate:,.2f} rows/s, {speed:,.1f}× real time, {left} left"
-        self._progress.update(self._bar, description=text, completed=done, total=summary.rows)
+        self._progress.update(self._bar, description=text, completed=done, total=total)
         if self._progress.disable and now - self._logged >= _LOG_SECONDS:
             self._logged = now
             err.print(text)
@@ -66,6 +70,27 @@ def _settings(voice: str | None, assignments: list[str]) -> dict[str, str]:
     return settings
 
 
+def _counts(summary: Summary) -> str:
+    counts = f"{summary.made:,} made, {summary.skipped:,} already done, {summary.failed:,} failed"
+    return counts + f", {summary.rejected:,} rejected" * bool(summary.rejected)
+
+
+@contextmanager
+def _metered() -> Iterator[_Meter]:
+    """Show progress, and on Ctrl-C say where the job stands."""
+    bar = BarColumn(), TextColumn("{task.description}")
+    meter = _Meter(progress := Progress(*bar, console=err, transient=True, disable=not err.is_terminal))
+    try:
+        with progress:
+            yield meter
+    except KeyboardInterrupt:
+        summary = meter.summary
+        total = max(summary.total or 0, summary.rows)
+        stands = f"at {summary.done:,} of {total:,} rows: {_counts(summary)}" if total else "before any row was made"
+        err.print(f"Stopped {stands}. Run the same command again to finish.", style="yellow")
+        raise typer.Exit(130) from None
+
+
 def _report(summary: Summary, dry_run: bool) -> None:
     for error in summary.errors:
         err.print(error, style="red")
@@ -74,9 +99,7 @@ def _report(summary: Summary, dry_run: bool) -> None:
     if dry_run:
         err.print(f"Checked {summary.rows:,} rows: {summary.rows - summary.failed:,} good, {summary.failed:,} bad.")
         return
-    counts = f"{summary.made:,} made, {summary.skipped:,} already done, {summary.failed:,} failed"
-    counts += f", {summary.rejected:,} rejected" * bool(summary.rejected)
-    err.print(f"{summary.rows:,} rows: {counts}. Results: {summary.results}")
+    err.print(f"{summary.rows:,} rows: {_counts(summary)}. Results: {summary.results}")
     if summary.made:
         audio, wall = summary.audio_seconds, summary.wall_seconds
         err.print(f"{audio:,.1f} s of audio in {wall:,.1f} s, start-up included: {audio / wall:,.1f}× real time.")
@@ -128,9 +151,8 @@ def batch(
     """Make every row of a manifest, on all devices. Run it again to finish what is missing."""
     if ray is not None:
         jax.config.update("jax_platforms", "cpu")  # this machine's accelerators are for its actors
-    bar = BarColumn(), TextColumn("{task.description}")
-    progress = Progress(*bar, console=err, transient=True, disable=not err.is_terminal)
-    with redirect_stdout(sys.stderr), progress:  # Ray prints its notices where --json goes
+    logging.getLogger("gcsfs").setLevel(logging.CRITICAL)  # it logs a traceback for each error that we explain
+    with redirect_stdout(sys.stderr), _metered() as meter:  # Ray prints its notices where --json goes
         summary = run_batch(
             manifest,
             output,
@@ -153,7 +175,7 @@ def batch(
             ray=ray,
             workers=workers,
             dry_run=dry_run,
-            on_progress=_Meter(progress).update,
+            on_progress=meter.update,
             **options,
         )
     _report(summary, dry_run)

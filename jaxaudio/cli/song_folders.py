@@ -1,5 +1,6 @@
 """Songs that are made into folders, each stage saved as it finishes, so that stopping loses only the running one."""
 
+import itertools
 import os
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, suppress
@@ -8,7 +9,6 @@ from pathlib import Path
 
 from jaxaudio.audio.shaping import Shaping
 from jaxaudio.batch.output.encode import song_file
-from jaxaudio.batch.ownership import move_aside
 from jaxaudio.errors import JaxAudioError, check_number, warn
 from jaxaudio.files import Inputs, check_writable, identity, locked, reachable, read_bytes, write_bytes
 from jaxaudio.models.speech_request import MAX_SEED
@@ -131,8 +131,10 @@ def write_shaped(folder: Path, shaping: Shaping) -> None:
     if path.is_file() and read_bytes(path, len(content) + 1) == content:
         return
     if os.path.lexists(path):
+        names = (f"{path}.kept-{number}" for number in itertools.count(1))
         try:
-            warn(f"{path} held other audio, which is kept as {move_aside(path).name}.")
+            kept = path.rename(next(itertools.filterfalse(os.path.lexists, names)))
+            warn(f"{path} held other audio, which is kept as {kept.name}.")
         except OSError as error:
             raise JaxAudioError(f"Cannot write {path}: {error.strerror}.") from error
     write_bytes(path, content)

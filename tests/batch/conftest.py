@@ -1,8 +1,14 @@
+import os
+
 import pytest
+from fsspec.implementations.memory import MemoryFileSystem
 
 from jaxaudio.batch import run_batch
+from jaxaudio.batch.output import writer
 from jaxaudio.models.registry import open_model
 from tests.batch.jobs import FEW_RUNGS, TINY, write_manifest
+from tests.batch.minio import s3, s3_address, server  # noqa: F401
+from tests.batch.outputs import Job
 
 
 @pytest.fixture(scope="session")
@@ -18,3 +24,23 @@ def out(tmp_path):
 @pytest.fixture
 def run(tiny, tmp_path, out):
     return lambda rows, **how: run_batch(write_manifest(tmp_path, rows), out, tiny, **how)
+
+
+@pytest.fixture
+def store():
+    return "disk"
+
+
+@pytest.fixture
+def arguments():
+    """More arguments for each `run_batch` of `job`."""
+    return {}
+
+
+@pytest.fixture
+def job(layout, store, arguments, tmp_path, out, request, monkeypatch):
+    monkeypatch.setattr(writer, "GATHER_SECONDS", 0)
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+    address = request.getfixturevalue("s3_address") if store == "s3" else "memory://bucket/out"
+    yield Job(layout, out if store == "disk" else address, tmp_path, **arguments)
+    MemoryFileSystem.store.clear()

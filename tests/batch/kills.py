@@ -77,9 +77,13 @@ def _in_tar(path):
 def rows_in(folder, layout):
     """What a reader finds, with `audio` as bytes, and `path` the file that has the row."""
     if layout == "files":
-        rows = [json.loads(line) for line in (folder / "metadata.jsonl").read_text().splitlines()]
-        assert {folder / row["file_name"] for row in rows} == set(folder.rglob("*.wav"))
-        return [row | {"path": row["file_name"], "audio": (folder / row["file_name"]).read_bytes()} for row in rows]
+        rows = [
+            row | {"path": (path.parent / row["file_name"]).relative_to(folder).as_posix()}
+            for path in folder.rglob("metadata.jsonl")
+            for row in map(json.loads, path.read_text().strip().splitlines())
+        ]
+        assert {folder / row["path"] for row in rows} == set(folder.rglob("*.wav"))
+        return [row | {"audio": (folder / row["path"]).read_bytes()} for row in rows]
     if layout == "webdataset":
         return [row | {"path": path.name} for path in folder.glob("*.tar") for row in _in_tar(path)]
     return [

@@ -15,7 +15,7 @@ import numpy as np
 
 from examples.toy.model import Toy
 from jaxaudio import JaxAudioError
-from jaxaudio.batch import run_batch, storage
+from jaxaudio.batch import bucket, run_batch
 from jaxaudio.models.base import Options
 from jaxaudio.models.speech_job import Segments, SpeechJob
 from jaxaudio.runtime.engine import Engine, Recipe
@@ -84,8 +84,8 @@ def text_in(audio):
     return np.rint(samples / _STEP).astype(np.uint8).tobytes().decode()
 
 
-def _main(pause=0.0, patience=storage.PATIENCE_SECONDS, show_peak=False, **arguments):
-    storage.PATIENCE_SECONDS = patience
+def _main(pause=0.0, patience=bucket.PATIENCE_SECONDS, show_peak=False, **arguments):
+    bucket.PATIENCE_SECONDS = patience
 
     def show(summary):
         print(summary.made + summary.skipped, flush=True)

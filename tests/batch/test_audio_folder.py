@@ -1,40 +1,26 @@
 """The real `datasets` library loads the files layout."""
 
-import hashlib
 import json
 import sys
-from contextlib import closing
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
-from jaxaudio.batch import audio_folder
-from jaxaudio.batch.folder import OutputFolder
-from jaxaudio.batch.input.rows import Row
-from jaxaudio.batch.output.encode import Outcome
-from jaxaudio.batch.quality import TakeRules
-from jaxaudio.batch.row_index import RowIndex
-from tests.batch.jobs import records_in
+from jaxaudio.batch import run_batch
+from jaxaudio.batch.output.metadata import Metadata
+from tests.batch.jobs import records_in, write_manifest
+from tests.batch.stand_in import Speller, text_in
 
 
-def make(out, ids, shard=None, kept=None, rules=None, inputs=()):
-    """A job without a model. A row's audio is its id, and one with "bad" in its id is flagged. Returns the ids made."""
-    with closing(RowIndex()) as index:
-        output, finished = OutputFolder(out, shard, index, False, rules), []
-        for path in inputs:
-            index.add_input(path, "the manifest")
-        with output.opened():
-            for line, id in list(enumerate(ids, 1))[slice(shard[0], None, shard[1]) if shard else slice(None)]:
-                request, columns = SimpleNamespace(text=f"Say {id}, née.", seed=0), kept(line) if kept else {}
-                row = Row(line, id, f"{id}.wav", request, id, "", 1.0, columns=columns)
-                if not output.is_made(row):
-                    (output.staging / str(line)).write_text(id)
-                    facts = {"flags": ("silent",) * ("bad" in id), "rejected": bool(rules) and "bad" in id}
-                    digest = hashlib.sha256(id.encode()).hexdigest()
-                    finished.append((row, Outcome(line, None, str(line), len(id), 1.0, sha256=digest, **facts)))
-            output.commit(finished)
-    return [row.id for row, _ in finished]
+def text_of(id):
+    """One with "bad" in its id is flagged, as its samples are all alike."""
+    return "aaa" if "bad" in id else f"Say {id}, née."
+
+
+def make(out, ids, shard=None, kept=lambda line: {}, **how):
+    rows = [{"id": id, "text": text_of(id), **kept(line)} for line, id in enumerate(ids, 1)]
+    return run_batch(write_manifest(out.parent, rows), out, Speller(), shard=shard, keep=list(kept(1)), **how)
 
 
 @pytest.fixture
@@ -51,7 +37,7 @@ def load(out, tmp_path, monkeypatch):
             name: split.cast_column("audio", datasets.Audio(decode=False)).to_list() for name, split in splits.items()
         }
         for row in (row for split in rows.values() for row in split):
-            assert Path(row["audio"]["path"]).read_text() == row["id"] and row["text"] == f"Say {row['id']}, née."
+            assert text_in(Path(row["audio"]["path"]).read_bytes()) == row["text"] == text_of(row["id"])
         return rows
 
     return load
@@ -65,7 +51,7 @@ def test_shards_make_one_data_set_with_kept_columns_and_no_rejected_row(out, loa
         return {"number": line, "score": float(line), "tags": ["x"] * (line - 1), "old_file_name": "gone.mp3"}
 
     for index in (1, 0):
-        make(out, ids, (index, 2), kept, TakeRules(retries=1))
+        make(out, ids, (index, 2), kept, retries=1)
     rows = load()["train"]
     assert [(row["id"], row["number"], len(row["tags"])) for row in rows] == [
         ("007", 1, 0),
@@ -95,28 +81,36 @@ def test_ids_that_look_like_splits_load_as_one_when_asked(out, load):
 def test_a_column_that_is_empty_for_10_mb_still_loads(out, load):
     make(out, [*map(str, range(120)), "bad"], kept=lambda n: {"long": "x" * 100_000, "rare": 5 if n > 120 else None})
     rows = {row["id"]: row for row in load()["train"]}
-    assert len(rows) == 121 and (rows["bad"]["flags"], rows["bad"]["rare"]) == (["silent"], 5)
-
-
-def test_a_rejected_row_is_made_again_only_under_other_rules(out):
-    ids = ["a", "bad"]
-    made = [make(out, ids, rules=rules) for rules in (None, TakeRules(retries=1), TakeRules(retries=1))]
-    assert made == [ids, ["bad"], []]
-    assert [entry["id"] for entry in records_in(out, "metadata.jsonl")] == ["a"]
-    assert make(out, ids, rules=TakeRules(retries=2)) == ["bad"] and not list(out.glob("*kept*"))
+    assert len(rows) == 121 and "silent" in rows["bad"]["flags"] and rows["bad"]["rare"] == 5
 
 
 def test_a_shard_that_ends_while_another_writes_the_metadata_is_in_it(out, monkeypatch):
-    put, others = audio_folder._put, [(1, 2)]
+    put, others = Metadata._put, [(1, 2)]
 
     def put_late(*arguments):
         if others:
             make(out, "ab", others.pop())
         put(*arguments)
 
-    monkeypatch.setattr(audio_folder, "_put", put_late)
+    monkeypatch.setattr(Metadata, "_put", put_late)
     make(out, "ab", (0, 2))
     assert [entry["id"] for entry in records_in(out, "metadata.jsonl")] == ["a", "b"]
+
+
+def test_a_rejected_row_is_made_again_only_under_other_rules(out):
+    ids, takes = ["a", "bad"], []
+    for retries in (0, 1, 1, 2):
+        make(out, ids, retries=retries)
+        takes.append(records_in(out)[1]["revision"])
+    assert takes == [1, 2, 2, 3] and not list(out.glob("*kept*"))
+    assert [entry["id"] for entry in records_in(out, "metadata.jsonl")] == ["a"]
+
+
+@pytest.mark.peers
+def test_a_split_that_has_lost_its_rows_does_not_stop_the_others_from_loading(out, load):
+    make(out, ["train/a", "test/b"])
+    make(out, ["train/a", "train/b"])
+    assert {name: len(rows) for name, rows in load().items() if rows} == {"train": 2}
 
 
 @pytest.mark.parametrize("kind", ["own", "csv", "edited", "input"])
@@ -130,5 +124,8 @@ def test_the_users_metadata_stays(out, kind, caplog):
     if kind == "edited":
         path.write_bytes(path.read_bytes().replace(b"Say", b"Sey"))
     before = path.read_bytes()
-    make(out, "ab", inputs=[path] * (kind == "input"))
+    if kind == "input":
+        run_batch(path, out, Speller(), columns="voice=,text=id")
+    else:
+        make(out, "ab")
     assert path.read_bytes() == before and list(out.glob("metadata.*")) == [path] and "is yours" in caplog.text

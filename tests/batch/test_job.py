@@ -9,8 +9,7 @@ import pytest
 import soundfile
 
 from jaxaudio import JaxAudioError
-from jaxaudio.batch import row_index, run_batch
-from jaxaudio.batch.folder import OutputFolder
+from jaxaudio.batch import run_batch
 from jaxaudio.batch.input.model import model_fingerprint
 from jaxaudio.batch.output import encode as outputs
 from jaxaudio.models.registry import open_model
@@ -33,7 +32,7 @@ def rewritten(out, action):
 
 
 def test_each_row_gets_its_own_audio_across_windows(run, out, tiny, monkeypatch):
-    monkeypatch.setattr(row_index, "WINDOW_ROWS", 4)
+    monkeypatch.setattr("jaxaudio.batch.output.output.WINDOW_ROWS", 4)
     rows = [row | {"force_seconds": 0.08 * (1 + number % 5)} for number, row in enumerate(short_rows(10))]
     summary = run(rows)
     assert_complete(out, rows)
@@ -166,28 +165,6 @@ def test_a_full_disk_leaves_a_folder_that_resumes(run, out, monkeypatch):
         journal.write('{"version": 1, "id": "r')
     assert run(rows).skipped == len(kept) > 0
     assert_complete(out, rows)
-
-
-def test_a_stop_between_the_record_and_the_move_does_not_pass_off_the_old_file(run, out, monkeypatch):
-    rows = short_rows(1)
-    run(rows)
-    old = (out / "r0.wav").read_bytes()
-    rows[0]["seed"] = 5
-    with monkeypatch.context() as patch:
-        patch.setattr(OutputFolder, "_move", lambda *_: 1 / 0)
-        with pytest.raises(ZeroDivisionError):
-            run(rows)
-    assert run(rows).made == 1
-    assert (out / "r0.wav").read_bytes() != old
-
-
-def test_two_jobs_cannot_share_a_results_file(run, out):
-    def intrude(_):
-        with pytest.raises(JaxAudioError, match="Another job"):
-            run(short_rows(2))
-
-    run(short_rows(2), on_progress=intrude)
-    assert_complete(out, short_rows(2))
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from jaxaudio.audio.shaping import Shaping
 from jaxaudio.batch.input.manifest import Manifest
 from jaxaudio.batch.input.model import describe_model
 from jaxaudio.batch.input.rows import Row, RowMaker, default_seed
-from jaxaudio.batch.row_index import in_running_order
+from jaxaudio.batch.output.output import in_running_order
 from jaxaudio.models.registry import open_model
 from tests.support import PACKS
 

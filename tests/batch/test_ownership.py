@@ -9,12 +9,13 @@ import numpy as np
 import pytest
 
 from jaxaudio import Audio, JaxAudioError
-from jaxaudio.batch import folder, run_batch
+from jaxaudio.batch import run_batch
 from jaxaudio.files import locked
 from jaxaudio.models.local_files import local_files, model_files
 from jaxaudio.models.registry import open_model
 from jaxaudio.models.yue2.song import LOCK
 from tests.batch.jobs import FEW_RUNGS, TINY, assert_complete, records_in, short_rows, whole_seconds, write_manifest
+from tests.batch.outputs import before_each_change
 from tests.models.yue2 import support as yue
 
 
@@ -110,13 +111,17 @@ def test_files_that_the_job_did_not_write_are_kept_even_if_they_come_while_it_ru
     assert {b"notes", b"early", b"late"} <= set(contents_of(out).values())
 
 
-def test_records_without_digests_resume_and_their_files_are_replaced(run, out):
+@pytest.mark.parametrize("is_resumed_first", [True, False])
+def test_an_edit_of_the_same_size_is_kept_though_its_record_had_no_digest(run, out, is_resumed_first):
     rows = short_rows(2)
     run(rows)
     drop_digests(out)
-    assert run(rows).skipped == 2
+    if is_resumed_first:
+        assert run(rows).skipped == 2
+    (out / "r0.wav").write_bytes(edited := (out / "r0.wav").read_bytes()[:-4] + b"edit")
     assert run(rows, seed=1).made == 2
-    assert_complete(out, rows)
+    assert (out / "r0.wav.kept-1").read_bytes() == edited
+    assert (out / "r1.wav.kept-1").exists() != is_resumed_first
 
 
 @pytest.fixture(scope="module")
@@ -126,9 +131,9 @@ def singer():
 
 @pytest.fixture
 def sing(singer, tmp_path, out):
-    def sing(*rows, **how):
+    def sing(*rows, output=out, **how):
         settings = {"style": "folk", "lyrics": "rain", "cot": "off", "stop_after": "plan"}
-        return run_batch(write_manifest(tmp_path, rows), out, singer, settings=settings, **how)
+        return run_batch(write_manifest(tmp_path, rows), output, singer, settings=settings, **how)
 
     return sing
 
@@ -148,6 +153,7 @@ def test_only_an_untouched_song_is_removed(sing, out, has_digests):
     assert sing(*rows).made == 5
     if not has_digests:
         drop_digests(out)
+        assert sing(*rows).skipped == 5
     (out / "added" / "empty.txt").touch()
     (out / "edited" / "plan.json").write_text((out / "edited" / "plan.json").read_text().replace("rain", "snow"))
     (out / "nested" / "stems").mkdir()
@@ -174,19 +180,36 @@ def test_a_song_that_another_run_holds_is_left_alone_until_it_lets_go(sing, out)
     assert not list(out.glob("*kept*")) and not list(out.rglob(LOCK))
 
 
-def test_a_song_is_held_while_the_job_decides_what_becomes_of_it(sing, monkeypatch):
+def test_a_song_is_locked_while_the_job_removes_it(sing, out):
     sing({"id": "song"})
-    is_untouched, tried = folder.is_untouched, []
+    tried = []
 
-    def intrude(path, record):
-        with pytest.raises(JaxAudioError, match="busy"), locked(path / LOCK, "busy"):
-            pass
-        tried.append(path.name)
-        return is_untouched(path, record)
+    def intrude(method, name):
+        if method == "delete" and name.startswith("song/"):
+            with pytest.raises(JaxAudioError, match="busy"), locked(out / "song" / LOCK, "busy"):
+                pass
+            tried.append(name)
 
-    monkeypatch.setattr(folder, "is_untouched", intrude)
-    assert sing({"id": "song"}, seed=1).made == 1
-    assert tried == ["song"]
+    with before_each_change(intrude):
+        assert sing({"id": "song"}, seed=1).made == 1
+    assert tried
+
+
+@pytest.mark.parametrize(("store", "layout"), [("memory", "files")])
+def test_in_a_bucket_part_of_a_song_is_replaced_and_the_users_objects_are_kept(sing, job):
+    rows, moments = [{"id": "song"}], []
+    sing(*rows, output=job.address)
+    with before_each_change(lambda *_: moments.append(job.objects())):
+        sing(*rows, output=job.address, seed=1)
+    whole = job.objects()
+    for objects in moments[3:-3:2]:
+        job.restore(objects)
+        assert sing(*rows, output=job.address, seed=1).failed == 0 and job.names() == sorted(whole)
+    job.write("song/notes", b"mine")
+    job.write("photos/me.jpg", b"mine")
+    summary = sing(*rows, {"id": "photos"}, output=job.address, seed=2)
+    assert summary.made == 1 and "holds no song" in summary.errors[0]
+    assert job.read("song.kept-1/notes") == job.read("photos/me.jpg") == b"mine"
 
 
 def test_jobs_and_other_commands_spare_the_same_files_of_a_model(singer, tmp_path, monkeypatch):

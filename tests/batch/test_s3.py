@@ -1,104 +1,30 @@
-"""Jobs against a real S3 server, MinIO, which these tests start on loopback."""
+"""What only a real S3 server shows. test_output.py also runs on it."""
 
 import json
 import os
-import shutil
 import signal
 import socket
-import subprocess
-import time
-import urllib.request
-import uuid
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 
-import fsspec
 import pytest
 
-from jaxaudio.batch import run_batch, storage
-from jaxaudio.batch.storage import open_store
+from jaxaudio.batch import bucket, run_batch
+from jaxaudio.batch.bucket import open_store
 from jaxaudio.batch.workers import local
 from jaxaudio.errors import JaxAudioError
 from tests.batch import kills
 from tests.batch.jobs import TINY_FLAGS, assert_complete, short_rows, start_command, write_manifest
+from tests.batch.minio import wait_until
 from tests.batch.stand_in import Speller
 from tests.batch.test_cluster import head, loopback_only  # noqa: F401
 
 pytestmark = pytest.mark.s3
-KEY, SECRET = "test-key", "the-tests-own-secret"
 ENDINGS = {"files": "wav", "parquet": "parquet", "webdataset": "tar"}
 
 
-class Server:
-    def __init__(self, folder):
-        self.folder = folder
-        with socket.socket() as unused:
-            unused.bind(("127.0.0.1", 0))
-            self.address = "{}:{}".format(*unused.getsockname())
-
-    def start(self):
-        program = shutil.which("minio")
-        assert program, "these tests need minio on the path: micromamba install -c conda-forge minio-server"
-        settings = {"MINIO_ROOT_USER": KEY, "MINIO_ROOT_PASSWORD": SECRET, "HOME": str(self.folder)}
-        settings |= {"MINIO_UPDATE": "off", "MINIO_BROWSER": "off", "MINIO_CALLHOME_ENABLE": "off"}
-        command = [program, "server", "--quiet", "--address", self.address, self.folder / "data"]
-        self._process = subprocess.Popen(command, env=settings, stdout=subprocess.DEVNULL)
-        wait_until(self._is_ready, [self._process])
-
-    def _is_ready(self):
-        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        with suppress(OSError), direct.open(f"http://{self.address}/minio/health/cluster", timeout=5):
-            return True
-
-    def stop(self):
-        self._process.kill()
-        self._process.wait()
-
-    def count(self, address, ending):
-        """MinIO keeps a folder for each object, and counting those is cheaper than a listing."""
-        return sum(1 for _ in (self.folder / "data" / address.removeprefix("s3://")).rglob(f"[!.]*.{ending}"))
-
-
-def wait_until(condition, processes):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline and all(process.poll() is None for process in processes)
-        time.sleep(0.1)
-
-
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    """The drivers see only this server and its keys, and ask no metadata service."""
-    server = Server(tmp_path_factory.mktemp("minio"))
-    with pytest.MonkeyPatch.context() as patch:
-        for name in list(os.environ):
-            if name.startswith(("AWS_", "FSSPEC_")) or name.lower().endswith("_proxy"):
-                patch.delenv(name)
-        patch.setattr(fsspec.config, "conf", {})
-        for name, value in {
-            "AWS_ENDPOINT_URL": f"http://{server.address}",
-            "AWS_ACCESS_KEY_ID": KEY,
-            "AWS_SECRET_ACCESS_KEY": SECRET,
-            "AWS_EC2_METADATA_DISABLED": "true",
-            "AWS_CONFIG_FILE": os.devnull,
-            "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
-            "BOTO_CONFIG": os.devnull,
-            "FSSPEC_CONFIG_DIR": str(server.folder),
-        }.items():
-            patch.setenv(name, value)
-        server.start()
-        yield server
-        server.stop()
-
-
-@pytest.fixture(scope="module")
-def s3(server):
-    return fsspec.filesystem("s3", skip_instance_cache=True, use_listings_cache=False)
-
-
 @pytest.fixture
-def address(s3):
-    s3.mkdir(bucket := uuid.uuid4().hex)
-    return f"s3://{bucket}/out"
+def address(s3_address):
+    return s3_address
 
 
 def download(s3, address, folder):
@@ -113,7 +39,7 @@ def test_two_shards_outlive_five_kills_and_a_stopped_server(
     rows, rows_per_file = kills.numbered_rows(2000), 1 if layout == "files" else 50
     manifest = kills.write_table(tmp_path / "rows.parquet", rows)
     how = {"layout": layout} | ({} if layout == "files" else {"rows_per_file": rows_per_file})
-    monkeypatch.setattr(storage, "PATIENCE_SECONDS", 1)  # for this process's jobs; the others wait as long as usual
+    monkeypatch.setattr(bucket, "PATIENCE_SECONDS", 1)  # for this process's jobs; the others wait as long as usual
     jobs = []
 
     def start(*shards):
@@ -180,13 +106,13 @@ def test_a_wrong_key_or_bucket_stops_the_job_before_the_weights(changes, cause, 
     assert "absent" not in s3.ls("")
 
 
-def test_a_server_that_never_answered_is_not_waited_for(server, monkeypatch):
-    monkeypatch.setattr(storage, "FIRST_PATIENCE_SECONDS", 0.1)
+def test_a_server_that_never_answered_is_not_waited_for(server, tmp_path, monkeypatch):
+    monkeypatch.setattr(bucket, "FIRST_PATIENCE_SECONDS", 0.1)
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
         monkeypatch.setenv("AWS_ENDPOINT_URL", "http://{}:{}".format(*unused.getsockname()))
         with pytest.raises(JaxAudioError, match=r"not answering.*AWS_ENDPOINT_URL"):
-            open_store("s3://bucket/out").check()
+            run_batch(write_manifest(tmp_path, short_rows(1)), "s3://bucket/out", Speller())
 
 
 def test_an_object_that_appears_while_the_job_runs_is_kept(s3, address, tmp_path):
@@ -204,18 +130,19 @@ def test_an_object_that_appears_while_the_job_runs_is_kept(s3, address, tmp_path
     assert s3.cat_file(f"{address}/late.wav.kept-1") == b"mine"
     assert run_batch(manifest, address, Speller()).skipped == 2
     assert run_batch(write_manifest(tmp_path, rows), address, Speller()).made == 2
-    names = {found.name for found in open_store(address).list(deep=True)}
+    names = {name for name, _ in open_store(address).list(deep=True)}
     assert names == {"a b+c[1]*?%20#.wav", "late.wav", "late.wav.kept-1", "results.jsonl", "metadata.jsonl"}
 
 
-def test_a_large_file_goes_up_in_parts_and_takes_no_name_that_is_taken(address, tmp_path):
+def test_a_large_file_goes_up_in_parts_and_takes_no_name_that_is_taken(s3, address, tmp_path):
     store, large = open_store(address), tmp_path / "large"
     large.write_bytes(content := os.urandom(1 << 20) * 33)
     store.put("large", large, replace=False)
     store.put("mine", b"mine")
+    large.write_bytes(content)
     with pytest.raises(FileExistsError):
         store.put("mine", large, replace=False)
-    assert store.read("large") == content and store.read("mine") == b"mine"
+    assert s3.cat_file(f"{address}/large") == content and s3.cat_file(f"{address}/mine") == b"mine"
 
 
 def test_a_job_on_ray_writes_to_a_bucket(head, loopback_only, s3, address, tmp_path, out):  # noqa: F811

@@ -1,7 +1,7 @@
 import pytest
 
 from jaxaudio import JaxAudioWarning
-from jaxaudio.batch import row_index
+from jaxaudio.batch.output import index
 from jaxaudio.batch.workers import local
 from tests.audio.meters import lufs, read
 from tests.batch.jobs import TINY_FLAGS, records_in, short_rows, write_manifest
@@ -21,7 +21,7 @@ def test_a_row_is_made_again_when_its_shaping_changes(run, out):
 
 
 def test_a_lexicon_counts_by_its_entries_and_is_never_replaced(run, out, tmp_path, monkeypatch):
-    monkeypatch.setattr(row_index, "_HELD_TOGETHER", 2)
+    monkeypatch.setattr(index, "_HELD_TOGETHER", 2)
     rows = short_rows(3)
     run([row | {"text": "Come on."} for row in rows])
     expected = read((out / "r0.wav").read_bytes())[0]

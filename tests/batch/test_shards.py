@@ -9,6 +9,7 @@ import os
 import shutil
 import threading
 import tracemalloc
+from contextlib import nullcontext
 from decimal import Decimal
 
 import pyarrow as pa
@@ -18,19 +19,20 @@ import soundfile
 
 from jaxaudio import JaxAudioError
 from jaxaudio.batch import run_batch
-from jaxaudio.batch.shards import formats
-from jaxaudio.batch.shards.spool import Spool
-from jaxaudio.batch.storage import LocalStore, open_store
-from jaxaudio.batch.workers import dispatch
+from jaxaudio.batch.output import formats
+from jaxaudio.batch.output.writer import Writer
+from jaxaudio.batch.store import Store
 from jaxaudio.models.registry import open_model
 from tests.batch.jobs import records_in, write_manifest
 from tests.batch.kills import ARGUMENTS, assert_data_set, assert_same_rows, numbered_rows, rows_in, write_table
+from tests.batch.outputs import before_each_change, changed
 from tests.batch.stand_in import Speller
 from tests.models.yue2 import support as yue
 
 both_layouts = pytest.mark.parametrize("layout", ["parquet", "webdataset"])
 pytestmark = pytest.mark.filterwarnings("ignore:Ignoring the column")
 ROWS = numbered_rows(6)
+FACTS = ["seconds", "voice", "seed", "flags"]
 
 
 @pytest.fixture
@@ -40,7 +42,7 @@ def layout():
 
 @pytest.fixture
 def run(layout, tmp_path, out, monkeypatch):
-    monkeypatch.setattr(dispatch, "_GATHER_SECONDS", 0)
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
     model, numbers = Speller(), itertools.count()
 
     def run(rows, output=out, **how):
@@ -51,28 +53,15 @@ def run(layout, tmp_path, out, monkeypatch):
 
 
 @pytest.fixture
-def before_each_change(monkeypatch):
-    """Calls the function that it is given before each file of an output appears or goes."""
-    hooks, lock = [], threading.RLock()
-
-    def hooked(change):
-        def call(*arguments):
-            with lock:
-                for hook in hooks:
-                    hook()
-                change(*arguments)
-
-        return call
-
-    monkeypatch.setattr(Spool, "put", hooked(Spool.put))
-    monkeypatch.setattr(LocalStore, "delete", hooked(LocalStore.delete))
-    monkeypatch.setattr(LocalStore, "check", lambda store: store.folder.mkdir(exist_ok=True))
-    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
-    return hooks
-
-
-def changed(rows, changes):
-    return [row | changes.get(place, {}) for place, row in enumerate(rows)]
+def hooks(monkeypatch):
+    """Functions to call before each change of the output. They may run jobs, as if on other machines."""
+    hooks = []
+    monkeypatch.setattr(Writer, "start_commit", Writer.commit)
+    monkeypatch.setattr(Writer, "each", lambda _, call, items: list(map(call, items)))
+    monkeypatch.setattr(Store, "_locked", lambda *_: nullcontext())
+    monkeypatch.setattr("jaxaudio.batch.store.clear_staging", lambda staging: None)
+    with before_each_change(lambda *_: [hook() for hook in hooks], take_turns=False):
+        yield hooks
 
 
 def stamps(folder):
@@ -81,28 +70,6 @@ def stamps(folder):
 
 def shards_in(folder):
     return sorted(folder.glob("part-*"))
-
-
-@both_layouts
-def test_a_finished_job_is_left_as_it_is(run, out, layout):
-    assert run(ROWS).made == 6
-    assert_data_set(out, layout, ROWS)
-    assert [sum(row["path"] == path.name for row in rows_in(out, layout)) for path in shards_in(out)] == [4, 2]
-    before = stamps(out)
-    summary = run(ROWS, rows_per_file=3)
-    assert (summary.made, summary.skipped, stamps(out)) == (0, 6, before)
-
-
-@both_layouts
-def test_a_bucket_holds_what_a_disk_would(run, out, layout, tmp_path):
-    address, rows = f"memory://{tmp_path.name}/out", changed(ROWS, {0: {"sentence": "New."}, 1: {"number": -1}})
-    assert [run(some, address).made for some in (ROWS, rows, rows)] == [6, 1, 0]
-    store = open_store(address)
-    out.mkdir()
-    for name, _ in list(store.list()):
-        (out / name).write_bytes(store.read(name))
-        store.delete(name)
-    assert_data_set(out, layout, rows)
 
 
 def test_parquet_keeps_types_and_has_small_row_groups(run, out, tmp_path, monkeypatch):
@@ -121,10 +88,12 @@ def test_parquet_keeps_types_and_has_small_row_groups(run, out, tmp_path, monkey
         run_batch(manifest, out, Speller(), layout="parquet", keep=",".join(kept))
         assert pq.ParquetFile(shards_in(out)[0]).metadata.row_group(0).num_rows <= 2
         table = pa.concat_tables(map(pq.read_table, shards_in(out)))
-        assert table.column_names == ["id", "text", *kept, "audio"]
+        assert table.column_names == ["id", "text", *FACTS, *kept, "audio"]
         source = pq.read_table(manifest)
-        assert table.drop_columns("audio").schema.types == source.schema.types
-        assert sorted(table.drop_columns("audio").to_pylist(), key=lambda row: row["id"]) == source.to_pylist()
+        assert table.drop_columns(["audio", *FACTS]).schema.types == source.schema.types
+        assert (
+            sorted(table.drop_columns(["audio", *FACTS]).to_pylist(), key=lambda row: row["id"]) == source.to_pylist()
+        )
     assert json.loads(table.schema.metadata[b"huggingface"])["info"]["features"] == {"audio": {"_type": "Audio"}}
     assert {audio["path"] for audio in table["audio"].to_pylist()} == {"a.wav", "b.wav", "c.wav"}
     in_record = [records_in(out)[0][name] for name in kept]
@@ -150,35 +119,11 @@ def test_a_column_that_is_kept_later_costs_no_audio(run, out):
     assert_data_set(out, "parquet", ROWS)
 
 
-@pytest.mark.parametrize("layout", ["parquet", pytest.param("webdataset", marks=pytest.mark.soak)])
-def test_a_kill_at_any_moment_of_a_changed_job_is_made_good(run, out, layout, tmp_path, before_each_change):
-    run(ROWS[:5], rows_per_file=5)
-    rows = changed(ROWS, {0: {"sentence": "New."}, 1: {"speaker": "other"}, 2: {"sentence": "FAIL"}})
-    moments = []
-
-    def copy_folder():
-        moments.append(tmp_path / f"moment{len(moments)}")
-        shutil.copytree(out, moments[-1], ignore=shutil.ignore_patterns("*.partial"))
-
-    before_each_change.append(copy_folder)
-    assert run(rows).made == 2
-    before_each_change.clear()
-    assert len(moments) > 10
-    for number, folder in enumerate(moments):
-        if number % 2 == (layout == "parquet"):  # the user thinks better of it
-            assert run(ROWS, folder).made <= 2
-            assert_data_set(folder, layout, ROWS)
-        else:
-            assert run(rows, folder).made <= 2
-            assert_data_set(folder, layout, rows[:2] + rows[3:])
-
-
 @pytest.mark.parametrize("count", [pytest.param(2, marks=pytest.mark.soak), 3])
-def test_two_jobs_can_take_rows_out_of_one_shard_at_once(count, run, out, tmp_path, before_each_change, monkeypatch):
+def test_two_jobs_can_take_rows_out_of_one_shard_at_once(count, run, out, tmp_path, hooks):
     """The second job runs from start to end at each point where the first is about to change the folder."""
     run(ROWS[:count])
     rows = changed(ROWS[:count], {0: {"sentence": "New."}, 1: {"sentence": "Newer."}})
-    monkeypatch.setattr(Spool, "upload", Spool.put_shard)  # all on this thread
     for point in itertools.count():
         folder, points, made = shutil.copytree(out, tmp_path / f"at{point}"), itertools.count(), []
 
@@ -186,7 +131,7 @@ def test_two_jobs_can_take_rows_out_of_one_shard_at_once(count, run, out, tmp_pa
             if next(points) == point:
                 made.append(run(rows, folder, shard="1/2").made)
 
-        before_each_change[:] = [other_job]
+        hooks[:] = [other_job]
         made.append(run(rows, folder, shard="0/2").made)
         if len(made) == 1:
             break
@@ -195,41 +140,22 @@ def test_two_jobs_can_take_rows_out_of_one_shard_at_once(count, run, out, tmp_pa
     assert point > 5
 
 
-def test_a_slow_job_does_not_bring_back_a_shard_that_others_have_emptied(run, out, before_each_change, monkeypatch):
+def test_a_slow_job_does_not_bring_back_a_shard_that_others_have_emptied(run, out, hooks):
     run(ROWS[:3])
     rows = [row | {"sentence": f"New {row['number']}."} for row in ROWS[:3]]
-    monkeypatch.setattr(Spool, "upload", Spool.put_shard)
     points = itertools.count()
-    before_each_change.append(lambda: next(points) == 2 and [run(rows, shard=(i, 3)) for i in range(3)])
+    hooks.append(lambda: next(points) == 3 and [run(rows, shard=(i, 3)) for i in range(3)])
     run(rows, shard=(0, 2))
     assert_same_rows(rows_in(out, "parquet"), rows)
 
 
-def test_jobs_that_made_the_same_rows_keep_one_copy(run, out, before_each_change, monkeypatch):
-    monkeypatch.setattr(Spool, "upload", Spool.put_shard)
+def test_jobs_that_made_the_same_rows_keep_one_copy(run, out, hooks):
     points = itertools.count()
-    before_each_change.append(lambda: next(points) or [run(ROWS, shard=(i, 3)) for i in range(3)])
+    hooks.append(lambda: next(points) == 1 and [run(ROWS, shard=(i, 3)) for i in range(3)])
     assert run(ROWS, shard=(0, 2)).made == 3
     assert_same_rows(rows_in(out, "parquet"), ROWS)
     assert run(ROWS).made == 0
     assert_data_set(out, "parquet", ROWS)
-
-
-def test_a_job_goes_on_with_another_number_of_shards(run, out):
-    run(ROWS, shard="0/2")
-    assert [run(ROWS, shard=(i, 3)).made for i in range(3)] == [1, 1, 1]
-    assert_same_rows(rows_in(out, "parquet"), ROWS)
-
-
-@both_layouts
-def test_the_rows_of_a_lost_or_cut_shard_are_made_again(run, out, layout):
-    run(ROWS, rows_per_file=2)
-    lost, cut, _ = shards_in(out)
-    lost.unlink()
-    os.truncate(cut, 1024)
-    assert run(ROWS).made == 4
-    assert_data_set(out, layout, ROWS)
-    assert len(shards_in(out)) == len(list(out.glob(".*.jsonl"))) == 2
 
 
 def test_an_edited_shard_is_kept(run, out):
@@ -239,18 +165,6 @@ def test_an_edited_shard_is_kept(run, out):
     edited = shard.read_bytes()
     assert run(ROWS).made == 4
     assert_data_set(out, "parquet", ROWS)
-    assert (out / f"{shard.name}.kept-1").read_bytes() == edited
-
-
-def test_an_edit_of_the_same_size_is_neither_copied_nor_lost(run, out):
-    run(ROWS[:4])
-    [shard] = shards_in(out)
-    shard.write_bytes(edited := shard.read_bytes().replace(b"hallo", b"hello"))
-    rows = changed(ROWS[:4], {0: {"number": -1}})
-    with pytest.raises(JaxAudioError, match="has changed since it was made"):
-        run(rows)
-    assert run(rows).made == 4
-    assert_data_set(out, "parquet", rows)
     assert (out / f"{shard.name}.kept-1").read_bytes() == edited
 
 
@@ -283,7 +197,7 @@ def test_a_rejected_row_is_only_in_the_records_until_the_rules_change(run, out):
     assert run(rows).made == 1
     assert run(rows, retries=1).rejected == 1
     before = stamps(out)
-    assert (run(rows, retries=1).skipped, stamps(out)) == (1, before)
+    assert (run(rows, retries=1).rejected, stamps(out)) == (1, before)
     [record] = records_in(out)
     assert (record["status"], record["path"], record["number"], len(record["attempts"])) == ("rejected", None, 0, 2)
     assert not shards_in(out)
@@ -296,17 +210,6 @@ def test_rows_that_leave_the_manifest_stay(run, out, caplog):
     run(ROWS[:2])
     assert "4 rows that have left the manifest" in caplog.text
     assert run(ROWS).made == 0
-
-
-def test_an_interrupted_job_stores_what_is_finished(run, out):
-    def interrupt(summary):
-        if summary.made:
-            raise KeyboardInterrupt
-
-    with pytest.raises(KeyboardInterrupt):
-        run(ROWS, rows_per_file=100, on_progress=interrupt)
-    assert run(ROWS).skipped
-    assert_data_set(out, "parquet", ROWS)
 
 
 def test_the_users_files_stay(out):
@@ -332,8 +235,8 @@ def test_a_folder_takes_one_layout(run, first, second):
 def test_a_ledger_of_a_later_release_is_refused(run, out):
     run(ROWS[:1])
     [ledger] = out.glob(".parquet-*")
-    ledger.write_text(ledger.read_text().replace('"version": 1', '"version": 2', 1))
-    with pytest.raises(JaxAudioError, match="format version 2"):
+    ledger.write_text(ledger.read_text().replace('"version": 2', '"version": 3', 1))
+    with pytest.raises(JaxAudioError, match="format version 3"):
         run(ROWS[:1])
 
 
@@ -342,9 +245,9 @@ def test_a_shard_is_never_whole_in_memory(format, tmp_path, monkeypatch):
     monkeypatch.setattr(formats, "GROUP_BYTES", 1_000_000)
     tracemalloc.start()
     try:
-        writer = format.writer(tmp_path / "shard")
+        writer = format.create(tmp_path / "shard", [])
         for number in range(100):
-            writer.add(formats.Sample(str(number), "", {}, bytes(200_000)))
+            writer.add(formats.Sample(str(number), "", {}, {}, bytes(200_000)))
         writer.close()
         with (tmp_path / "shard").open("rb") as file:
             assert sum(len(audio) for _, audio in format.audio_in(file)) == 20_000_000
@@ -353,18 +256,45 @@ def test_a_shard_is_never_whole_in_memory(format, tmp_path, monkeypatch):
         tracemalloc.stop()
 
 
+@both_layouts
+def test_new_shards_hold_the_facts_of_each_row_and_end_at_their_size(run, out, layout):
+    run(changed(ROWS, {0: {"sentence": "aaa"}}))  # its samples are all alike, which is silence
+    found = {row["id"]: row for row in rows_in(out, layout)}
+    assert [sum(row["path"] == path.name for row in found.values()) for path in shards_in(out)] == [4, 2]
+    for record in records_in(out):
+        assert [found[record["id"]][name] for name in FACTS] == [record[name] for name in FACTS]
+    assert "silent" in found["r0"]["flags"] and "transcript" not in found["r0"]
+
+
+@pytest.mark.parametrize("is_text_first", [False, True])
+def test_a_second_manifest_cannot_give_a_kept_column_another_type(run, out, is_text_first):
+    halves = [ROWS[:3], [row | {"number": "many"} for row in ROWS[3:]]]
+    first, second = halves[::-1] if is_text_first else halves
+    run(first)
+    before = stamps(out)
+    with pytest.raises(JaxAudioError, match=r"'int64'.*could not be read together"):
+        run(second)
+    assert stamps(out) == before
+    assert run([row | {"number": str(row["number"])} for row in first + second]).made == 3
+    assert pq.read_table(shards_in(out))["number"].type == pa.string()
+
+
+def test_a_format_that_datasets_does_not_decode_is_named(run, caplog):
+    run(ROWS[:1], layout="webdataset", format="ulaw")
+    assert "loads ulaw as plain bytes" in caplog.text
+
+
 def test_a_slow_store_holds_up_the_job_only_when_the_disk_has_its_share(run, out, monkeypatch):
-    may_store, put, waiting = threading.Event(), Spool.put_shard, []
-    monkeypatch.setattr(Spool, "put_shard", lambda *arguments: may_store.wait(30) and put(*arguments))
-    wait = Spool.wait
+    may_store, commit, wait, waiting = threading.Event(), Writer.commit, Writer.wait_for_commits, []
+    monkeypatch.setattr(Writer, "commit", lambda *arguments: may_store.wait(30) and commit(*arguments))
 
-    def noted_wait(spool, unfinished=0):
-        if len(spool._uploads) > unfinished and not may_store.is_set():
-            waiting.append(len(list(out.glob(".*.partial/*"))) // 2)  # a shard and its entries
+    def noted_wait(writer, unfinished=0):
+        if len(writer._commits) > unfinished and not may_store.is_set():
+            waiting.append(len(list(out.glob(".*.partial/*"))))
             may_store.set()
-        wait(spool, unfinished)
+        wait(writer, unfinished)
 
-    monkeypatch.setattr(Spool, "wait", noted_wait)
+    monkeypatch.setattr(Writer, "wait_for_commits", noted_wait)
     run(ROWS, rows_per_file=1)
     assert waiting == [3]
     assert_data_set(out, "parquet", ROWS)

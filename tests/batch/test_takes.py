@@ -60,7 +60,7 @@ def test_a_flagged_row_is_made_again_and_its_seed_repeats_the_take_that_is_kept(
     again, first = (tiny.generate("Go on.", force_seconds=0.16, seed=seed).samples for seed in (retry_seed(1, 2), 1))
     assert np.abs(kept - again).max() < 1e-3 < np.abs(kept - first).max()
     assert not list(out.glob(".*partial*"))
-    assert run(ROWS, listen=stand_in, retries=2).retries == 0
+    assert run(ROWS, listen=stand_in, retries=2).audio_seconds == 0
     assert run(ROWS, listen=stand_in, retries=3).made == 1
 
 
@@ -164,13 +164,13 @@ def test_a_limit_alone_rejects_with_no_retry(tmp_path, max_wer, rejected):
 
 
 def test_the_summary_weighs_word_error_by_words():
-    summary = Summary()
-    summary.count(Outcome(1, seconds=1800, word_error_rate=0.5, words=2, flags=("misheard",)))
-    summary.count(Outcome(2, seconds=3600, word_error_rate=0.0, words=18))
-    summary.count(Outcome(3, seconds=900, word_error_rate=1.0, words=5, flags=("silent", "misheard"), rejected=True))
+    summary, made = Summary(), {"status": "ok", "truncated": False, "flags": []}
+    summary.count(made | {"seconds": 1800, "word_error_rate": 0.5, "reference_words": 2, "flags": ["misheard"]}, True)
+    summary.count(made | {"seconds": 3600, "word_error_rate": 0.0, "reference_words": 18}, False)
+    summary.count({"status": "rejected", "seconds": 900, "word_error_rate": 1.0, "flags": ["silent", "misheard"]}, True)
     assert summary.quality_lines()[:2] == [
-        "Made 1.500 hours of audio. Flags: silent 1, misheard 2.",
-        "Word error of the rows made: 5.0% of 20 words.",
+        "The rows have 1.500 hours of audio. Flags: misheard 2, silent 1.",
+        "Word error rate: 5.0% of 20 words.",
     ]
 
 

@@ -13,7 +13,18 @@ REFERENCE = "_reference"  # a real recording of the text, for scoring
 RESERVED = frozenset(
     {"version", "id", "line", "status", "text", "voice", "is_noise", "layout", "checks", "kept", "warning"}
     | {"bytes", "sha256", "file_digests", "fingerprint", "revision", "transcript", "word_error_rate", "attempts"}
-    | {"path", "seconds", "seed", "truncated", "error", "sample_rate", "segments", "flags"}
+    | {
+        "path",
+        "seconds",
+        "seed",
+        "truncated",
+        "error",
+        "sample_rate",
+        "segments",
+        "flags",
+        "id_from",
+        "reference_words",
+    }
     | {"audio", "file_name", "__key__", "__url__"}
 )
 _NEEDED_FIELDS = ("text", "source", "lyrics")  # every row has one of these

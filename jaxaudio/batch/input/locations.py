@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote
 
-from jaxaudio.batch.addresses import explained, is_address, open_address, protocol_of, shown
+from jaxaudio.batch.bucket import explained, open_address
+from jaxaudio.batch.store import is_address, protocol_of, shown
 from jaxaudio.errors import JaxAudioError
 from jaxaudio.files import PathLike
 

@@ -13,13 +13,13 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import IO, Any
 
-from jaxaudio.batch.addresses import shown
 from jaxaudio.batch.input.columns import Columns, Entry, Names, column_name, kept_columns, mapped_columns
 from jaxaudio.batch.input.kept import InferredTypes, problem_in
 from jaxaudio.batch.input.lists import TABLE_ENDINGS, is_by_place, list_entries
 from jaxaudio.batch.input.locations import folder_of, is_streamed, location_of, name_of, opened
 from jaxaudio.batch.input.parquet import ParquetRows
 from jaxaudio.batch.input.tables import MAX_LINE, Line, Table, table_entries
+from jaxaudio.batch.store import shown
 from jaxaudio.errors import JaxAudioError
 from jaxaudio.files import PathLike
 

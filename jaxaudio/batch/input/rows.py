@@ -17,11 +17,11 @@ from typing import TYPE_CHECKING, Any
 
 from cachetools import LRUCache
 
-from jaxaudio.batch.addresses import is_address, shown
 from jaxaudio.batch.input.columns import REFERENCE, Entry, column_name
 from jaxaudio.batch.input.locations import VOICE_ENDINGS, location_of, named_in_cell, read_whole
 from jaxaudio.batch.input.model import ModelFacts, digest_of
 from jaxaudio.batch.input.voices import REMEMBERED, Recording, Recordings, VoicePool, remembered
+from jaxaudio.batch.store import is_address, shown
 from jaxaudio.errors import JaxAudioError
 from jaxaudio.files import PathLike, decode_text
 from jaxaudio.models.speech_request import MAX_CHARACTERS
@@ -50,8 +50,8 @@ class Row:
     voice: str  # rows with the same one share an encoded voice
     expected_seconds: float
     revision: int = 1  # how many times its path will have been written
-    replaces: bool = False  # something is at its path now
-    kept: str | None = None  # where that was moved, if it was the user's
+    replaces: bool = False  # it takes the place of something in the output
+    id_from: str | None = None  # the manifest, if the id is only a line number in it
     columns: dict[str, Any] = field(default_factory=dict)  # those that --keep names
     voice_name: str | None = None  # as the user wrote it, or its name in the pool
     audio: bytes | None = None  # of a finished row that only needs a transcript

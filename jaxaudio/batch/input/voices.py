@@ -14,8 +14,8 @@ from typing import Any, TypeVar
 import numpy as np
 from cachetools import LRUCache
 
-from jaxaudio.batch.addresses import is_address, shown
 from jaxaudio.batch.input.locations import VOICE_ENDINGS, files_under, joined, location_of, read_whole
+from jaxaudio.batch.store import is_address, shown
 from jaxaudio.errors import JaxAudioError
 from jaxaudio.files import PathLike, decode_text, identity, resolved, sha256_of
 from jaxaudio.weights import hub

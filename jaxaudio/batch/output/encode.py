@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from jaxaudio.audio.shaping import Shaping
 from jaxaudio.audio.sound import Audio, Timing
-from jaxaudio.batch.storage import cannot_write
+from jaxaudio.batch.store import cannot_write
 from jaxaudio.errors import JaxAudioError
 from jaxaudio.files import sha256_of
 from jaxaudio.models.yue2.song import LOCK

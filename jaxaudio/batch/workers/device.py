@@ -18,7 +18,7 @@ from jaxaudio.batch.input.rows import Row
 from jaxaudio.batch.listener import Heard, Listener
 from jaxaudio.batch.output.encode import Outcome, stage
 from jaxaudio.batch.quality import Passages, song_flags, speech_flags
-from jaxaudio.batch.storage import CannotWrite
+from jaxaudio.batch.store import CannotWrite
 from jaxaudio.batch.workers.dispatch import Report, describe
 from jaxaudio.errors import JaxAudioError
 from jaxaudio.models.base import Model

@@ -12,7 +12,7 @@ from typing import NamedTuple, Protocol
 from jaxaudio.batch.input.rows import Row
 from jaxaudio.batch.output.encode import Outcome
 from jaxaudio.batch.quality import TakeRules, Takes
-from jaxaudio.batch.storage import CannotWrite
+from jaxaudio.batch.store import CannotWrite
 from jaxaudio.errors import JaxAudioError
 from jaxaudio.runtime.job import Usage
 

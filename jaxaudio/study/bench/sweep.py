@@ -14,7 +14,7 @@ from typing import Any
 import jax
 
 from jaxaudio.audio.sound import Audio
-from jaxaudio.batch.records import LAYOUTS
+from jaxaudio.batch.output.records import LAYOUTS
 from jaxaudio.errors import JaxAudioError, check_choice, check_number
 from jaxaudio.models.base import Model
 from jaxaudio.models.registry import open_model

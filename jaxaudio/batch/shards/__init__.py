@@ -1,1 +1,0 @@
-"""The layouts that pack many rows into each file: Parquet and WebDataset."""

@@ -1,0 +1,5 @@
+configs:
+- config_name: default
+  data_files:
+  - split: train
+    path: "part-*.parquet"
