@@ -4,6 +4,7 @@ import functools
 import re
 import statistics
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 from jaxaudio.batch.input.columns import REFERENCE, Columns, Entry
 from jaxaudio.batch.input.kept import Cell
@@ -26,6 +27,7 @@ _ID = re.compile(r"([A-Za-z]:)?[\w./\\-]*\w")
 _MARKER = re.compile(r"\S{0,20}[.):•*–-]|[\d:]+")  # before a line of prose: 1., (a), ANNA: or 3:16
 # Such as utt1, uttid_1, LJ001-0001, 103-1240-0000 and 0001. Prose may start with 1984, B12 or a date.
 _SURE_ID = re.compile(r"(?=.*\d)(.*[_/].*[^\W\d].*|.*_.*|[a-z].*\d|[A-Z]+\d+\D+\d{3}.*|\d+-\d+-\d{3,}|0\d\d+)")
+_CSV_ROW = re.compile(r'"?(?=[\w./-]*\d)[A-Za-z][\w./-]*"?[,;]\S')  # prose has a space after a comma
 
 Rows = Sequence[Sequence[str]]
 
@@ -54,11 +56,11 @@ def list_entries(columns: Columns, ending: str, head: list[str], lines: Iterator
     if field == "text" and has_columns and not is_plain and not _starts_with_names(listed, separator):
         if layout := _layout(columns, ending, head, listed, separator):
             return _entries(columns, layout, separator, lines)
-    elif field != "text" or (not is_plain and (has_columns or ending in (*TABLE_ENDINGS, _LIST_ENDING))):
+    elif field != "text" or (not is_plain and (has_columns or _is_table(ending, head))):
         raise JaxAudioError(
             f"{columns.source} has no header with a column named {field}. Its first line is {head[0].strip()!r:.200}. "
             f"Say which column holds the {field}, with --column {field}=NAME, or by its place if there is no header, "
-            f"as in --column id=1,{field}=2."
+            f"as in --column id=1,{field}=2.{f' {_PLAIN}' * (field == 'text' and ending not in TABLE_ENDINGS)}"
         )
     elif not is_plain:
         _check_first_words(columns, head)
@@ -74,7 +76,11 @@ def _cells(line: str, separator: str) -> list[str]:
     return [cell.strip() for cell in line.split(separator)] if line else []
 
 
-def _mostly(test: Callable[[Sequence[str]], object], rows: Rows) -> bool:
+def _is_table(ending: str, head: list[str]) -> bool:
+    return ending in (*TABLE_ENDINGS, _LIST_ENDING) or _mostly(_CSV_ROW.match, [line[:200] for line in head])
+
+
+def _mostly(test: Callable[[Any], object], rows: Sequence[Any]) -> bool:
     return 2 * sum(bool(test(cells)) for cells in rows) > len(rows)
 
 
@@ -213,7 +219,7 @@ def _entries_by_place(
     columns: Columns, ending: str, head: list[str], lines: Iterator[Line], separator: str | None
 ) -> Iterator[Entry]:
     """Without bars, tabs or a CSV file's separators, the first word of each line is its first column."""
-    is_csv = separator is None and ending == ".csv"
+    is_csv = separator is None and _is_table(ending, head) and ending != _LIST_ENDING
     separator = find_separator(head, ";,") if is_csv else separator
     split = functools.partial(split_line if is_csv else _cells, separator=separator) if separator else _first_word_apart
     if {"id", columns.main_field}.intersection(map(str.lower, split(head[0]))):

@@ -10,7 +10,8 @@ from typing import IO, Any
 from jaxaudio.batch.input.columns import Columns, Entry, column_name
 from jaxaudio.errors import JaxAudioError, import_extra
 
-_BATCH_ROWS = 8  # few, since each may hold a recording, or a long text that the file stores only once
+_BATCH_ROWS = 8  # few, since each may hold a long text that the file stores only once
+_LARGE_ROW_BYTES = 10_000  # such rows are read one by one
 _BUFFER_BYTES = 4 << 20  # for each column; without a buffer, a whole row group is read at once
 
 
@@ -80,8 +81,9 @@ class ParquetRows:
     def entries(self) -> Iterator[Entry]:
         """Rows are numbered from 1."""
         written, self._read = [field.name for field in self._used.values()], 0
+        size = _BATCH_ROWS if self.row_bytes() < _LARGE_ROW_BYTES else 1
         with self._damage_reported():
-            for batch in self._file.iter_batches(_BATCH_ROWS, columns=written, use_threads=False):
+            for batch in self._file.iter_batches(size, columns=written, use_threads=False):
                 cells = [self._values(name, batch.column(name)) for name in written]
                 for row in zip(*cells, strict=True):
                     self._read += 1
