@@ -5,13 +5,17 @@ import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, ClassVar, Self
+
+import jax
 
 from jaxaudio.errors import warn
 from jaxaudio.models.loader import Loader
 from jaxaudio.models.options import Defaults, Options
 from jaxaudio.runtime.backend import Backend
+from jaxaudio.runtime.compilation_cache import ExecutableCache
 from jaxaudio.runtime.devices import find_device
 from jaxaudio.runtime.engine import Engine, Recipe
 from jaxaudio.runtime.job import Job, Usage
@@ -108,7 +112,13 @@ class Model(ABC):
 
     @cached_property
     def programs(self) -> Programs:
-        return Programs(self.backend, WeightStore(self.device, self.loader.part_shapes, self.memory_saver))
+        weights = WeightStore(self.device, self.loader.part_shapes, self.memory_saver)
+        # The weights' values are arguments, and so a fine-tune shares its base model's programs.
+        options = replace(self.options, device=None, batch_size=None, memory=None, rungs=None)
+        identity = type(self), self.loader.config, options, dict(self.ladders), jax.tree.flatten(weights.shapes)
+        modules = [kind.__module__ for kind in type(self).__mro__ if issubclass(kind, Model)]
+        modules += ["jaxaudio.nn.kernels.step"] if self.backend.kernels else []
+        return Programs(self.backend, weights, self.device and ExecutableCache.open(self.device, identity, modules))
 
     @cached_property
     def recipe(self) -> Any:

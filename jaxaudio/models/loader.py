@@ -18,6 +18,7 @@ from jaxaudio.nn.switched import narrow_only
 from jaxaudio.nn.target import tracing_for
 from jaxaudio.nn.transformer import Transformer
 from jaxaudio.runtime.backend import Backend
+from jaxaudio.runtime.guest import own_settings
 from jaxaudio.runtime.weight_store import WeightStore
 from jaxaudio.weights.checkpoint import Checkpoint
 from jaxaudio.weights.converted import convert
@@ -32,6 +33,7 @@ class Loader(ABC):
     family: ClassVar[str]  # the name of its folder
     parts: ClassVar[tuple[str, ...]] = ("lm", "codec")  # of the weights; each goes to the device whole
     lazy_parts: ClassVar[tuple[str, ...]] = ()  # more of them, which are read on first use
+    config: Any = None  # all that it reads from the checkpoint's small files; compiled programs are kept by this
 
     def __init__(self, checkpoint: Checkpoint, options: Options, backend: Backend, defaults: Defaults) -> None:
         self.checkpoint, self.name, self.options, self.backend = checkpoint, checkpoint.label, options, backend
@@ -156,7 +158,7 @@ class Loader(ABC):
 
     @cached_property
     def _frozen_shapes(self) -> dict[str, tuple[Any, set[Published]]]:
-        with tracing_for(self.backend.target()):
+        with own_settings(), tracing_for(self.backend.target()):
             return {part: frozen_shapes(partial(self.freeze, part)) for part in (*self.parts, *self.lazy_parts)}
 
     @cached_property

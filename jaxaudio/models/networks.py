@@ -7,6 +7,7 @@ from flax import nnx
 from jaxaudio.errors import JaxAudioError
 from jaxaudio.files import PathLike
 from jaxaudio.models.registry import DEFAULT_MODEL, absolute_name, open_model
+from jaxaudio.runtime.backend import Backend
 from jaxaudio.weights.loading import Weights
 
 
@@ -24,7 +25,7 @@ def load_networks(
 
     With `rngs`, the values are drawn afresh. `lora` and `vae` are YuE2's options of `load`.
     """
-    source = open_model(model, lora=lora, vae=vae).loader
+    source = open_model(model, lora=lora, vae=vae, device=Backend.of(None)).loader
     networks: Any = source.networks() if rngs is None else source.define(Weights.random(rngs))
     networks.origin = Origin(absolute_name(model), None if vae is None else str(vae))
     return networks
@@ -35,4 +36,4 @@ def save_networks(networks: Any, folder: PathLike, model: PathLike | None = None
     origin = getattr(networks, "origin", None) if model is None else Origin(absolute_name(model), None)
     if origin is None:
         raise JaxAudioError("These networks do not say where they came from. Name their source with model=.")
-    open_model(origin.model, vae=origin.vae).loader.save(folder, networks)
+    open_model(origin.model, vae=origin.vae, device=Backend.of(None)).loader.save(folder, networks)

@@ -25,6 +25,7 @@ class Target:
     has_fused_matvec: bool = False
     has_narrow_matmul: bool = False
     has_flash_attention: bool = False
+    has_kernels: bool = False
 
 
 _current: ContextVar[Target | None] = ContextVar("target", default=None)

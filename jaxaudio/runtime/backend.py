@@ -7,11 +7,11 @@ from typing import Any, Literal, TypeVar
 import jax
 import numpy as np
 
-from jaxaudio.errors import check_choice
+from jaxaudio.errors import check_choice, warn
 from jaxaudio.nn.attention import fits_flash
 from jaxaudio.nn.storage import compute_type
 from jaxaudio.nn.target import ProbeSink, Target
-from jaxaudio.runtime.devices import host_cpu, is_ampere_or_later, kernels_available
+from jaxaudio.runtime.devices import host_cpu, is_ampere_or_later, is_shared_by_mps, kernels_available
 
 T = TypeVar("T")
 
@@ -22,7 +22,7 @@ class Backend:
     platform: str  # whose forms the programs take: "cpu", "gpu" or "tpu"
     kernels: Literal["compiled", "interpreted"] | None = None  # whether the Pallas kernels serve decode steps
     flash_attention: bool = False
-    multiprocessors: int = 132  # of a GPU with the kernels
+    multiprocessors: int = 132  # that a kernel is sure to have to itself
 
     @classmethod
     def of(cls, device: jax.Device | None, like: str | None = None) -> "Backend":
@@ -30,9 +30,11 @@ class Backend:
         check_choice("like", like, ("cpu", "gpu", "tpu"))
         if device is None or like not in (None, device.platform):
             return cls(device, like or "cpu")
-        if kernels_available(device):
-            return cls(device, device.platform, "compiled", True, device.core_count)
-        return cls(device, device.platform, None, is_ampere_or_later(device))
+        if not kernels_available(device):
+            return cls(device, device.platform, None, is_ampere_or_later(device))
+        if is_shared := is_shared_by_mps():  # two launches could each get part of their grid, and wait for the rest
+            warn("This GPU is shared through MPS, so a single request decodes on slower kernels that need no barriers.")
+        return cls(device, device.platform, "compiled", True, 0 if is_shared else device.core_count)
 
     def choose(self, by_platform: Mapping[str, T]) -> T:
         """This platform's entry of a family's table. A platform without one gets the GPU's."""

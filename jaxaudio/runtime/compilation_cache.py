@@ -1,52 +1,172 @@
-"""JAX's persistent compilation cache, made to recover from damage.
+"""Compiled programs on disk, found by a key that needs no tracing.
 
-JAX writes an entry in place and never replaces one, so an entry cut short by a kill or a full disk would warn and
-compile again on every run. It has no public hook for this, so its two functions that read and write are wrapped.
+A stale entry would give wrong audio, so the key covers all that shapes a program. Loading an entry runs its code, so
+only files that nobody else could have written are read.
 """
 
 import functools
+import hashlib
+import logging
 import os
-from collections.abc import Callable
+import pickle
+import platform
+import re
+import sys
+import tempfile
+import threading
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import jax
-from jax._src import compilation_cache as jax_cache
+from jax.experimental import serialize_executable
 
-_MIN_COMPILE_TIME, _JAX_MIN_COMPILE_TIME = "jax_persistent_cache_min_compile_time_secs", 1.0
+from jaxaudio.errors import warn
+from jaxaudio.runtime.describe import LiveCode, digest, files_digest
+from jaxaudio.runtime.devices import cache_folder, host_cpu
+from jaxaudio.runtime.memory import parse_size
+
+log = logging.getLogger(__name__)
+FOLDER_VARIABLE, SIZE_VARIABLE = "JAXAUDIO_CACHE", "JAXAUDIO_CACHE_SIZE"
+_ENTRY = re.compile(r"[0-9a-f]{64}\.(program|\w+\.partial)")
+_COMPILER_VARIABLES = re.compile(r"XLA_FLAGS|LIBTPU_INIT_ARGS|MOSAIC_\w+|NVIDIA_TF32_OVERRIDE")
+_COMPILER_PACKAGES = re.compile(r"(jax|jaxlib|jax_\w+|flax|numpy|libtpu\w*|nvidia_\w+)-.*\.dist-info")
+# JAX's options that shape no program, or that `own_settings` fixes. Any other is part of the key.
+_IDLE_OPTIONS = re.compile(r"cache|_log|traceback|dump|guard|promotion|platform|_devices$|default_device|dispatch")
 
 
-def enable_compilation_cache(default_folder: Path) -> None:
-    """Call once. A folder or a minimum compile time that the user has set stays."""
+@functools.cache
+def _versions() -> list[Any]:
+    """Of what traces and compiles. Their folders' names give them in a fraction of `importlib.metadata`'s time."""
+    names = (path.name for folder in sys.path for path in Path(folder).glob("*.dist-info"))
+    plugins = [module for name, module in list(sys.modules.items()) if re.fullmatch(r"jax_cuda.*\._versions", name)]
+    cudnn = [plugin.cudnn_get_version() for plugin in plugins]  # which may be the system's, and no package
+    return [sys.version, jax.__version__, set(filter(_COMPILER_PACKAGES.fullmatch, names)), cudnn]
+
+
+@functools.cache
+def _processor() -> Any:
+    """XLA compiles for its instructions, and splits loops by its number of cores."""
+    cpuinfo = Path("/proc/cpuinfo")
+    if not cpuinfo.exists():
+        return platform.node(), host_cpu()
+    return set(re.findall(r"^(?:flags|Features|CPU part)\s*:.*", cpuinfo.read_text(), re.MULTILINE)), host_cpu()
+
+
+def _surroundings(device: jax.Device) -> list[Any]:
+    hardware = _processor() if device.platform == "cpu" else getattr(device, "compute_capability", None)
+    options = {name: value for name, value in jax.config.values.items() if value and not _IDLE_OPTIONS.search(name)}
+    variables = {(name, value) for name, value in os.environ.items() if _COMPILER_VARIABLES.fullmatch(name)}
+    runtime = device.id, device.device_kind, device.client.platform_version
+    return [_versions(), hardware, runtime, sorted(options.items()), variables]
+
+
+_live_code = functools.cache(LiveCode)
+
+
+def _is_private(status: os.stat_result) -> bool:
+    return sys.platform == "win32" or (status.st_uid == os.geteuid() and not status.st_mode & 0o022)
+
+
+class ExecutableCache:
+    """One model's view of the folder. `identity` is all that its programs close over, and `modules` hold their code."""
+
+    def __init__(self, folder: Path, most_bytes: int, device: jax.Device, identity: Any, modules: list[str]) -> None:
+        self._folder, self._most_bytes, self._device, self._identity = folder, most_bytes, device, identity
+        self._code = _live_code(*modules)
+        self._files = [files_digest(package) for package in sorted({module.partition(".")[0] for module in modules})]
+        self._lock = threading.Lock()
+
+    @classmethod
+    def open(cls, device: jax.Device, identity: Any, modules: list[str]) -> "ExecutableCache | None":
+        """The user's, or None if it is turned off or cannot be used."""
+        chosen = os.environ.get(FOLDER_VARIABLE)
+        if chosen == "0" or not jax.config.values["jax_enable_compilation_cache"]:
+            return None
+        folder = Path(chosen).expanduser().absolute() if chosen else cache_folder() / "programs"
+        try:
+            folder.mkdir(0o700, parents=True, exist_ok=True)
+            if not _is_private(folder.stat()):
+                raise PermissionError("it must belong to you, and others must not be able to write to it")
+        except OSError as error:
+            remedy = f"Set {FOLDER_VARIABLE} to another folder, or to 0."
+            warn(f"Compiled programs are not kept in {folder}: {error.strerror or error}. {remedy}")
+            return None
+        return cls(folder, parse_size(os.environ.get(SIZE_VARIABLE) or "2GiB"), device, identity, modules)
+
+    @functools.cached_property
+    def _model(self) -> str:
+        return digest(self._identity)
+
+    def key(self, *program: Any) -> str:
+        """Ask on the thread that would trace it, since JAX's options are each thread's own."""
+        with self._lock:  # the first call works out what the rest reuse
+            return digest([self._files, self._code.digest(), _surroundings(self._device), self._model, program])
+
+    def read(self, key: str) -> tuple[jax.stages.Compiled, Any] | None:
+        """The program and the note that was written with it."""
+        path = self._folder / f"{key}.program"
+        try:
+            with path.open("rb") as file:
+                is_private, checksum, content = _is_private(os.fstat(file.fileno())), file.read(32), file.read()
+            if not is_private or checksum != _checksum(key, content):
+                return None
+            serialised, note = pickle.loads(content)
+            compiled = serialize_executable.deserialize_and_load(*serialised, self._device.client, [self._device])
+        except Exception as error:  # absent, or refused by pickle or XLA, which have many types of error
+            log.debug("Not reading %s: %s", path, error)
+            return None
+        with suppress(OSError):
+            os.utime(path)
+        return compiled, note
+
+    def write(self, key: str, compiled: jax.stages.Compiled, note: Any) -> None:
+        try:
+            content = pickle.dumps((serialize_executable.serialize(compiled), note))
+            handle, partial = tempfile.mkstemp(".partial", f"{key}.", self._folder)
+            try:
+                with open(handle, "wb") as file:
+                    file.write(_checksum(key, content) + content)
+                os.replace(partial, self._folder / f"{key}.program")
+            finally:
+                Path(partial).unlink(missing_ok=True)
+            self._trim()
+        except Exception as error:  # a full disk, or a backend that cannot serialise
+            log.debug("Not keeping a program in %s: %s", self._folder, error)
+
+    def _trim(self) -> None:
+        """Remove the entries that were used longest ago. What a killed process left half written goes the same way."""
+        entries = []
+        for entry in os.scandir(self._folder):
+            with suppress(FileNotFoundError):  # another process is trimming too
+                entries += [(entry.stat(), entry.path)] if _ENTRY.fullmatch(entry.name) else []
+        room = self._most_bytes
+        for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime_ns):
+            if (room := room - status.st_size) < 0:
+                Path(path).unlink(missing_ok=True)
+
+
+def _checksum(key: str, content: bytes) -> bytes:
+    return hashlib.sha256(key.encode() + content).digest()
+
+
+_heard = threading.local()
+
+
+@functools.cache
+def _listen_to_jax() -> None:
+    jax.monitoring.register_event_listener(lambda event, **_: getattr(_heard, "events", set()).add(event))
+
+
+def compile_lowered(lowered: jax.stages.Lowered, options: dict[str, Any]) -> tuple[jax.stages.Compiled, bool]:
+    """The program, and whether it surely did not come from the user's own JAX cache.
+
+    On the CPU, one that did loses its code when it is serialised again, which shows only when it runs.
+    """
     if jax.config.values["jax_compilation_cache_dir"] is None:
-        jax.config.update("jax_compilation_cache_dir", str(default_folder))
-        is_default = jax.config.values[_MIN_COMPILE_TIME] == _JAX_MIN_COMPILE_TIME
-        if is_default and _MIN_COMPILE_TIME.upper() not in os.environ:
-            jax.config.update(_MIN_COMPILE_TIME, 0)
-    jax_cache.get_executable_and_time = functools.partial(_read, jax_cache.get_executable_and_time)
-    jax_cache.put_executable_and_time = functools.partial(_write, jax_cache.put_executable_and_time)
-
-
-def _remove(key: str) -> bool:
-    try:
-        Path(jax.config.values["jax_compilation_cache_dir"], f"{key}-cache").unlink()
-    except OSError:  # read-only, remote, or never written
-        return False
-    return True
-
-
-def _read(read: Callable, cache_key: str, *arguments: Any, **options: Any) -> Any:
-    try:
-        return read(cache_key, *arguments, **options)
-    except Exception:  # each decompressor, and XLA, has its own error type
-        if not _remove(cache_key) or jax.config.values["jax_raise_persistent_cache_errors"]:
-            raise
-        return None, None  # a miss: JAX compiles, and writes the entry
-
-
-def _write(write: Callable, cache_key: str, *arguments: Any, **options: Any) -> None:
-    try:
-        write(cache_key, *arguments, **options)
-    except OSError:
-        _remove(cache_key)
-        raise
+        return lowered.compile(options), True
+    _listen_to_jax()
+    _heard.events = events = set[str]()
+    compiled = lowered.compile(options)
+    asked, found = (f"/jax/compilation_cache/{name}" in events for name in ("compile_requests_use_cache", "cache_hits"))
+    return compiled, asked and not found

@@ -1,38 +1,50 @@
-"""Choosing a device, and the process-wide JAX settings that jaxaudio relies on."""
+"""Choosing a device, and finding out what it can run."""
 
-import functools
+import ctypes
 import importlib
 import os
 import re
+import threading
 from pathlib import Path
 from platform import machine
 
 import jax
 
 from jaxaudio.errors import JaxAudioError, warn
-from jaxaudio.runtime.compilation_cache import enable_compilation_cache
+from jaxaudio.runtime.guest import refuse_fork
+
+_ASYNC_DISPATCH = "jax_cpu_enable_async_dispatch"
+_MPS_ENABLED = 133  # CU_DEVICE_ATTRIBUTE_MPS_ENABLED
+_starting = threading.Lock()
 
 
 def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxaudio"
 
 
-@functools.cache
-def configure_jax() -> None:
-    """Apply the settings that the user has not made themselves."""
-    enable_compilation_cache(cache_folder() / "xla")
-    if "JAX_CPU_ENABLE_ASYNC_DISPATCH" not in os.environ:
-        # Stages overlap on our own threads; JAX's dispatch thread would put them back in one queue.
-        jax.config.update("jax_cpu_enable_async_dispatch", False)
+def _started_devices() -> list[jax.Device]:
+    """JAX reads the option once, as it starts. Stages overlap on our threads, and its own would queue them again."""
+    before = jax.config.values[_ASYNC_DISPATCH]
+    jax.config.update(_ASYNC_DISPATCH, before and _ASYNC_DISPATCH.upper() in os.environ)
+    try:
+        return jax.local_devices()
+    finally:
+        jax.config.update(_ASYNC_DISPATCH, before)
 
 
 def find_device(name: "str | jax.Device | None" = None) -> jax.Device:
     """A device by a name such as "cpu", "gpu" or "gpu:1". The default is JAX's first."""
-    configure_jax()
-    if name is not None and not isinstance(name, str):
+    refuse_fork()
+    if isinstance(name, jax.Device):
         return name
+    if not isinstance(name, str | None):
+        raise JaxAudioError(
+            f"A model runs on one device, so device must be a name or a jax.Device, not a {type(name).__name__}. "
+            "Load one for each device, or give run_batch several `devices`."
+        )
     try:
-        devices = jax.local_devices()
+        with _starting:
+            devices = _started_devices()
     except (RuntimeError, AssertionError) as error:  # JAX asserts when it has skipped every listed platform
         reason = (
             " ".join(str(error).split()) or f"it found no device for JAX_PLATFORMS={jax.config.values['jax_platforms']}"
@@ -73,6 +85,14 @@ def kernels_available(device: jax.Device) -> bool:
             reason = f"they need the Mosaic GPU of JAX 0.11 or later, and JAX {jax.__version__} gave: {cause}"
     warn(f"The GPU kernels are off, so decoding is slower: {reason}. JAXAUDIO_KERNELS=0 silences this.")
     return False
+
+
+def is_shared_by_mps() -> bool:
+    """Whether NVIDIA's MPS runs other processes' kernels beside ours. A driver older than CUDA 12.3 cannot say."""
+    enabled = ctypes.c_int()
+    if ctypes.CDLL("libcuda.so.1").cuDeviceGetAttribute(ctypes.byref(enabled), _MPS_ENABLED, 0):
+        return Path(os.environ.get("CUDA_MPS_PIPE_DIRECTORY", "/tmp/nvidia-mps"), "control").exists()
+    return bool(enabled.value)
 
 
 def host_cpu() -> tuple[str, int]:

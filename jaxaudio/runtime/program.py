@@ -10,16 +10,18 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import jax
-from jax._src.config import traceback_in_locations_limit  # the public setter is for the whole process
 
-from jaxaudio.errors import JaxAudioError
+from jaxaudio.errors import JaxAudioError, warn
 from jaxaudio.nn.target import ProbeSink, Target, tracing_for
 from jaxaudio.runtime.backend import Backend
+from jaxaudio.runtime.compilation_cache import ExecutableCache, compile_lowered
+from jaxaudio.runtime.describe import Indescribable, digest
 from jaxaudio.runtime.devices import host_cpu
+from jaxaudio.runtime.guest import own_settings
 from jaxaudio.runtime.shared_lock import device_lock
 from jaxaudio.runtime.weight_store import WeightStore
 
@@ -80,11 +82,13 @@ class Program:
         self._function, self._is_tuned, self._is_overlapped = function, is_tuned, is_overlapped
         self._donate = tuple(index + 1 for index in donate)
         self._locks: dict[Hashable, threading.Lock] = {}
+        self._namesakes = sum(other.name == name for other in owner)  # alike functions may close over other objects
         self.bind(None)
 
     def bind(self, weights: Any) -> None:
         self.weight_leaves, self._structure = jax.tree.flatten(weights)
 
+    @own_settings()
     def __call__(self, *arguments: Any, **static: Hashable) -> Any:
         variant = self.compile(*arguments, **static)
         with self.owner.weights.holding(self.part) if self.part else nullcontext():
@@ -112,28 +116,71 @@ class Program:
             return self._function(*weights, *arguments, **static)
 
         run.__name__ = self.name
-        with tracing_for(target):
+        with own_settings(), tracing_for(target):
             return jax.jit(run, donate_argnums=self._donate, **placement).trace(_shapes(self.weight_leaves), *shapes)
 
+    @cached_property
+    def _identity(self) -> str:
+        weights = self._structure, _shapes(self.weight_leaves)
+        settings = self._donate, self._is_tuned, self._is_overlapped
+        return digest((self.name, self._namesakes, self._function, weights, settings))
+
+    def _cache_key(self, cache: ExecutableCache, shapes: tuple[Any, ...], static: dict[str, Hashable]) -> str | None:
+        try:
+            return cache.key(self._identity, _signature(shapes, static), self.owner.backend.target(kernels=True))
+        except Indescribable as error:
+            log.debug("%s is not kept on disk, since a part of it cannot be compared: %s", self.name, error)
+            return None
+
+    @own_settings()
     def _compile(self, shapes: tuple[Any, ...], static: dict[str, Hashable], probe_sink: ProbeSink | None) -> Variant:
-        log.log(logging.DEBUG if _is_counted.get() else logging.INFO, "Compiling %s", self.name)
-        started, backend = time.perf_counter(), self.owner.backend
-        if backend.device is None:
+        started, device, cache = time.perf_counter(), self.owner.backend.device, self.owner.cache
+        if device is None:
             raise JaxAudioError("This model has no device, so its programs can be lowered but not run.")
-        sharding, target = jax.device_put(0, backend.device).sharding, backend.target(probe_sink, kernels=True)
-        # A kernel's text is part of the cache's key. With the caller's stack in it, each entry point would miss.
-        with jax.default_device(backend.device), traceback_in_locations_limit(0) if target.kernels else nullcontext():
+        key = self._cache_key(cache, shapes, static) if cache and not probe_sink else None
+        with device_lock.shared():
+            found = cache.read(key) if cache and key else None
+        if not found:
+            log.log(logging.DEBUG if _is_counted.get() else logging.INFO, "Compiling %s", self.name)
+            compiled, target, is_new = self._built(shapes, static, probe_sink)
+            found = compiled, target.has_flash_attention
+            if cache and key and (is_new or device.platform == "gpu") and target.kernels == self.owner.backend.kernels:
+                cache.write(key, *found)
+        return Variant(found[0], shapes, static, time.perf_counter() - started, must_run_alone=found[1])
+
+    def _built(
+        self, shapes: tuple[Any, ...], static: dict[str, Hashable], probe_sink: ProbeSink | None
+    ) -> tuple[jax.stages.Compiled, Target, bool]:
+        """With the kernels, unless one of them has failed to compile."""
+        owner = self.owner
+        target = owner.backend.target(probe_sink, kernels=not owner.kernel_faults)
+        try:
+            return self._built_for(target, shapes, static)
+        except Exception as error:  # Pallas, LLVM and ptxas each fail in their own way
+            if not target.has_kernels or "RESOURCE_EXHAUSTED" in str(error):
+                raise
+            built = self._built_for(owner.backend.target(probe_sink), shapes, static)
+            owner.kernel_faults.append(fault := [str(error).partition("\n")[0][:200]])
+            if owner.kernel_faults[0] is fault:
+                warn(f"A GPU kernel did not compile, so decoding is slower: {fault[0]}. JAXAUDIO_KERNELS=0 skips them.")
+            return built
+
+    def _built_for(
+        self, target: Target, shapes: tuple[Any, ...], static: dict[str, Hashable]
+    ) -> tuple[jax.stages.Compiled, Target, bool]:
+        sharding = jax.sharding.SingleDeviceSharding(device := self.owner.backend.device)
+        with jax.default_device(device):
             lowered = self.trace(target, shapes, static, in_shardings=sharding, out_shardings=sharding).lower()
         options = _compiler_options(target, self._is_tuned, self._is_overlapped)
         with _flash_loading if target.has_flash_attention else nullcontext(), device_lock.shared():
             try:
-                compiled = lowered.compile(options)
+                compiled, is_new = compile_lowered(lowered, options)
             except jax.errors.JaxRuntimeError as error:
                 if "No such compile option" not in str(error):
                     raise
                 log.warning("This JAX release lacks a tuning option, so %s will be slower: %s", self.name, error)
-                compiled = lowered.compile()
-        return Variant(compiled, shapes, static, time.perf_counter() - started, target.has_flash_attention)
+                compiled, is_new = compile_lowered(lowered, {})
+        return compiled, target, is_new
 
     def jaxpr(self, variant: Variant) -> Any:
         """What `variant` computes, in plain XLA operations."""
@@ -155,7 +202,8 @@ class CompileTask:
         return self.program.trace(self.program.owner.backend.target(kernels=True), self.arguments, self.static)
 
     def result_shapes(self) -> Any:
-        return _shapes(self._traced().out_info)
+        """With a device it compiles, since a program that is on disk is read sooner than it is traced."""
+        return _shapes((self().compiled if self.program.owner.backend.device else self._traced()).out_info)
 
     def lower(self) -> jax.stages.Lowered:
         """For the backend's platform, which need not be present."""
@@ -188,8 +236,10 @@ def _shapes(tree: Any) -> Any:
 class Programs:
     """All the programs of one model."""
 
-    def __init__(self, backend: Backend, weights: WeightStore) -> None:
-        self.backend, self.weights = backend, weights
+    def __init__(self, backend: Backend, weights: WeightStore, cache: ExecutableCache | None = None) -> None:
+        self.backend, self.weights, self.cache = backend, weights, cache
+        self.kernel_faults: list[list[str]] = []
+        self.compilers: list[ThreadPoolExecutor] = []  # of programs that nobody waits for
         self.probe_sink: ProbeSink | None = None  # receives probed values; programs compile anew for each sink
         self.observer: Callable[[Program, Variant, Callable[[], Any]], Any] | None = None  # makes each call
         self._programs: list[Program] = []
@@ -224,7 +274,7 @@ class Programs:
 
     def shapes_of(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """What `function` would return on this device, without running it."""
-        with tracing_for(self.backend.target()):
+        with own_settings(), tracing_for(self.backend.target()):
             return jax.eval_shape(partial(function), *arguments)  # wrapped anew: traces are cached by identity
 
     @property
@@ -232,6 +282,8 @@ class Programs:
         return sum(len(program.variants) for program in self)
 
     def release(self) -> None:
+        while self.compilers:
+            self.compilers.pop().shutdown(cancel_futures=True)
         for program in self:
             program.variants.clear()
 
@@ -239,8 +291,10 @@ class Programs:
 def compile_ahead(tasks: Iterable[CompileTask]) -> None:
     """Start compiling, and do not wait. A call that needs one of them waits for it, or meets its error."""
     pool = ThreadPoolExecutor(_COMPILER_THREADS, "compile")
-    for task in distinct(tasks):
+    for task in (tasks := distinct(tasks)):
         pool.submit(task)
+    for owner in {task.program.owner for task in tasks}:
+        owner.compilers.append(pool)
     pool.shutdown(wait=False)
 
 

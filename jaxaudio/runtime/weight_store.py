@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 
+from jaxaudio.runtime.guest import own_settings
 from jaxaudio.runtime.shared_lock import device_lock
 
 Builder = Callable[[], Any]  # reads one part onto the default device
@@ -49,6 +50,7 @@ class WeightStore:
         with self.holding(part) as weights:
             return weights
 
+    @own_settings()
     def _bring(self, part: str) -> None:
         for other in list(self.on_device) if self._one_at_a_time else ():
             self._evict(other)

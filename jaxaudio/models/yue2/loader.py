@@ -49,6 +49,7 @@ class SongLoader(Loader):
         super().__init__(checkpoint, options, backend, defaults)
         self.sources = Sources(checkpoint.origin, options.vae)
         self.lm_config, self.vae_config, self.generation_config = self.sources.configs()
+        self.config = self.lm_config, self.vae_config
         if self.lm_config.latent_dim != self.vae_config.latent_dim:
             raise JaxAudioError(f"The two models of {self.name} differ in latent_dim. Are they a pair?")
 

@@ -30,8 +30,14 @@ bar.sync 0;
 }"""
 
 
+def collective_assembly(result: Any, operands: list[Any], code: str, constraints: str) -> Any:
+    """PTX that a warp's threads must reach together. Unless it is `convergent`, LLVM may copy it into branches."""
+    flags: Any = {"convergent": True} if jax.__version_info__ >= (0, 11, 2) else {}
+    return llvm.inline_asm(result, operands, code, constraints, has_side_effects=True, **flags)
+
+
 def _assembly(code: str, operands: list[Any], constraints: str) -> None:
-    llvm.inline_asm(ir.Type.parse("!llvm.void"), operands, code, f"{constraints}~{{memory}}", has_side_effects=True)
+    collective_assembly(ir.Type.parse("!llvm.void"), operands, code, f"{constraints}~{{memory}}")
 
 
 def wait_for_threads() -> None:

@@ -16,6 +16,7 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, vector
 
 from jaxaudio.nn import int4
+from jaxaudio.nn.kernels.barriers import collective_assembly
 
 Pairs = list[Any]  # eight 16-bit values, in four registers
 
@@ -167,7 +168,7 @@ def _share_of_product(rows: Iterable[Pairs], x: Any) -> Any:
         for half in range(2):
             place, kinds = 2 * (index % 2) + half, "=f,=f,=f,=f,r,r,r,r,r,r,f,f,f,f"
             operands = [a[0], a[2], a[1], a[3], *b[2 * half : 2 * half + 2], *sums[place]]
-            made = llvm.inline_asm(llvm.StructType.get_literal([f32] * 4), operands, code, kinds, has_side_effects=True)
+            made = collective_assembly(llvm.StructType.get_literal([f32] * 4), operands, code, kinds)
             sums[place] = [llvm.extractvalue(f32, made, [entry]) for entry in range(4)]  # type: ignore[arg-type]
     # Thread 4g + t has columns 2t and 2t + 1 of rows g and g + 8.
     lane = arith.remui(utils.thread_idx(), utils.c(32, i32))
