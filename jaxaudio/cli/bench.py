@@ -82,6 +82,7 @@ def bench(
     ] = None,
     seeds: Annotated[int, typer.Option(help="How often each sentence is spoken, and the SNR measured.")] = 3,
     start: Annotated[bool, typer.Option(help="Time a fresh process's first request, cold and warm.")] = False,
+    warm_up: Annotated[bool, typer.Option(help="With --start, call warm_up before the request, and time it.")] = False,
     cache: Annotated[Path | None, typer.Option(help="Keep compiled programs here; empty, for --start.")] = None,
     lock: Annotated[
         Path | None, typer.Option(help="Runs that name this file are timed in turn; by default, all of a user's are.")
@@ -142,6 +143,7 @@ def bench(
             trace=trace,
             workloads=list(itertools.compress(get_args(Workload), (even, ragged, texts))),
             start=start,
+            warm_up=warm_up,
             cache=cache,
             lock=lock,
             steps=[None] if steps is None else numbers("--steps", steps),

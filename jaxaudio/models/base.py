@@ -18,6 +18,7 @@ from jaxaudio.runtime.backend import Backend
 from jaxaudio.runtime.compilation_cache import ExecutableCache
 from jaxaudio.runtime.devices import find_device
 from jaxaudio.runtime.engine import Engine, Recipe
+from jaxaudio.runtime.guest import own_settings
 from jaxaudio.runtime.job import Job, Usage
 from jaxaudio.runtime.ladder import Ladder, choose_ladders
 from jaxaudio.runtime.memory import MemoryPlan, free_memory, parse_size
@@ -132,7 +133,8 @@ class Model(ABC):
         read, recipe = self.loader.reader(), self.recipe
         if self.backend.compiles_ahead:
             compile_ahead(recipe.likely_tasks(recipe.stages(self._batches(None), Usage()), []))
-        self._load(self.loader.part_shapes, edits, read)
+        with own_settings():
+            self._load(self.loader.part_shapes, edits, read)
         return self
 
     def update(self, networks: Any) -> None:
@@ -141,7 +143,7 @@ class Model(ABC):
         Weights that it leaves out stay as they are. It is refused while a request runs or a stream is open.
         """
         edits = self.loader.edits_in(networks)
-        with ExitStack() as stack:
+        with own_settings(), ExitStack() as stack:
             for engine in list(self._engines):
                 stack.enter_context(engine.kept_idle(f"{self.name} cannot be updated while it has requests running."))
             parts = self.loader.parts_with(edits)

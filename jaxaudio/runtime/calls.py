@@ -10,6 +10,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
 
+from jaxaudio.runtime.guest import own_settings
 from jaxaudio.runtime.job import Usage
 from jaxaudio.runtime.stages import Out, Pending, Stage
 
@@ -106,6 +107,7 @@ class CallStage(Stage, Generic[Item, Out]):
         return bool(started) or len(self._calls) < before
 
 
+@own_settings()
 def _toward_host(start: Callable[[], Any]) -> Any:
     """A GPU copies to pinned memory several times as fast, and with no thread waiting for it."""
     outputs = start()
@@ -115,6 +117,7 @@ def _toward_host(start: Callable[[], Any]) -> Any:
     return jax.device_put(outputs, jax.sharding.SingleDeviceSharding(device, memory_kind="pinned_host"))
 
 
+@own_settings()
 def _unpacked(unpack: Callable[[Any], list[Any]], outputs: Future[Any]) -> list[Any]:
     return unpack(jax.device_get(outputs.result()))
 

@@ -163,10 +163,8 @@ def compile_lowered(lowered: jax.stages.Lowered, options: dict[str, Any]) -> tup
 
     On the CPU, one that did loses its code when it is serialised again, which shows only when it runs.
     """
-    if jax.config.values["jax_compilation_cache_dir"] is None:
-        return lowered.compile(options), True
     _listen_to_jax()
     _heard.events = events = set[str]()
     compiled = lowered.compile(options)
     asked, found = (f"/jax/compilation_cache/{name}" in events for name in ("compile_requests_use_cache", "cache_hits"))
-    return compiled, asked and not found
+    return compiled, not found and (asked or not jax.config.values["jax_compilation_cache_dir"])

@@ -86,24 +86,26 @@ def files_digest(package: str) -> str:
     return digest([hashlib.sha256(file.read_bytes()).digest() for file in files if file.is_file()])
 
 
-def _code_of(member: Any) -> Any:
-    return member.__code__ if isinstance(member, FunctionType) else None
+def _function_in(member: Any) -> FunctionType | None:
+    """Inside any descriptors and decorators."""
+    while member is not None and not isinstance(member, type | ModuleType):
+        if isinstance(member, property | functools.cached_property):
+            member = member.fget if isinstance(member, property) else member.func
+        elif isinstance(member, FunctionType) and not hasattr(member, "__wrapped__"):
+            return member
+        else:
+            member = getattr(member, "__wrapped__", None)
+    return None
 
 
 def _member(name: str, value: Any) -> str:
     """Of a module or a class. Objects that change as the process runs, such as loggers and locks, count by type."""
-    if isinstance(value, property | functools.cached_property):
-        value = value.fget if isinstance(value, property) else value.func
-    if isinstance(value, FunctionType | staticmethod | classmethod | functools.partial | jax.stages.Wrapped):
-        value = value if isinstance(value, FunctionType) else getattr(value, "__wrapped__", value)
-    elif not (
-        _CONSTANT.fullmatch(name) or isinstance(value, (*_PLAIN, tuple, type)) or dataclasses.is_dataclass(value)
-    ):
-        value = type(value)
+    function = _function_in(value)
+    is_fixed = isinstance(value, (*_PLAIN, tuple, type, FunctionType)) or dataclasses.is_dataclass(value)
     try:
-        return describe(value)
+        return describe((value if is_fixed or _CONSTANT.fullmatch(name) else type(value), function))
     except (Indescribable, RecursionError):
-        return describe(_code_of(value) or type(value))
+        return describe((type(value), function and function.__code__))
 
 
 class LiveCode:
@@ -114,18 +116,17 @@ class LiveCode:
 
     def __init__(self, *modules: str) -> None:
         self._modules, self._packages = modules, {module.partition(".")[0] for module in modules}
-        self._known: tuple[str, list[tuple[Mapping[str, Any], str, Any, Any]]] = "", []
+        self._digest, self._bound, self._codes = "", list[tuple[Any, str, Any]](), list[tuple[Any, CodeType]]()
 
     def digest(self) -> str:
         """Quick while nothing has changed."""
-        known, watched = self._known
-        if not known or any(
-            space.get(name) is not was or _code_of(was) is not code for space, name, was, code in watched
-        ):
+        is_same = all(space.get(name) is value for space, name, value in self._bound)
+        if not (self._digest and is_same and all(function.__code__ is code for function, code in self._codes)):
             members = list(self._members())
-            known = digest(sorted(f"{describe(owner)}.{name}={_member(name, value)}" for owner, name, value in members))
-            self._known = known, [(vars(owner), name, value, _code_of(value)) for owner, name, value in members]
-        return known
+            self._digest = digest(sorted(f"{describe(home)}.{name}={_member(name, it)}" for home, name, it in members))
+            self._bound = [(vars(home), name, value) for home, name, value in members]
+            self._codes = [(found, found.__code__) for *_, value in members if (found := _function_in(value))]
+        return self._digest
 
     def _members(self) -> Iterator[tuple[Any, str, Any]]:
         waiting: list[Any] = list(map(importlib.import_module, self._modules))

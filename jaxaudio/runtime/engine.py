@@ -13,6 +13,7 @@ from typing import Any, Literal
 import numpy as np
 
 from jaxaudio.errors import BatchError, JaxAudioError
+from jaxaudio.runtime.guest import own_settings, refuse_fork
 from jaxaudio.runtime.job import Job, Usage
 from jaxaudio.runtime.ladder import Ladder
 from jaxaudio.runtime.program import CompileTask, compile_ahead
@@ -79,6 +80,7 @@ class Engine:
         return not all(job.is_behind for job in list(self.jobs))
 
     def add(self, job: Job) -> Job:
+        refuse_fork()
         with self._lock:
             job.start()
             self.jobs[job] = self._unbegun[job] = None
@@ -122,7 +124,7 @@ class Engine:
 
     def step(self) -> list[Any]:
         """Returns the jobs that have new samples, have progressed or are done. If it raises, all jobs have failed."""
-        with self._lock:
+        with own_settings(), self._lock:
             try:
                 self._drop_abandoned()
                 if self._compiles_ahead and self.jobs:

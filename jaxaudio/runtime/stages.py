@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeVar
 import jax
 import numpy as np
 
+from jaxaudio.runtime.guest import own_settings
 from jaxaudio.runtime.job import Usage
 from jaxaudio.runtime.program import CompileTask
 
@@ -67,6 +68,7 @@ def result(pending: Pending[Out]) -> Steps[Out]:
     return pending.result()
 
 
+@own_settings()
 def completed(work: Work) -> np.ndarray:
     try:
         while True:

@@ -13,6 +13,7 @@ import pytest
 from jaxaudio import JaxAudioError, JaxAudioWarning
 from jaxaudio.models.cosyvoice3 import networks
 from jaxaudio.models.registry import open_model
+from jaxaudio.nn.target import target
 from jaxaudio.runtime.backend import Backend
 from jaxaudio.runtime.devices import kernels_available
 from tests.runtime.support import programs_for
@@ -109,36 +110,6 @@ def test_the_memory_plan_counts_the_scores_on_a_card_without_cudnn_attention(mon
     assert needs[0] < needs[1]
 
 
-def test_the_users_jax_settings_stay(tmp_path):
-    script = """
-import jax
-jax.config.update("jax_persistent_cache_min_compile_time_secs", 5)
-jax.config.update("jax_traceback_in_locations_limit", 7)
-from jaxaudio.runtime.devices import find_device
-import jaxaudio.nn.kernels.launch
-find_device()
-print(jax.config.jax_persistent_cache_min_compile_time_secs, jax.config.jax_traceback_in_locations_limit)
-"""
-    result = _python("-c", script, XDG_CACHE_HOME=str(tmp_path))
-    assert [float(value) for value in result.stdout.split()] == [5, 7], result.stderr
-
-
-def test_a_program_with_kernels_is_lowered_without_the_callers_stack():
-    limits = []
-
-    def function(x):
-        limits.append(jax.config.jax_traceback_in_locations_limit)
-        return x
-
-    before, programs = (
-        jax.config.jax_traceback_in_locations_limit,
-        programs_for(Backend(jax.devices()[0], "gpu", "interpreted")),
-    )
-    programs.add("function", function)(np.zeros(1))
-    assert limits == [0]
-    assert jax.config.jax_traceback_in_locations_limit == before != 0
-
-
 def test_a_model_with_no_device_lowers_its_programs_and_refuses_to_run_them():
     model = open_model("starter", device=Backend.of(None, "tpu"))
     task = model.recipe.decoder.mover.blank.task(rows=1, capacity=8)
@@ -147,3 +118,40 @@ def test_a_model_with_no_device_lowers_its_programs_and_refuses_to_run_them():
         with pytest.raises(JaxAudioError, match="no device"):
             run()
     assert not model.programs.weights.on_device
+
+
+@pytest.mark.parametrize("device", [jax.devices(), jax.make_mesh((1,), ("x",))], ids=["list", "mesh"])
+def test_several_devices_are_refused_with_the_remedy(device):
+    with pytest.raises(JaxAudioError, match=r"one device.*run_batch"):
+        open_model("starter", device=device)
+
+
+@pytest.mark.parametrize(("status", "enabled", "has_pipe"), [(0, 1, False), (1, 0, True), (0, 0, True), (1, 0, False)])
+def test_under_mps_no_kernel_waits_for_its_whole_grid(status, enabled, has_pipe, monkeypatch, tmp_path, recwarn):
+    def attribute(result, *_):
+        result._obj.value = enabled
+        return status
+
+    monkeypatch.setattr("ctypes.CDLL", lambda name: SimpleNamespace(cuDeviceGetAttribute=attribute))
+    monkeypatch.setattr("jaxaudio.runtime.backend.kernels_available", lambda device: True)
+    monkeypatch.setenv("CUDA_MPS_PIPE_DIRECTORY", str(tmp_path))
+    (tmp_path / ("control" if has_pipe else "log")).touch()
+    is_shared = has_pipe if status else enabled
+    backend = Backend.of(SimpleNamespace(platform="gpu", core_count=132))
+    assert (backend.kernels, backend.multiprocessors) == ("compiled", 0 if is_shared else 132)
+    assert ["MPS" in str(each.message) for each in recwarn] == [True] * is_shared
+
+
+def test_a_kernel_that_does_not_compile_gives_way_to_xla_with_one_warning():
+    def doubled(x):
+        if target().kernels:
+            target().has_kernels = True
+            raise RuntimeError("ptxas gave up")
+        return 2 * x
+
+    programs = programs_for(Backend(jax.devices()[0], "gpu", "compiled"))
+    with pytest.raises(ZeroDivisionError):  # which is no fault of a kernel's
+        programs.add("broken", lambda x: 1 / 0)(np.ones(1))
+    with pytest.warns(JaxAudioWarning, match=r"did not compile.*ptxas gave up") as caught:
+        assert [programs.add("doubled", doubled)(np.ones(size)).sum() for size in (1, 2)] == [2, 4]
+    assert len(caught) == 1

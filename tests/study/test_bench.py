@@ -4,7 +4,6 @@ import fcntl
 import json
 import subprocess
 
-import jax
 import pytest
 
 from jaxaudio.models import speech, workloads
@@ -170,11 +169,11 @@ def test_the_start_is_timed_cold_and_warm_and_its_cache_is_kept(tmp_path, monkey
 
     def counting(*arguments, **options):
         process = run(*arguments, **options)
-        entries.append({path.name for path in (tmp_path / "cache").glob("*-cache")})
+        entries.append({path.stat().st_ino for path in (tmp_path / "cache").glob("*.program")})
         return process
 
     monkeypatch.setattr(subprocess, "run", counting)
-    monkeypatch.setattr(jax.config, "update", lambda *_: None)  # later tests keep their own cache
+    monkeypatch.setenv("JAXAUDIO_CACHE", "0")  # later tests keep their own cache
     flags = ("--start", "--batch", "none", "--cache", tmp_path / "cache", "--output", tmp_path / "start.json")
     assert run_command("bench", *TINY, *flags) == 0
     assert entries[0] and entries == [entries[0]] * 2  # the warm start compiled nothing new

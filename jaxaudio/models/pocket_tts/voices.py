@@ -18,6 +18,7 @@ from jaxaudio.models.pocket_tts.config import BackboneConfig, MimiConfig
 from jaxaudio.models.pocket_tts.networks import LanguageModel
 from jaxaudio.models.speech import Voice
 from jaxaudio.nn.transformer import Cache
+from jaxaudio.runtime.guest import own_settings
 from jaxaudio.runtime.ladder import Ladder, padded
 from jaxaudio.runtime.program import CompileTask, Programs
 from jaxaudio.weights.fingerprint import Fingerprint
@@ -181,6 +182,7 @@ class Cloner:
         backbone = self._programs.weights.shapes["lm"].backbone
         return _zeros(self._programs.shapes_of(lambda: backbone.blank_cache(1, capacity)))
 
+    @own_settings()
     def encode(self, audio: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Mimi's latents [frames, inner], and their rows for the language model [frames, width]."""
         self._programs.weights.get("encoder")  # if there is none, say so before compiling
@@ -194,6 +196,7 @@ class Cloner:
         latents, rows = (np.concatenate(arrays, axis=1)[0, :frames] for arrays in zip(*parts, strict=True))
         return latents, rows
 
+    @own_settings()
     def voice_from_rows(self, rows: np.ndarray) -> PocketVoice:
         if (opening := self._programs.weights.get("lm").voice_opening) is not None:
             rows = np.concatenate([np.asarray(opening)[0], rows])

@@ -17,7 +17,7 @@ _FUSED_INTO = {"flow_encoder": "flow", "hift_pitch": "hift", "hift_source": "hif
 _NUMBER = (int, float)
 _OPTIONAL = (*_NUMBER, type(None))
 _STAGE_FIGURES = "calls compile_s median_ms spread memory_bytes bytes operations bandwidth_share arithmetic_share"
-_START = dict.fromkeys(("total_s", "import_s", "load_s", "first_request_s"), _NUMBER)
+_START = dict.fromkeys(("total_s", "import_s", "load_s", "warm_up_s?", "first_request_s"), _NUMBER)
 _SNR = {"snr_db": _OPTIONAL, "snr_range": [_OPTIONAL]}
 _WORDS = {"word_error_rate": _NUMBER, "word_error_interval": [_NUMBER], "word_errors": int, "words": int}
 # What the tables and plots read. A key that ends in "?" may be absent, and "*" stands for every key.

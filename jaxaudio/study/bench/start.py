@@ -11,35 +11,34 @@ from typing import Any
 
 from jaxaudio.errors import JaxAudioError
 from jaxaudio.models.registry import load
+from jaxaudio.runtime.compilation_cache import FOLDER_VARIABLE
 from jaxaudio.study.bench.workload import public_call
 
 
-def cache_settings(folder: Path) -> dict[str, Any]:
-    """JAX's settings that keep every program in `folder`, as jaxaudio's own cache does."""
-    return {"jax_compilation_cache_dir": str(folder.absolute()), "jax_persistent_cache_min_compile_time_secs": 0}
-
-
 def _start(task: dict[str, Any], cache: Path) -> dict[str, float]:
-    variables = {name.upper(): str(value) for name, value in cache_settings(cache).items()}
-    environment = os.environ | variables | {"JAX_ENABLE_COMPILATION_CACHE": "true"}
+    environment = {name: value for name, value in os.environ.items() if not name.endswith("COMPILATION_CACHE_DIR")}
+    environment |= {FOLDER_VARIABLE: str(cache.absolute()), "JAX_ENABLE_COMPILATION_CACHE": "true"}
     command = [sys.executable, "-m", __name__, json.dumps(task)]
     started = time.time()  # the one clock that is sure to be the same in two processes
     process = subprocess.run(command, env=environment, capture_output=True, text=True, errors="replace", check=False)
     if process.returncode:
         reason = process.stderr.strip().rpartition("\n")[2]
         raise JaxAudioError(f"The process ended with status {process.returncode}: {reason}")
-    imported, loaded, finished = json.loads(process.stdout.splitlines()[-1])
+    imported, loaded, warmed, finished = json.loads(process.stdout.splitlines()[-1])
     return {
         "total_s": finished - started,
         "import_s": imported - started,
         "load_s": loaded - imported,
-        "first_request_s": finished - loaded,
+        **({"warm_up_s": warmed - loaded} if task["warms_up"] else {}),
+        "first_request_s": finished - warmed,
     }
 
 
-def starts(model: str, options: dict[str, Any], seconds: float | None, cache: Path | None) -> dict[str, Any]:
+def starts(
+    model: str, options: dict[str, Any], seconds: float | None, cache: Path | None, warms_up: bool
+) -> dict[str, Any]:
     """The cold start fills `cache`, which must be empty, or else a temporary folder. The warm start reads it."""
-    task, figures = {"model": model, "options": options, "seconds": seconds}, dict[str, Any]()
+    task, figures = {"model": model, "options": options, "seconds": seconds, "warms_up": warms_up}, dict[str, Any]()
     with tempfile.TemporaryDirectory() as temporary:
         try:
             for name in ("cold", "warm"):
@@ -49,12 +48,15 @@ def starts(model: str, options: dict[str, Any], seconds: float | None, cache: Pa
     return figures
 
 
-def _first_request(model: str, options: dict[str, Any], seconds: float | None) -> None:
+def _first_request(model: str, options: dict[str, Any], seconds: float | None, warms_up: bool) -> None:
     imported = time.time()
     ready = load(model, **options)
     loaded = time.time()
+    if warms_up:
+        ready.warm_up()
+    warmed = time.time()
     public_call(ready, [ready.workload(0, seconds)])
-    print(json.dumps([imported, loaded, time.time()]))
+    print(json.dumps([imported, loaded, warmed, time.time()]))
 
 
 if __name__ == "__main__":

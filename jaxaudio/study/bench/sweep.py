@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import os
 import time
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,8 +12,6 @@ from importlib.metadata import distributions, version
 from pathlib import Path
 from typing import Any
 
-import jax
-
 from jaxaudio.audio.sound import Audio
 from jaxaudio.batch.output.records import LAYOUTS
 from jaxaudio.errors import JaxAudioError, check_choice, check_number
@@ -21,6 +20,7 @@ from jaxaudio.models.registry import open_model
 from jaxaudio.models.speech import SpeechModel
 from jaxaudio.nn.override import rules_of
 from jaxaudio.runtime.backend import Backend
+from jaxaudio.runtime.compilation_cache import FOLDER_VARIABLE
 from jaxaudio.runtime.devices import device_name, host_cpu
 from jaxaudio.study.bench.job import JobPoint
 from jaxaudio.study.bench.limits import Limits
@@ -29,7 +29,7 @@ from jaxaudio.study.bench.point import Point
 from jaxaudio.study.bench.results import VERSION, Result
 from jaxaudio.study.bench.snr import References
 from jaxaudio.study.bench.stages import StageTable
-from jaxaudio.study.bench.start import cache_settings, starts
+from jaxaudio.study.bench.start import starts
 from jaxaudio.study.bench.texts import Texts
 from jaxaudio.study.bench.trace import traced
 from jaxaudio.study.bench.word_error import WordErrorMeter
@@ -54,6 +54,7 @@ class Sweep:
     trace: Path | None = None
     workloads: Sequence[Workload] = ("even",)
     start: bool = False
+    warm_up: bool = False  # as a part of each start
     cache: Path | None = None  # of compiled programs
     lock: Path | None = None
     steps: Sequence[int | None] = (None,)  # None is the model's default
@@ -138,9 +139,9 @@ class Benchmark:
                 self._listener = WordErrorMeter(model, sweep.listen, sweep.texts, sweep.seeds, sweep.language)
         if sweep.start:
             with holding(sweep.lock, alone=True):
-                start = {"start": starts(sweep.model, settings, sweep.seconds[0], sweep.cache)}
-        for name, value in cache_settings(sweep.cache).items() if sweep.cache else ():
-            jax.config.update(name, value)
+                start = {"start": starts(sweep.model, settings, sweep.seconds[0], sweep.cache, sweep.warm_up)}
+        if sweep.cache:
+            os.environ[FOLDER_VARIABLE] = str(sweep.cache.absolute())
         with holding(sweep.lock, alone=False):
             model = open_model(sweep.model, **settings)
         if start:

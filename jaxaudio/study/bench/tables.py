@@ -18,10 +18,8 @@ def header_lines(document: Document) -> Iterator[str]:
     start = document.get("start", {})
     for name in ("cold", "warm"):
         if times := start.get(name):
-            yield (
-                f"{name} start: {times['total_s']:.1f} s (import {times['import_s']:.1f}, "
-                f"load {times['load_s']:.1f}, first request {times['first_request_s']:.1f})"
-            )
+            parts = (f"{key[:-2].replace('_', ' ')} {value:.1f}" for key, value in times.items() if key != "total_s")
+            yield f"{name} start: {times['total_s']:.1f} s ({', '.join(parts)})"
     if "error" in start:
         yield f"start FAILED: {start['error']}"
 
