@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import subprocess
 
 import pytest
 
@@ -24,6 +25,13 @@ def test_the_readmes_commands_run(tmp_path, monkeypatch):
     for command in commands:
         assert run_command(*shlex.split(command, comments=True)) == 0, command
     assert (tmp_path / "ferry.wav").stat().st_size > 48_000
+
+
+def test_the_batch_examples_manifest_is_good(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write, check, _ = examples("docs/batch.md", "sh")[0].splitlines()
+    subprocess.run(write, shell=True, check=True)
+    assert "--dry-run" in check and run_command(*shlex.split(check)[1:]) == 0
 
 
 @pytest.mark.parametrize(
