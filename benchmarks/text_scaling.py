@@ -9,10 +9,11 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from jaxaudio import SpeechRequest
+from jaxaudio.models.script import FrontEnd
 from jaxaudio.text.lexicon import Lexicon
-from jaxaudio.text.pauses import split_at_pauses
 from jaxaudio.text.reading import as_spoken
-from jaxaudio.text.splitting import split_text
+from jaxaudio.text.splitting import has_speech, split_text
 
 PROSE = Path(__file__).with_name("sentences.txt").read_text(encoding="utf-8")
 LEXICON = Lexicon.of({f"the {'old ' * (index % 5)}name{index}": "someone" for index in range(10_000)})
@@ -23,6 +24,9 @@ REPEATED = {
     "chinese": "雨停了，我们走了3.5公里。",
     "markdown": "## Plan\n\n**Bring** a [map](/map).\n\n- rope\n  - 5 m\n\n| a | b |\n|-|-|\n| c | d |\n\n",
     "pauses": 'Wait. <break time="1s"/> ',
+    "pauses in markup": '- **5** <break time="1s"/> km\n',
+    "sums": "1+2-",
+    "named tags": "a <b> ",
     "lazy quotes": "> # a\nb\n",
     "open links": "[a](",
     "open brackets": "[a ",
@@ -56,9 +60,9 @@ def text_of(case: str, characters: int) -> str:
 
 
 def prepare(text: str, lexicon: Lexicon | None) -> None:
-    for part in split_at_pauses(text):
-        if isinstance(part, str):
-            split_text(as_spoken(part, None, lexicon), len, 200)
+    for passage in FrontEnd(SpeechRequest(lexicon=lexicon), None).read(text)[0]:
+        if has_speech(passage):
+            split_text(passage, len, 200)
 
 
 def seconds(work: Callable[[], object], repeats: int) -> float:

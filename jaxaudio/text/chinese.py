@@ -1,11 +1,13 @@
 """Numbers in Chinese, which `wetext` spells."""
 
 import functools
+import operator
 import re
 import threading
 from typing import Any
 
 from jaxaudio.errors import JaxAudioError, import_extra
+from jaxaudio.text.cuts import substituted
 
 _lock = threading.Lock()
 # It is given one clause at a time, as its cost grows faster than the text, and only characters that it knows.
@@ -14,7 +16,8 @@ _NUMBER = re.compile(r"[0-9]+(?:\.[0-9]+)?")
 _SIGNS = {
     re.compile(r"−(?=\d)"): "-",
     re.compile(r"(?<=\d)–(?=\d)"): "到",
-    re.compile(r"(?<=\d) ?× ?(?=\d)"): "乘",
+    re.compile(r"(?<=\d)[：∶](?=\d)"): ":",
+    re.compile(r"(?<=\d) ?[×*] ?(?=\d)"): "乘",
     re.compile(r"(?<=\d) ?÷ ?(?=\d)"): "除以",
     re.compile(r"±(?=\d)"): "正负",
     re.compile(r"€ ?(\d+(?:[.,]\d+)*[万亿]?)"): r"\1欧元",
@@ -46,5 +49,5 @@ def _spelt(match: re.Match[str]) -> str:
 
 def spell(text: str) -> str:
     for sign, words in _SIGNS.items():
-        text = sign.sub(words, text)
-    return _CLAUSE.sub(_spelt, text)
+        text = substituted(sign, operator.methodcaller("expand", words), text)
+    return substituted(_CLAUSE, _spelt, text)

@@ -2,8 +2,10 @@
 
 import re
 import unicodedata
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
+from jaxaudio.text import roman
+from jaxaudio.text.cuts import Edit, edited, substituted
 from jaxaudio.text.numbers import MAX_DIGITS, digit_by_digit, in_words
 from jaxaudio.text.units import CURRENCIES, MONTH_NAMES, MONTHS, OPERATORS, SCALES, SIGNS_BEFORE, UNITS
 
@@ -25,14 +27,14 @@ _NTH = "(?:st|nd|rd|th)"
 _YEAR = "(?:1[0-9]|20)[0-9]{2}"
 _CURRENCY = _any_of(CURRENCIES)
 _UNIT = _any_of(UNITS)
-_SCALE = rf"(?:{_any_of(SCALES)}| (?:thousand|million|billion|trillion))\b"
-_CLOCK = r"(?:2[0-4]|[01]?[0-9])(?:[:.][0-5][0-9])?"
+_SCALE = rf"(?:{_any_of(SCALES)}|{_GAP}(?:(?i:thousand|million|billion|trillion)|(?:[bmt]n|[kmKMB])(?![-&'’/.]\w)))\b"
+_CLOCK = r"(?:2[0-4]|[01]?[0-9])(?::[0-5][0-9]:[0-5][0-9]|[:.][0-5][0-9])?"
 _HALF_DAY = r"(?:[ap]\.m\b\.?|[AP]\.M\b\.?|[ap]m\b|[AP]M\b)"
 # A number must not be part of a name, or of a longer run of digits and marks.
 _START = r"(?<![\w$€£¥₹@\\^])(?<![0-9][.,:/])(?<![A-Za-z]\.)(?<![0-9][eE][-+])(?!(?<=\.)\.)"
 _END = r"(?![\w@^⁻]|[.,:/][0-9]|\.[a-z]{2})"
 
-_WORD_BEFORE = re.compile(r"([A-Za-z]+)[.,:]?\s\Z")
+_WORD_BEFORE = re.compile(r"([A-Za-z]+)(?:[,:]|(?<=\bpp)\.|(?<=\b[Ee]xt)\.)?\s\Z")
 _WORD_AFTER = re.compile(r"[ -]([a-z]+)")
 _NEW_SENTENCE = re.compile(r"\s*+\Z|\s++(?!(?:Mon|Tues|Wednes|Thurs|Fri|Satur|Sun)day|[A-Z]{2}|Eastern|Pacific)[A-Z]")
 _BEFORE_A_YEAR = {*MONTHS, "in", "since", "by", "from", "until", "of", "year", "the"}
@@ -41,6 +43,23 @@ _NOT_A_NOUN = re.compile(
     "a|an|the|and|or|but|if|so|as|at|in|on|of|to|for|by|from|with|is|was|has|are|were|will|per|each|every|this|that|it|i"
     "|we|you|he|she|they|off|more|less|last|next|now|today|yesterday|when|after|before|plus|its|his|us|does"
 )
+_BEFORE_A_TELEPHONE = re.compile(
+    r"\b(?:call|ring|dial|(?:tele)?phone|tel\.?|fax|mobile|number(?= is|:))(?: (?:me|us|him|her|them))?"
+    r"(?: (?:is|at|on))?:? \Z",
+    re.IGNORECASE,
+)
+_BEFORE_A_DECADE = re.compile(
+    r"\b(?:the|his|her|their|my|your|our|early|mid|late|low|high|upper)[ -]"
+    r"(?:['’]?[0-9]+['’]?s(?:,? and |,? or | to |, |[-–/]))*\Z",
+    re.IGNORECASE,
+)
+_AFTER_A_DECADE = {"music", "song", "songs", "hits", "rock", "pop", "band", "movie", "movies", "fashion", "style"}
+_DURATIONS = "timeout|delay|interval|limit|window|pause|timer|clip|rest|break"
+_BEFORE_A_DURATION = re.compile(rf"\b(?:{_DURATIONS})(?: is| to|:|(?<!rest) of)? \Z", re.IGNORECASE)
+_BEFORE_SECONDS = {"for", "after", "every", "takes", "took", "wait", "within", "lasts"}
+# Words that decide how a number is read, though other words come between.
+CUES = rf"(?i:\b(?:call|ring|dial|(?:tele)?phone|tel|fax|mobile|number|{_DURATIONS})\b)"
+_BEFORE_A_FALLING_RANGE = {"from", "pages", "pp", "won", "lost", "score", "voted", "open", "work"}
 _RULES: list[tuple[re.Pattern[str], Rule]] = []
 
 
@@ -55,6 +74,10 @@ def _rule(pattern: str, end: str = _END) -> Callable[[Rule], Rule]:
 def _before(match: Match) -> str:
     word = _WORD_BEFORE.search(match.string, max(0, match.start() - 14), match.start())
     return word[1].lower() if word else ""
+
+
+def _follows(words: re.Pattern[str], match: Match) -> bool:
+    return bool(words.search(match.string, max(0, match.start() - 40), match.start()))
 
 
 def _after(match: Match) -> str:
@@ -87,15 +110,36 @@ def _number(written: str) -> str:
     return f"{words} point {digit_by_digit(part)}".lstrip() if point else words
 
 
+def _is_code(match: Match) -> bool:
+    """Whether hyphens join it to a longer chain, as in T-2-30 and 1-800-NEW-ROOF, but not in "5-10-year-olds"."""
+    before, after = match.string[max(0, match.start() - 2) : match.start()], match.string[match.end() : match.end() + 2]
+    return bool(re.fullmatch("[A-Z0-9]-", before) or re.fullmatch("-[A-Z0-9]", after))
+
+
+def _is_range(match: Match) -> bool:
+    """Of two numbers with a hyphen between them. A falling pair needs another sign that it is one."""
+    low, high = (number.replace(",", "") for number in match.group("low", "high"))
+    if _is_code(match) or re.match("0[0-9]", low) or re.match("0[0-9]", high):
+        return False
+    if match["unit"] or match["suffix"] or _before(match) in _BEFORE_A_FALLING_RANGE or match[0] == "9-5":
+        return True
+    if not re.fullmatch("[0-9.]+", low + high) or match.string.startswith((" BC", " B.C"), match.end()):
+        return True
+    return float(low) < float(high)
+
+
 def _is_adjective(match: Match) -> bool:
     """As in "a $5 bill" and "a 10 km walk", where the unit is singular."""
     after = _after(match)
     return _before(match) in ("a", "an") and bool(after) and not _NOT_A_NOUN.fullmatch(after)
 
 
-@_rule(r"(?P<year>[12][0-9]{3})(?P<mark>[-/])(?P<month>1[0-2]|0[1-9])(?P=mark)(?P<day>3[01]|[12][0-9]|0[1-9])")
-def _iso_date(match: Match) -> str:
-    return f"{MONTH_NAMES[int(match['month']) - 1]} {_ordinal(match['day'])}, {_year(match['year'])}"
+@_rule(rf"(?P<year>[12][0-9]{{3}})(?P<mark>[-/])(?P<month>1[0-2]|0?[1-9]|(?i:{_MONTH}))(?P=mark)(?P<day>{_DAY})")
+@_rule(rf"(?P<month>(?i:{_MONTH}))(?P<mark>[-/])(?P<day>{_DAY})(?P=mark)(?P<year>{_YEAR})")
+@_rule(rf"(?P<day>{_DAY})(?P<mark>[-/])(?P<month>(?i:{_MONTH}))(?P=mark)(?P<year>{_YEAR})")
+def _joined_date(match: Match) -> str:
+    month = MONTHS.get(match["month"].lower()) or MONTH_NAMES[int(match["month"]) - 1]
+    return f"{month} {_ordinal(match['day'])}, {_year(match['year'])}"
 
 
 @_rule(rf"({_DAY})([/.-])({_DAY})\2({_YEAR})")
@@ -121,17 +165,19 @@ def _day_then_month(match: Match) -> str:
 
 
 def _clock(written: str, half_day: str | None) -> str:
-    hour, minute = map(int, [*re.split("[:.]", written), "0"][:2])
+    hour, minute, second = map(int, [*re.split("[:.]", written), "0", "0"][:3])
     if minute:
         minutes = f" {'oh ' * (minute < 10)}{in_words(minute)}"
     else:
         minutes = "" if half_day or written.isdigit() else " o'clock" if 0 < hour <= 12 else " hundred"
-    return in_words(hour) + minutes + (f" {half_day[0].upper()}M" if half_day else "")
+    seconds = f" and {in_words(second)} second{'s' * (second != 1)}" if second else ""
+    return in_words(hour) + minutes + seconds + (f" {half_day[0].upper()}M" if half_day else "")
 
 
 @_rule(rf"(?:({_CLOCK})(?:{_GAP}?({_HALF_DAY}))?(?:-| ?– ?))?({_CLOCK})(?:{_GAP}?({_HALF_DAY}))?")
 def _time(match: Match) -> str | None:
-    if not match[4] and ":" not in match[3]:
+    has_zone = re.compile(" (?:UTC|GMT|CET|BST|[ECMP][SD]T)").match(match.string, match.end())
+    if not match[4] and (":" not in match[3] or (match[3].count(":") == 2 and not has_zone)):
         return None
     ends_sentence = match[0].endswith(".") and _NEW_SENTENCE.match(match.string, match.end())
     start = f"{_clock(match[1], match[2])} to " if match[1] else ""
@@ -139,7 +185,7 @@ def _time(match: Match) -> str | None:
 
 
 @_rule(r"([0-9]{1,2}):([0-5][0-9]):([0-5][0-9])")
-def _time_with_seconds(match: Match) -> str:
+def _duration(match: Match) -> str:
     counts = zip(map(int, match.groups()), ("hour", "minute", "second"), strict=True)
     return " ".join(f"{in_words(count)} {unit}{'s' * (count != 1)}" for count, unit in counts)
 
@@ -150,14 +196,23 @@ def _ratio(match: Match) -> str:
     return (" to " if is_ratio else " ").join(map(_number, match.groups()))
 
 
+_INTERNATIONAL = r"[0-9]{1,3}(?:(?:[ .-]| ?\([0-9]{1,4}\)[ -]?)[0-9]{1,8}){2,5}|[0-9]{1,3} [0-9]{7,11}|[0-9]{8,15}"
+
+
+@_rule(r"(?P<unsure>(?=[0-9 -]{7})[0-9]{1,5}(?:[ -][0-9]{2,8}){1,4}|[0-9]{7,12})")
 @_rule(
-    r"\+[0-9]{1,3}(?:[ .-]\(?[0-9]{1,4}\)?){2,5}|\+[0-9]{8,15}"
-    r"|(?:1[-.])?(?:\([0-9]{3}\) ?|[0-9]{3}[-.])[0-9]{3}[-.][0-9]{4}"
-    r"|(?P<short>[0-9]{3}-[0-9]{4})|0[0-9]{2,4}(?: [0-9]{3,6}){1,2}|(?=[0-9-]{9})[0-9]{1,6}(?:-[0-9]{1,7}){2,6}"
+    rf"\+(?:{_INTERNATIONAL})|(?:1[-. ]?)?(?:\([0-9]{{3}}\) ?|[0-9]{{3}}[-. ])[0-9]{{3}}[-. ][0-9]{{4}}"
+    r"|(?P<short>[0-9]{3}-[0-9]{4})|[0-9]{3}-[0-9]{3}[1-9][0-9]{3}|1[38]00 [0-9]{3} [0-9]{3}"
+    r"|(?:0[0-9]{1,4}[ -]|\(0[0-9]{1,4}\) ?)[0-9]{3,8}(?:[ -][0-9]{3,6})?|0[0-9](?: [0-9]{2}){4}"
+    r"|(?=[0-9-]{9})[0-9]{1,6}(?:-[0-9]{1,7}){2,6}"
 )
 def _telephone(match: Match) -> str | None:
-    if match["short"] and re.fullmatch("[0-9]{2}0-[1-9][0-9]00", match[0]) and _before(match) not in _BEFORE_A_CODE:
+    kind = match.lastgroup
+    is_announced = _before(match) in _BEFORE_A_CODE or _follows(_BEFORE_A_TELEPHONE, match)
+    if kind == "short" and re.fullmatch("[0-9]{2}0-[1-9][0-9]00", match[0]) and not is_announced:
         return None  # 500-1000
+    if kind == "unsure" and (not is_announced or re.fullmatch(rf"{_YEAR}-[0-9]+|[0-9 ]+ 000|1-8..", match[0])):
+        return None
     return "plus " * match[0].startswith("+") + ", ".join(map(digit_by_digit, re.findall("[0-9]+", match[0])))
 
 
@@ -174,15 +229,19 @@ def _version(match: Match) -> str:
 
 @_rule(rf"({_YEAR})['’]?s|['’]?([1-9]0)['’]?s")
 def _decade(match: Match) -> str | None:
-    if (
-        match[2]
-        and match[0][0].isdigit()
-        and _before(match) in ("for", "in", "after", "every", "takes", "took", "wait")
-    ):
-        return f"{_number(match[2])} seconds"
-    if not (match[1] or match[2]).endswith("0"):
-        return f"{_year(match[1])}'s"
-    return re.sub("y$", "ie", _year(match[1]) if match[1] else _number(match[2])) + "s"
+    """Without an apostrophe, 30s may be seconds. The words around it decide, or it stays as written."""
+    digits = match[1] or match[2]
+    if match[0] == digits + "s" and _after(match) not in _AFTER_A_DECADE:
+        if re.fullmatch(_DURATIONS, _after(match)):
+            return f"{_number(digits)} second"
+        is_announced = _follows(_BEFORE_A_DECADE, match)
+        if _follows(_BEFORE_A_DURATION, match) or (match[2] and _before(match) in _BEFORE_SECONDS):
+            return f"{_number(digits)} seconds"
+        if match[2] and not is_announced:
+            return f"{_number(digits)} seconds" if _before(match) == "in" and not _after(match) else None
+    if not digits.endswith("0"):
+        return f"{_year(digits)}'s"
+    return re.sub("y$", "ie", _year(digits) if match[1] else _number(digits)) + "s"
 
 
 @_rule(rf"({_WHOLE})(?i:{_NTH})(?:[-–]([0-9]{{1,3}}){_NTH})?")
@@ -222,7 +281,8 @@ def _years(match: Match) -> str | None:
         return _year(match[1]) if int(match[1]) > 1050 else None
     if len(match[2]) == 2 and match[2] <= match[1][2:]:  # a year and a month
         return f"{_year(match[1])} {_number(match[2])}"
-    return f"{_year(match[1])} to {(_year if len(match[2]) == 4 else _number)(match[2])}"
+    link = ", " if _is_code(match) else " to "
+    return _year(match[1]) + link + (_year if len(match[2]) == 4 else _number)(match[2])
 
 
 def _money(amount: str, names: tuple[str, ...], is_adjective: bool) -> str:
@@ -238,18 +298,21 @@ def _money(amount: str, names: tuple[str, ...], is_adjective: bool) -> str:
 
 
 def _scaled(number: str, scale: str | None) -> str:
-    return f"{_number(number)} {SCALES.get(scale, scale.strip())}" if scale else _number(number)
+    scale = scale and scale.strip()
+    return f"{_number(number)} {SCALES.get(scale, scale)}" if scale else _number(number)
 
 
 def _per(match: Match) -> str:
-    return (
-        f" per {UNITS.get(match['per'], ['month' if match['per'] == 'mo' else match['per']])[0]}"
-        if match["per"]
-        else ""
-    )
+    if not (per := match["per"]):
+        return ""
+    name = UNITS.get(per, ["month" if per == "mo" else per])[0]
+    if per == "s" and match["per_power"] == "²":
+        return " per second squared"
+    return f" per {_POWERS[match['per_power']]}{name}"
 
 
-_PER = r"(?:/(?P<per>[A-Za-z]{1,9}))?"
+_POWERS = {"²": "square ", "³": "cubic ", None: ""}
+_PER = r"(?:/(?P<per>[A-Za-z]{1,9})(?P<per_power>[²³])?)?"
 
 
 @_rule(
@@ -279,7 +342,7 @@ def _height(match: Match) -> str:
 @_rule(
     rf"(?:(?P<low>{_NUMBER})(?P<low_unit>[%°])?(?P<link>-| ?[–~x×] ?)(?P<minus>−)?)?(?P<high>{_NUMBER})"
     rf"(?:(?P<gap>{_GAP}|-)?(?P<unit>{_UNIT})(?:\.(?= [a-z]))?(?P<power>[²³])?(?![-'’][A-Za-z]|\.[A-Za-z]){_PER}"
-    r"|(?P<suffix>[kMB]|bn|[x×]|\+(?![0-9])|[²³]))?"
+    r"|(?P<suffix>[kMB]| ?bn|[x×]|\+(?![0-9])|[²³]))?"
 )
 def _quantity(match: Match) -> str | None:
     low, high, unit, suffix = match.group("low", "high", "unit", "suffix")
@@ -289,17 +352,19 @@ def _quantity(match: Match) -> str | None:
         if low + match["link"] == "0x":
             return None
         link = " by " if match["link"].strip() in "x×" else " to "
+        if match["link"] == "-" and not _is_range(match):
+            link = ", "
         words = _number(low) + link + "minus " * bool(match["minus"]) + words
     if unit:
-        if not match["gap"] and ((unit in ("s", "l", "L") and "." not in high) or (unit == "m" and not match["per"])):
+        is_unsure = (unit in ("s", "l", "L") and "." not in high) or (unit == "m" and not match["per"])
+        if is_unsure and not match["gap"] and not match["power"]:
             return f"{words} {unit}" if unit != "s" else None  # 5m is meters, minutes or millions
         is_one = (high == "1" and not low) or match["gap"] == "-" or _is_adjective(match) or re.fullmatch(_VULGAR, high)
-        power = {"²": "square ", "³": "cubic ", None: ""}[match["power"]]
-        return f"{words} {power}{UNITS[unit][not is_one]}{_per(match)}"
+        return f"{words} {_POWERS[match['power']]}{UNITS[unit][not is_one]}{_per(match)}"
     if suffix == "B" and "." not in high:  # seat 12B
         return None
     names = {**SCALES, "x": "times", "×": "times", "+": "plus", "²": "squared", "³": "cubed", "k": "K"}
-    return f"{words} {names[suffix]}" if suffix else words
+    return f"{words} {names[suffix.strip()]}" if suffix else words
 
 
 @_rule(r"([0-9]{1,4})([A-Z])|([A-Z]{1,4})([0-9]{1,2})")
@@ -312,16 +377,34 @@ def _label(match: Match) -> str:
 _ADDRESS = r"(?<![^\s(<\"'])(?:[0-9-]{10}T|https?://|www\.|[\w.+-]++@|[~.]{0,2}/(?=[A-Za-z]))\S++"
 _CANDIDATE = re.compile(
     rf"(?P<address>{_ADDRESS})|{_START}(?:[0-9]|{_VULGAR}|(?:{_CURRENCY}){_GAP}?[-−.]?[0-9]|[.+('’vV][0-9]"
-    rf"|[A-Z]{{1,4}}[0-9]|{_MONTH}\.? [0-9])"
+    rf"|[A-Z]{{1,4}}[0-9]|{_MONTH}\.? [0-9]|(?i:{_MONTH})[-/][0-9])"
 )
 _SIGN = re.compile(
     rf"(?P<address>{_ADDRESS})"
     rf"|(?<![^\s(\[\"“=:,~≈])(?P<sign>{_any_of(SIGNS_BEFORE)})(?:(?<=[§№±≈~]){_GAP})?(?=[-−]?(?:{_CURRENCY})?\.?[0-9])"
-    r"(?!(?<=\+)(?:[0-9]{8}|[0-9]{1,3}(?:[ .-]\(?[0-9]{1,4}\)?){2})|(?<=#)[0-9]*+[A-Za-z])"
-    rf"|(?<=[0-9]){_GAP}?(?P<operator>[÷±≈≤≥≠+=−]){_GAP}?(?=[-−]?[0-9])|(?<= )(?P<spaced>[÷±≈≤≥≠&])(?= )"
+    rf"(?!(?<=\+)(?:{_INTERNATIONAL})|(?<=#)[0-9]*+[A-Za-z])"
+    rf"|(?<=[0-9)]){_GAP}?(?P<operator>[÷±≈≤≥≠+=−]){_GAP}?(?=[-−(]?[0-9])|(?<!\S)(?P<spaced>[÷±≈≤≥≠&])(?!\S)"
     rf"|(?<=[0-9]){_GAP}?(?P<times>×){_GAP}?(?=[0-9])(?!{_NUMBER}{_GAP}?(?:{_UNIT})\b)"
-    r"|\b(?P<number>Nos?)\. ?(?=[0-9])"
+    r"|(?<=[0-9)])(?P<gap> ?)(?P<star>\*\*?)(?P=gap)(?=\(?[0-9])|\b(?P<number>Nos?)\. ?(?=[0-9])"
 )
+# What is first rewritten in a form that the other rules are sure of.
+_TERM = r"\(?[0-9][0-9.,]*+\)?"
+_SUM_OR_DOTTED = re.compile(
+    rf"(?P<address>{_ADDRESS})|{_START}(?:"
+    rf"(?P<sum>{_TERM}(?: ?[-–−+*x×÷/=] ?{_TERM}){{1,40}}+(?: ?= ?(?:-?[0-9]|\?|[a-z]\b))?)"
+    rf"|(?:{_CURRENCY})?(?P<dotted>[1-9][0-9]{{0,2}}(?:\.[0-9]{{3}}){{2,4}}){_END})"
+)
+
+
+def _rewritten(match: Match) -> str:
+    """In a sum, a hyphen is a minus sign. Dots mark thousands, unless they may be a version's or an IP address's."""
+    if match["sum"] and re.search("[=+]", match[0]) and not re.search("[0-9]-[0-9]+-[0-9]{4}|-0[0-9]", match[0]):
+        return re.sub("(?<=[0-9)]) ?[-–] ?", "−", re.sub("x(?=.*=)", "×", match[0]))
+    groups = (match["dotted"] or "").split(".")
+    is_address = len(groups) == 4 and all(100 <= int(group) <= 255 for group in groups[1:])
+    if match["dotted"] and not is_address and _before(match) not in ("version", "build", "release"):
+        return match[0].replace(".", ",")
+    return match[0]
 
 
 def _sign(match: Match) -> str:
@@ -334,20 +417,26 @@ def _sign(match: Match) -> str:
         )
     if operator := match["operator"] or match["times"]:
         return f" {OPERATORS[operator]} "
+    if match["star"]:
+        return " times " if match["star"] == "*" else " to the power of "
     if match["number"]:
         starts_sentence = not re.search(r"[\w,] \Z", match.string[max(0, match.start() - 2) : match.start()])
         return match[0] if starts_sentence else f"number{match['number'][2:]} "  # "No. 5 were left."
     return match[0] if match["address"] else OPERATORS.get(match["spaced"], "and")
 
 
-def spell(text: str) -> str:
-    text = _SIGN.sub(_sign, text)
-    parts, start, position = [], 0, 0
+def _numbers(text: str) -> Iterator[Edit]:
+    position = 0
     while candidate := _CANDIDATE.search(text, position):
         position = candidate.end() if candidate["address"] else candidate.start() + 1
         for pattern, rule in () if candidate["address"] else _RULES:
             if (match := pattern.match(text, candidate.start())) and (words := rule(match)):
-                parts += [text[start : match.start()], words]
-                start = position = match.end()
+                yield *match.span(), words
+                position = match.end()
                 break
-    return "".join([*parts, text[start:]])
+
+
+def spell(text: str) -> str:
+    for pattern, words in (roman.NUMERAL, roman.spelt), (_SUM_OR_DOTTED, _rewritten), (_SIGN, _sign):
+        text = substituted(pattern, words, text)
+    return edited(text, _numbers)

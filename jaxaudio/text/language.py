@@ -5,7 +5,7 @@ import re
 _HAN = re.compile("[\u4e00-\u9fff]")
 _CHINESE_MARK = re.compile("[。！？，：、]")
 _KANA_OR_HANGUL = re.compile("[\u3041-\u30fa\uac00-\ud7af]")
-_WORD = re.compile(r"(?<![\d°])[^\W\d_²³¼-¾⅐-⅞\u4e00-\u9fff]++")
+_WORD = re.compile(r"(?<![\d°])[^\W\d_²³¼-¾⅐-ⅿ\u4e00-\u9fff]++")
 _NAME = re.compile(r"\b(?:El|La|Le|Los|Las|Des|De|Del) (?=[A-Z])")  # Los Angeles
 _ENGLISH = re.compile(
     "the|of|and|to|is|are|were|at|it|for|with|that|this|you|we|she|they|my|your|have|had|from|by|be|not|please|costs?"

@@ -1,9 +1,14 @@
 """Plain letters for styled ones, and whole words for those that a PDF broke."""
 
 import functools
+import itertools
 import re
 import unicodedata
 
+from jaxaudio.errors import JaxAudioError
+
+MAX_MARKS = 200  # in a row; the time to put them in order grows with their square
+_MAY_BE_MARKS = re.compile(rf"[^\w\x00-\u02ff]{{{MAX_MARKS + 1},}}")
 # Latin ligatures, letterlike, circled and full-width forms, and mathematical alphabets. NFKC on all of a text would
 # also turn 2² into 22, and Chinese commas into Western ones.
 _STYLED = re.compile(
@@ -17,19 +22,18 @@ _SOFT_BREAK = re.compile("[\xad\ufffe](?:[ \t]*+(?:\r\n?|\n)[ \t]*+)?|[\u200b\u2
 _HYPHEN_BREAK = re.compile(r"(?<![^\W\d_])([^\W\d_]++)[-‐][ \t]*+(?:\r\n?|\n)[ \t]*+(?=([^\W\d_]++))")
 _LINE_ENDS_IN_HYPHEN = re.compile(r"[-‐][ \t]*+[\r\n]")
 _AFTER_A_HANGING_HYPHEN = {"and", "or", "und", "oder"}  # "pre- and post-war"
-_BEGINS_A_COMPOUND = {
-    "well",
-    "self",
-    "half",
-    "twenty",
-    "thirty",
-    "forty",
-    "fifty",
-    "sixty",
-    "seventy",
-    "eighty",
-    "ninety",
-}
+_BEGINS_A_COMPOUND = re.compile("well|self|half|(?:twen|thir|for|fif|six|seven|eigh|nine)ty", re.IGNORECASE)
+
+
+def composed(text: str) -> str:
+    """With accents joined to their letters (NFC), as some systems save them apart."""
+    if text.isascii():
+        return text
+    for run in _MAY_BE_MARKS.findall(text):
+        for is_mark, marks in itertools.groupby(run, lambda each: unicodedata.category(each)[0] == "M"):
+            if is_mark and len(list(marks)) > MAX_MARKS:
+                raise JaxAudioError(f"The text has over {MAX_MARKS} combining marks in a row. Remove them.")
+    return unicodedata.normalize("NFC", text)
 
 
 @functools.cache
@@ -53,7 +57,7 @@ def _joined(match: re.Match[str]) -> str:
         return match[0]
     is_compound = (
         len(before) == 1
-        or before.lower() in _BEGINS_A_COMPOUND
+        or _BEGINS_A_COMPOUND.fullmatch(before) is not None
         or before.isupper() != after.isupper()
         or after.istitle()
     )  # e-mail, Anglo-Saxon

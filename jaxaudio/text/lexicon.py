@@ -1,20 +1,19 @@
 """The user's own spellings for names and terms."""
 
-import csv
 import functools
 import hashlib
-import io
 import json
 import os
 import re
-import unicodedata
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from jaxaudio.errors import JaxAudioError
 from jaxaudio.files import PathLike, read_text
-from jaxaudio.text.letters import plain_letters
+from jaxaudio.tables import BadQuotes, find_header, find_separator, split_row
+from jaxaudio.text.cuts import Edit, edited
+from jaxaudio.text.letters import composed, plain_letters
 from jaxaudio.text.tags import Tags, between_tags
 
 MAX_TERM = 200  # characters; matching costs the text's length times that of a term
@@ -22,16 +21,21 @@ MAX_SPELLING = 1000
 _UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff\U00020000-\U0003ffff"
 # A whole word, or one character of a script without spaces. A number keeps its point, so that "5" is not in "2.5".
 _UNIT = re.compile(rf"(?:[^\W{_UNSPACED}]|[\u0300-\u036f\u0900-\u0963]|(?<=\d)[.,](?=\d))++|\s++|.", re.DOTALL)
+_SEPARATORS = "\t;,|="
+# The names of columns. The plainest come first: nobody would take those for an entry.
+_TERM = "words?|terms?|graphemes?|mots?|wort|wörter|begriff|palabras?|parola|palavra|woord|слово|单词|词语?|単語"
+_SPELLING = "spoken|pron[ou]+n[ct]ia[ct]i[oó]n|pron[uú]ncia|aussprache|uitspraak|произношение|[读发]音|読み|respelling"
 _HEADINGS = (
-    "words?|terms?|names?|text|written|original|from|source|graphemes?|key|phrase|spelling|abbreviation|acronym|find",
-    "spoken|say|said|speak|read|pronunciation|pronounced?|(?:re)?spelling|replace(?:ment)?|to|target|alias|value"
-    "|reading|phonemes?|sounds like|expansion",
+    f"{_TERM}|names?|text|written|original|from|source|key|phrase|spelling|abbreviation|acronym|find|t[eé]rm(?:e|ino)",
+    f"{_SPELLING}|say|said|speak|read|pronounced?|spelling|replace(?:ment)?|to|target|alias|value|reading|phonemes?"
+    "|sounds like|expansion",
+    "ipa|arpabet|phonetics?|phones|transcription|pinyin|拼音",  # only if no other column holds spellings
 )
 _ENTRY = ""  # in a node of the tree, the key of the terms that end there: no unit is empty
 
 
 def _tidy(text: str) -> str:
-    return " ".join(plain_letters(unicodedata.normalize("NFC", text)).split())
+    return " ".join(plain_letters(composed(text)).split())
 
 
 def _key(unit: str) -> str:
@@ -61,11 +65,15 @@ class Lexicon:
         return hash(self.digest)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _from_pairs, (self.entries,)
+        return _from_json, (self._json,)
+
+    @functools.cached_property
+    def _json(self) -> bytes:
+        return json.dumps(self.entries).encode()
 
     @functools.cached_property
     def digest(self) -> str:
-        return hashlib.sha256(json.dumps(self.entries).encode()).hexdigest()
+        return hashlib.sha256(self._json).hexdigest()
 
     @functools.cached_property
     def _tree(self) -> dict[str, Any]:
@@ -88,29 +96,27 @@ class Lexicon:
                     found = end, spelling
         return found
 
-    def _replaced(self, text: str) -> str:
-        units = _UNIT.findall(unicodedata.normalize("NFC", text))
-        keys, start = list(map(_key, units)), 0
-        parts: list[str] = []
+    def _edits(self, text: str) -> Iterator[Edit]:
+        units = _UNIT.findall(text)
+        keys, start, position, last = list(map(_key, units)), 0, 0, ""
         while start < len(units):
             end, part = self._longest(units, keys, start)
+            length = sum(map(len, units[start:end]))
             if part is not units[start]:  # "&" in "R&D" must not run into its neighbours
-                after = units[end] if end < len(units) else ""
-                part = _gap(parts[-1] if parts else "", part) + part + _gap(part, after)
-            parts.append(part)
-            start = end
-        return "".join(parts)
+                part = _gap(last, part) + part + _gap(part, units[end] if end < len(units) else "")
+                yield position, position + length, part
+            start, position, last = end, position + length, part
 
     def apply(self, text: str, keep: Tags = None) -> str:
         """Replace whole words, the longest term first. What was put in is not looked at again."""
-        return between_tags(self._replaced, text, keep)
+        return between_tags(lambda part: edited(composed(part), self._edits), text, keep)
 
     def may_go_on(self, text: str) -> bool:
-        """Whether `text` ends inside a term, if the right words follow."""
+        """Whether `text` ends in a term or a part of one, so that the words that follow may change its reading."""
         nodes: list[dict[str, Any]] = []
-        for key in map(_key, _UNIT.findall(text[-MAX_TERM:])):
+        for key in map(_key, _UNIT.findall(text[-MAX_TERM:].rstrip())):
             nodes = [node[key] for node in [*nodes, self._tree] if key in node]
-        return any(len(node) > (_ENTRY in node) for node in nodes)
+        return any(_ENTRY in node or " " in node or not text[-1].isspace() for node in nodes)
 
 
 def _gap(left: str, right: str) -> str:
@@ -139,43 +145,46 @@ def _from_pairs(pairs: tuple[tuple[str, str], ...]) -> Lexicon:
     return _checked([("An entry of the lexicon", term, spelling) for term, spelling in pairs])
 
 
-def _rows(content: str, separator: str, path: str) -> Iterator[tuple[str, list[str]]]:
-    """Each row that is not blank, without the empty cells at its end."""
-    reader = csv.reader(io.StringIO(content), delimiter=separator, skipinitialspace=True)
-    line = 1
-    try:
-        for cells in reader:
-            if reader.line_num > line:
-                raise JaxAudioError(f"A quotation mark on line {line} of {path} is not closed on that line.")
-            cells = [cell.strip() for cell in cells]
-            while cells and not cells[-1]:
-                cells.pop()
-            if cells:
-                yield f"Line {line} of {path}", cells
-            line += 1
-    except csv.Error as error:
-        raise JaxAudioError(f"Cannot read line {line} of {path}: {error}.") from error
+@functools.lru_cache(8)  # each group of rows brings it to a batch job's helper process again
+def _from_json(entries: bytes) -> Lexicon:
+    return Lexicon(tuple(map(tuple, json.loads(entries))))
 
 
-def _header_columns(cells: list[str]) -> tuple[int, int] | None:
+def _rows(lines: list[str], separator: str, path: str) -> Iterator[tuple[str, list[str]]]:
+    """Each row that is not blank or a comment, without the empty cells at its end."""
+    for number, line in enumerate(lines, 1):
+        try:
+            cells = split_row(line, separator)
+        except BadQuotes as error:
+            raise JaxAudioError(f"Cannot read line {number} of {path}. {error}") from error
+        while cells and not cells[-1]:
+            cells.pop()
+        if cells and not cells[0].startswith(("# ", "sep=")):
+            yield f"Line {number} of {path}", cells
+
+
+def _header_columns(cells: list[str]) -> tuple[int, ...]:
     """If the row is a header, the columns of the terms and of their spellings."""
     names = [re.sub(r"[\s_-]+(as|with|form)$", "", cell.lower()) for cell in cells[:20]]
-    terms, spellings = ([at for at, name in enumerate(names) if re.fullmatch(known, name)] for known in _HEADINGS)
-    return next(((term, spelling) for term in terms for spelling in spellings if term != spelling), None)
+    terms, *kinds = ([at for at, name in enumerate(names) if re.fullmatch(known, name)] for known in _HEADINGS)
+    return next(((term, at) for term in terms for spellings in kinds for at in spellings if term != at), ())
 
 
 @functools.lru_cache(8)
 def _from_table(content: str, path: str) -> Lexicon:
-    lines = [re.sub('"[^"]*"', "", line) for line in content.split("\n", 200)[:200]]
-    separator = max("\t;,|=", key=lambda mark: sum((mark in line) + (line.count(mark) == 1) for line in lines))
-    rows = [row for row in _rows(content, separator, path) if not row[1][0].startswith(("# ", "sep="))]
-    for index, (_, header) in enumerate(rows[:10]):
-        if columns := _header_columns(header):
-            body = [row for row in rows[index + 1 :] if row[1] != header]
-            rows = [(place, _chosen(cells, columns, len(header))) for place, cells in body]
-            break
-        if len(header) == 2:  # an entry, not a title
-            break
+    lines = re.split(r"\r\n?|\n", content)
+    header = find_header(lines, lambda cells: len(_header_columns(cells)), _SEPARATORS)
+    separator = header.separator if header else find_separator(lines[:200], _SEPARATORS)
+    rows = list(_rows(lines, separator, path))
+    above = list(_rows(lines[: header.position], separator, path)) if header else []
+    if header and all(len(cells) != 2 for _, cells in above):  # a row of two cells is an entry, not a title
+        names, columns = rows[len(above)][1], _header_columns(header.cells)
+        rows = [(place, _chosen(cells, columns, len(names))) for place, cells in rows[len(above) :] if cells != names]
+    elif rows and any(re.fullmatch(f"{_TERM}|{_SPELLING}", cell.lower()) for cell in rows[0][1]):
+        raise JaxAudioError(
+            f"{rows[0][0]} may be a header or an entry. Replace it with the header word{separator}spoken, or put that "
+            "header above it."
+        )
     for place, cells in rows:
         if len(cells) != 2:
             raise JaxAudioError(
@@ -187,6 +196,6 @@ def _from_table(content: str, path: str) -> Lexicon:
     return _checked([(place, term, spelling) for place, (term, spelling) in rows])
 
 
-def _chosen(cells: list[str], columns: tuple[int, int], width: int) -> list[str]:
+def _chosen(cells: list[str], columns: tuple[int, ...], width: int) -> list[str]:
     """A row that is wider than the header is left whole, and so refused."""
     return cells if len(cells) > width else [cells[column] if column < len(cells) else "" for column in columns]

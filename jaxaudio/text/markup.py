@@ -1,10 +1,12 @@
 """The words that Markdown, HTML and SSML show. Whatever only looks like markup stays as it was written."""
 
 import functools
+import itertools
 import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from jaxaudio.text.cuts import edited
 from jaxaudio.text.tags import Tags
 
 if TYPE_CHECKING:
@@ -22,10 +24,10 @@ _BLOCK_TAGS = (
     "|html|li|main|nav|ol|option|p|pre|section|summary|table|tbody|tfoot|thead|title|tr|ul|speak"
 )
 _SPACE_TAGS = "br|td|th|s|img|input|button|label|select|sup|audio|video|source|iframe|meta|link|voice|token|w"
-_INLINE_TAGS = (
-    "a|abbr|b|bdi|big|center|cite|code|col|colgroup|del|dfn|em|font|i|ins|kbd|mark|q|samp|small|span|strike|strong|sub"
-    "|time|tt|u|var|wbr|break|desc|emphasis|lang|lexicon|lookup|phoneme|prosody|say-as"
+PAIRED_TAGS = (
+    "a|abbr|b|bdi|big|cite|code|del|dfn|em|font|i|ins|kbd|mark|q|samp|small|span|strike|strong|sub|time|tt|u|var"
 )
+_INLINE_TAGS = f"{PAIRED_TAGS}|center|col|colgroup|wbr|break|desc|emphasis|lang|lexicon|lookup|phoneme|prosody|say-as"
 # Attributes must have values, or "a<b and c>d" would be a tag.
 _ATTRIBUTES = (
     r"""(?:\s++(?:[\w:.-]++\s*+=\s*+(?:"[^"]*+"|'[^']*+'|[^\s<>]++)"""
@@ -33,6 +35,12 @@ _ATTRIBUTES = (
 )
 _TAG = re.compile(
     rf"</?(?:(?P<block>{_BLOCK_TAGS})|(?P<space>{_SPACE_TAGS})|{_INLINE_TAGS}){_ATTRIBUTES}|<!doctype|<\?xml", re.I
+)
+_TAG_NAME = re.compile(r"<(/?)([\w-]+)")
+# A tag that stands as a word does. Other elements than the paired ones often lack an end tag, so they need surer signs.
+NAMED_TAG = re.compile(
+    rf"""(?<![^\s("'“‘])</?(?i:{PAIRED_TAGS})>(?=[)"'”’.,;:!?]*+(?:\s|\Z))"""
+    r"|(?<=[A-Za-z,] )<(?![bh]r>)\w+>(?=[.,?]| [a-z])"
 )
 _VENDOR_TAG = re.compile(rf"</?(?:amazon|google|mstts|o):[\w-]++{_ATTRIBUTES}")  # CommonMark has no colons in tags
 _UNSEEN = re.compile(r"(?<!`)<(?:!--|(script|style|head)(?:\s[^<>]*+)?>)", re.I)
@@ -46,7 +54,7 @@ _ITEM_MARKS = re.compile(r"\[[ xX]\] |(?:> )++")
 _DEFINITION = re.compile(r"\[[^\[\]]++\]:\s*+<?(?:https?://|mailto:|www\.|\.{0,2}/|#)")
 _TABLE_RULE = re.compile(r"^(?=[^\n|]*+\|)(?=[^\n-]*+-)[-|: \t]++$", re.MULTILINE)
 _CELL_END = re.compile(r"(?<!\\)\|")
-# Emphasis that a pause cut in two, or that CommonMark refuses, as it does in **注意：**请.
+# Emphasis that is never closed, or that CommonMark refuses, as it does in **注意：**请.
 _STRAY_MARKS = re.compile(
     r"(?<![*A-Za-z0-9)])\*++(?=[^\W\d])|(?<![*\w)])\*{2,}+(?=\S)|(?<=[^\s*])\*{2,}+(?![A-Za-z0-9(])"
     r"|(?<=[a-z.!?,])\*(?![\w(*])"
@@ -91,29 +99,56 @@ def _parser() -> "MarkdownIt":
     return parser
 
 
-def _without_unseen(text: str) -> str:
-    """Comments, scripts and styles go. One that is never closed stays, as it would take the whole text with it."""
-    parts, start, unclosed = [], 0, set()
+def unseen_spans(text: str) -> Iterator[tuple[int, int | None]]:
+    """Where each comment, script and style starts and ends. One that is never closed has no end."""
+    position, unclosed = 0, set()
     for opening in _UNSEEN.finditer(text):
         closer = f"</{opening[1].lower()}>" if opening[1] else "-->"
-        if opening.start() < start or closer in unclosed:
+        if opening.start() < position or closer in unclosed:
             continue
         if closing := re.compile(closer, re.I).search(text, opening.end()):
-            parts.append(text[start : opening.start()])
-            start = closing.end()
+            position = closing.end()
         else:
             unclosed.add(closer)
-    return "".join([*parts, text[start:]])
+        yield opening.start(), closing and position
+
+
+def _without_unseen(text: str) -> str:
+    """What is never closed stays, as it would take the whole text with it."""
+    return edited(text, lambda _: ((start, end, "") for start, end in unseen_spans(text) if end))
+
+
+def _named_tags(tokens: "list[Token]") -> set[int]:
+    """The indices of the tags that a sentence speaks about, as in "Write <b> here": words with no partner."""
+    opened: dict[str, list[int]] = {}
+    alone = []
+    for index, token in enumerate(tokens):
+        if token.type == "html_inline" and (tag := _TAG_NAME.match(token.content)):
+            waiting = opened.setdefault(tag[2].lower(), [])
+            if not tag[1]:
+                waiting.append(index)
+            elif waiting:
+                waiting.pop()
+            else:
+                alone.append(index)
+
+    def is_a_word(index: int) -> bool:
+        before = tokens[index - 1].content[-2:] if index else ""
+        after = "".join(token.content[:8] or "\n" for token in tokens[index + 1 : index + 2])
+        return bool(NAMED_TAG.match(before + tokens[index].content + after, len(before)))
+
+    return set(filter(is_a_word, itertools.chain(alone, *opened.values())))
 
 
 def _shown(tokens: "list[Token]") -> Iterator[str]:
     last, is_product = "", []
-    for token in tokens:
+    named = _named_tags(tokens)
+    for index, token in enumerate(tokens):
         if token.type == "image":
             text = "".join(_shown(token.children or []))
         elif token.type in ("softbreak", "hardbreak"):
             text = "\n"
-        elif token.type == "html_inline" and (tag := _TAG.match(token.content)):
+        elif token.type == "html_inline" and index not in named and (tag := _TAG.match(token.content)):
             text = _END if tag["block"] else " " if tag["space"] else ""
         elif token.markup.startswith("*"):  # 2*3*4 is no emphasis
             if token.nesting == 1:
@@ -128,11 +163,13 @@ def _shown(tokens: "list[Token]") -> Iterator[str]:
 
 
 def _inline(source: str, env: dict[str, Any]) -> str:
-    if _TABLE_RULE.search(source):
-        rows = (_CELL_END.split(row) for row in _TABLE_RULE.sub("", source).split("\n"))
-        cells = ((_inline_words(cell, env).strip() for cell in row) for row in rows)
-        return _END.join(filter(None, (", ".join(filter(None, row)) for row in cells)))
-    return _inline_words(source, env)
+    if not (rule := _TABLE_RULE.search(source)):
+        return _inline_words(source, env)
+    start = source.rfind("\n", 0, max(0, rule.start() - 1)) + 1  # of the header
+    rows = (_CELL_END.split(row) for row in _TABLE_RULE.sub("", source[start:]).split("\n"))
+    cells = ((_inline_words(cell, env).strip() for cell in row) for row in rows)
+    lines = (", ".join(filter(None, row)) for row in cells)
+    return _END.join(filter(None, [_inline_words(source[:start], env).strip(), *lines]))
 
 
 def _inline_words(source: str, env: dict[str, Any]) -> str:

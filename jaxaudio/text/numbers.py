@@ -4,6 +4,8 @@ import functools
 import re
 from typing import Any
 
+from jaxaudio.text.cuts import substituted
+
 MAX_DIGITS = 15
 # Of each language but English: the words for a decimal comma, a minus sign and a percentage.
 LANGUAGES = {
@@ -59,7 +61,7 @@ def spell_plain_numbers(text: str, language: str) -> str:
         is_bare = not match["part"] and not match["percent"]
         if is_bare and language == "de" and match["dot"] is not None and number < 1000:
             return match[0]
-        if is_bare and _agrees_with_its_noun(number, language) and _BEFORE_A_WORD.match(text, match.end()):
+        if is_bare and _agrees_with_its_noun(number, language) and _BEFORE_A_WORD.match(match.string, match.end()):
             return match[0]
         is_year = is_bare and language in ("de", "nl") and len(match["whole"]) == 4 and 1100 <= number < 2000
         words = [minus] * bool(match["minus"]) + [in_words(number, language, "numbering" + "-year" * is_year)]
@@ -67,4 +69,4 @@ def spell_plain_numbers(text: str, language: str) -> str:
             words += [comma, digit_by_digit(match["part"], language)]
         return " ".join(words + [percent] * bool(match["percent"]))
 
-    return _PLAIN.sub(spelt, text)
+    return substituted(_PLAIN, spelt, text)

@@ -1,9 +1,10 @@
 """What Qwen's tokenizers share: NFC, then one pattern that cuts text into the pieces that BPE works within."""
 
 import functools
-import unicodedata
 
 from tokenizers import Regex, pre_tokenizers
+
+from jaxaudio.text.letters import composed
 
 SPLIT_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -22,4 +23,4 @@ def encodable(text: str) -> str:
 
 
 def split_pieces(text: str) -> list[str]:
-    return [piece for piece, _ in splitter().pre_tokenize_str(unicodedata.normalize("NFC", encodable(text)))]
+    return [piece for piece, _ in splitter().pre_tokenize_str(composed(encodable(text)))]

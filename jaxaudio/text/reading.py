@@ -2,8 +2,10 @@
 
 import itertools
 import re
+from collections.abc import Iterator
 
 from jaxaudio.text import chinese, english, numbers
+from jaxaudio.text.cuts import CUT
 from jaxaudio.text.language import language_of
 from jaxaudio.text.letters import plain_letters, whole_words
 from jaxaudio.text.lexicon import Lexicon
@@ -11,7 +13,8 @@ from jaxaudio.text.markup import without_markup
 from jaxaudio.text.splitting import sentence_parts
 from jaxaudio.text.tags import Tags, between_tags
 
-_MAY_NEED_SPELLING = re.compile("[0-9&²³¼-¾⅐-⅞°℃℉±×÷≈≤≥≠]")
+_MAY_NEED_SPELLING = re.compile(r"[0-9&²³¼-¾⅐-⅞°℃℉±×÷≈≤≥≠Ⅰ-Ⅻ]|[IVXL]\b(?<![a-z] I(?= [a-z]))|(?i:chapter|war) I\b")
+_NO_SIGN = "?"
 
 
 def visible_text(text: str, keep: Tags = None) -> str:
@@ -29,29 +32,47 @@ def _spelt(text: str, language: str | None, keep: Tags) -> str:
     return text
 
 
-def spell(text: str, language: str | None, lexicon: Lexicon | None = None, keep: Tags = None, before: str = "") -> str:
-    """Visible text with the lexicon's spellings, and with words for numbers, signs and units.
+def _language(sentence: str, otherwise: str | None, keep: Tags) -> str | None:
+    return language_of((keep.sub(" ", sentence) if keep else sentence).replace(CUT, ""), otherwise)
+
+
+def awaits_language(text: str, keep: Tags, before: str) -> bool:
+    """Whether the words that follow `text` may still decide the language of its numbers."""
+    if not _MAY_NEED_SPELLING.search(text):
+        return False
+    *ended, unfinished = sentence_parts(f"{before}{text}x")
+    is_shown = any(_language(sentence, _NO_SIGN, keep) != _NO_SIGN for sentence in ended)
+    return not is_shown or bool(_MAY_NEED_SPELLING.search(unfinished[-len(text) - 1 :]))
+
+
+def _languages(sentences: list[str], keep: Tags) -> Iterator[str | None]:
+    """A sentence that gives no sign follows the last one that did or, at the start, the first one that does."""
+    signs = [_language(sentence, _NO_SIGN, keep) for sentence in sentences]
+    last = next((sign for sign in signs if sign != _NO_SIGN), "en")
+    for sentence, sign in zip(sentences, signs, strict=True):
+        last = last if sign == _NO_SIGN else sign
+        yield _language(sentence, last, keep) if sign == _NO_SIGN else sign
+
+
+def spell(text: str, language: str | None, keep: Tags = None, before: str = "") -> str:
+    """Visible text with words for numbers, signs and units.
 
     With no `language`, each sentence is spelt in its own, which the text that came `before` helps to tell.
     A language that has no rules keeps its digits.
     """
-    if lexicon:
-        text = lexicon.apply(text, keep)
-    if not _MAY_NEED_SPELLING.search(text):
+    if not _MAY_NEED_SPELLING.search(text.replace(CUT, "")):
         return text
     if language:
         return _spelt(text, language, keep)
-
-    def language_in(part: str, otherwise: str | None) -> str | None:
-        return language_of(keep.sub(" ", part) if keep else part, otherwise)
-
-    whole = language_in(f"{before} {text}", "en")
-    unfinished = sentence_parts(f"{before} x")[-1][:-1]
-    parts = sentence_parts(text)
-    languages = [language_in(part, whole) for part in [unfinished + parts[0], *parts[1:]]]
-    runs = itertools.groupby(zip(languages, parts, strict=True), key=lambda pair: pair[0])
-    return "".join(_spelt("".join(part for _, part in run), own, keep) for own, run in runs)
+    sentences = sentence_parts(before + text)
+    spelt, start = [], -len(before)
+    for own, run in itertools.groupby(zip(_languages(sentences, keep), sentences, strict=True), lambda pair: pair[0]):
+        end = start + sum(len(sentence) for _, sentence in run)
+        spelt.append(_spelt(text[max(0, start) : max(0, end)], own, keep))
+        start = end
+    return "".join(spelt)
 
 
 def as_spoken(text: str, language: str | None, lexicon: Lexicon | None = None, keep: Tags = None) -> str:
-    return spell(visible_text(text, keep), language, lexicon, keep)
+    text = visible_text(text, keep)
+    return spell(lexicon.apply(text, keep) if lexicon else text, language, keep)

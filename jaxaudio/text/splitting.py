@@ -1,21 +1,25 @@
 """The default splitter: cuts text into chunks within a budget, at the most natural places that allow it."""
 
 import re
-import unicodedata
 from collections.abc import Callable, Iterator
 
 from jaxaudio.errors import NothingToSay
+from jaxaudio.text.cuts import CUT, cut_at
+from jaxaudio.text.letters import composed
 
 _PICTOGRAPHS = "\U0001f000-\U0001faff\u2300-\u23ff\u2600-\u27bf\u2b00-\u2bff\ufe0f\u20e3\U000e0020-\U000e007f"
 _EMOJI = re.compile(f"[{_PICTOGRAPHS}][{_PICTOGRAPHS}\u200d]*")
 _INVISIBLE = re.compile("[\x00-\x08\x0e-\x1f\x7f\xad\u200b\ufeff\ud800-\udfff]")
+_NOT_PLAIN = re.compile(r"[^ -~]|  ")
+_LETTER_OR_DIGIT = re.compile(r"[^\W_]")
+_GAP = re.compile(f"[\\s{_PICTOGRAPHS}{CUT}]")
 _CHINESE = re.compile("[\u4e00-\u9fff]")
 _CLOSERS = "\"'”’)\\]»」』）】"
 _ENDS_IN_MARK = re.compile(f"[.!?…,;:。！？；，、：][{_CLOSERS}]*$")
 _LEADING_MARKS = re.compile(r"^(?:[\s!?…,;:。！？；，、]|\.(?!\d))+")
 _SENTENCE_END = re.compile(f"(?<![.!?…])[.!?…]++[{_CLOSERS}]*+(?: |(?={_CHINESE.pattern}))|[。！？]+[{_CLOSERS}]* ?")
 _CLAUSE_END = re.compile(f"(?:(?<!\\d)[,;:]|[,;:](?!\\d)|[；，、：—]| –)++(?!//)[{_CLOSERS}]* ?")
-_BLANK_LINE = re.compile(r"\n[ \t\r]*+\n")
+_BLANK_LINE = re.compile(rf"(?:\r\n?+|\n)[ \t\xa0{CUT}]*+(?:\r\n?|\n)")
 _SPACE, _ANY_SPACE = re.compile(" "), re.compile(r"\s")
 _NUMBER_OR_CHARACTER = re.compile(r"\d+(?:[.,:]\d+)*|.[\u0300-\u036f]*")
 _CHARACTER = re.compile(".")
@@ -28,7 +32,7 @@ _BEFORE_A_NUMBER = re.compile(r"\b(?:Nos?|Jan|Feb|Mar|Apr|Ju[nl]|Aug|Sept?|Oct|N
 
 
 def has_speech(text: str) -> bool:
-    return any(character.isalnum() for character in text)
+    return bool(_LETTER_OR_DIGIT.search(text))
 
 
 def is_chinese(text: str) -> bool:
@@ -42,7 +46,9 @@ def check_has_speech(text: str) -> None:
 
 def clean(text: str) -> str:
     """One line without emoji. A line break is a space, and a blank line ends a sentence."""
-    text = unicodedata.normalize("NFC", _INVISIBLE.sub("", text))  # some systems save accents apart from their letters
+    if not _NOT_PLAIN.search(text):
+        return _LEADING_MARKS.sub("", text.rstrip()) if has_speech(text) else ""
+    text = composed(_INVISIBLE.sub("", text))
     text = _EMOJI.sub(" ", text).replace("\r\n", "\n").replace("\r", "\n")
     paragraphs: list[list[str]] = [[]]
     for line in text.split("\n"):
@@ -144,15 +150,11 @@ def sentence_ends(text: str) -> set[int]:
 
 def sentence_parts(text: str) -> list[str]:
     """`text` cut after each sentence and paragraph, with nothing left out. Lone marks join the sentence before."""
+    ends = sentence_ends(_GAP.sub(" ", text)) | {blank.end() for blank in _BLANK_LINE.finditer(text)}
     found: list[list[str]] = []
-    for paragraph in _cut(text, _BLANK_LINE):
-        for part in _cut(paragraph, _SENTENCE_END):
-            if not found or (has_speech(part) and not (part[0].isdigit() and _BEFORE_A_NUMBER.search(found[-1][-1]))):
-                found.append([])
-            found[-1].append(part)
+    for part in cut_at(text, sorted(ends)):
+        goes_on = found and part.lstrip(CUT)[:1].isdigit() and _BEFORE_A_NUMBER.search(found[-1][-1])
+        if not found or (has_speech(part) and not goes_on):
+            found.append([])
+        found[-1].append(part)
     return ["".join(parts) for parts in found]
-
-
-def sentences(text: str) -> list[str]:
-    """The sentences of the cleaned text."""
-    return [part.strip() for part in sentence_parts(clean(text))]

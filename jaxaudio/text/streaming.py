@@ -1,25 +1,42 @@
 """Where text that is still arriving can be cut, so that reading the pieces gives the same as reading the whole."""
 
+import bisect
+import itertools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
+from jaxaudio.errors import JaxAudioError
+from jaxaudio.text.cuts import Edit, edited
+from jaxaudio.text.english import CUES
 from jaxaudio.text.lexicon import Lexicon
+from jaxaudio.text.markup import NAMED_TAG, PAIRED_TAGS, unseen_spans
+from jaxaudio.text.pauses import pause_edits
+from jaxaudio.text.roman import NUMERAL
 from jaxaudio.text.splitting import sentence_ends
 from jaxaudio.text.units import MONTHS
 
 MAX_HELD = 1000  # characters; past that, a bracket is taken to stay open
+MAX_UNSEEN = 100_000  # characters of a comment, script, style or URL that has not ended
+_MOST_EDITS = 50  # pauses or comments that may wait for a word
+_OPEN_URL = re.compile(r"\]\([^\s()]*+\Z")
 # After a sentence or a Chinese clause, or before a word: what follows is then read the same without what went before.
 _PLACE = re.compile(
-    r"[.!?][\"”)]?\s(?![-+*#>|=&])|[。！？，；]|(?<=[^\s&]) (?=[^\W\d_])(?!N(?:os?)?(?:\.|\Z))"
+    r"[.!?][\"”)]?\s(?![-+*#>|=&])|[。！？，；]|(?<=[^\s&]) (?=[^\W\d_])(?!N(?:os?)?(?:\.|\Z)|[IVXL]++\Z)"
     r"|(?<=[\u4e00-\u9fff]{2})(?=[\u4e00-\u9fff])"
 )
-_ABBREVIATION = re.compile(rf"\b(?:{'|'.join(MONTHS)}|nos?|[ap]\.m)\. \Z", re.IGNORECASE)
+_ABBREVIATION = re.compile(rf"\b(?:{'|'.join(MONTHS)}|nos?|pp|ext|tel|[ap]\.m)\. \Z", re.IGNORECASE)
 # What is read in one go. One that reaches the end of the text may go on.
 _WHOLE = [
     re.compile(pattern, re.MULTILINE)
     for pattern in (
         r"<(?![\s\d=])[^<>]*+(?:>|\Z)|\[[^\[\]]*+(?:\Z|\](?:\([^()]*+\)?)?)",  # a tag or a link
-        r"(?s:<!--.*?(?:-->|\Z)|<(script|style|head)\b.*?(?:</\1>|\Z)|(`++).*?(?:\2|\Z))",
+        r"(?s:(`++).*?(?:\1|\Z))",
+        # A tag is a word unless its partner follows in the paragraph.
+        rf"(?s:(?:(?=<(?i:{PAIRED_TAGS})[\s>])|(?={NAMED_TAG.pattern}))<(\w+).*?(?:</\1>|\n\n|\Z))",
+        r"\S ?</?\w+>(?: ?\S)?",
+        r"\w[-‐][ \t]*+\r?\n[ \t]*+\S?",  # a word that a line break cuts
+        rf"{CUES}(?: (?:me|us|him|her|them|is|at|on|of|to)\b){{0,2}} ?\w?",
+        rf"{NUMERAL.pattern}\W{{0,2}}\w?",
         r"(?<![\w*])[*_~]++(?=\S)[^*_~\n]*+[*_~]*+",  # emphasis
         r"[0-9](?=((?:[^\s。！？，；]{0,40}+(?<![.!?]) ){1,2}+[^\s.!?]?))",  # a number, with what may be its unit
     )
@@ -44,16 +61,48 @@ def _safe(places: Iterable[int], text: str, lines: re.Pattern[str], lexicon: Lex
             yield end
 
 
-def safe_end(text: str, lexicon: Lexicon | None = None) -> int:
-    """How much of `text` can be read now, whatever follows it."""
+def _last_place(text: str, lexicon: Lexicon | None) -> int:
     places = reversed([place.end() for place in _PLACE.finditer(text)])
     last_resort = 0 if len(text) <= MAX_HELD else text.rfind(" ", MAX_HELD // 2) + 1 or len(text)
     return next(_safe(places, text, _MARKED_LINES, lexicon), last_resort)
 
 
+def _without(edits: list[Edit], text: str, find: Callable[[str], list[int]]) -> list[int]:
+    """The places that `find` gives for the edited text, as places of `text`. What an edit took out comes after them."""
+    shifts = [0, *itertools.accumulate(end - start - len(new) for start, end, new in edits)]
+    starts = [start - shift for (start, _, _), shift in zip(edits, shifts, strict=False)]
+    places = find(edited(text, lambda _: edits))
+    if len(edits) > _MOST_EDITS and not any(places):
+        return [edits[-1][1]]
+    return [place + shifts[bisect.bisect_left(starts, place)] for place in places]
+
+
+def _in_what_is_read(text: str, find: Callable[[str], list[int]]) -> list[int]:
+    """The places that `find` gives when it sees no comment or pause, and nothing after a comment that is still open."""
+    spans = list(unseen_spans(text))
+    url = _OPEN_URL.search(text)
+    stop = min([start for start, end in spans if end is None] + [url.start() if url else len(text)])
+    if len(text) - stop > MAX_UNSEEN:
+        raise JaxAudioError(f"A comment, script or URL in streamed text is still open after {MAX_UNSEEN:,} characters.")
+    if stop < len(text):
+        stop = min(stop, MAX_HELD - 1)  # no last resort may cut it from what leads up to it
+    unseen = [(start, end, "") for start, end in spans if end and start < stop]
+    text = text[: max([stop, *(end for _, end, _ in unseen)])]
+    return _without(unseen, text, lambda seen: _without(list(pause_edits(seen)), seen, find))
+
+
+def safe_end(text: str, lexicon: Lexicon | None = None) -> int:
+    """How much of `text` can be read now, whatever follows it."""
+    return _in_what_is_read(text, lambda read: [_last_place(read, lexicon)])[0]
+
+
 def safe_sentence_ends(text: str, lexicon: Lexicon | None = None) -> list[int]:
     """Where its sentences, headings and list items end, whatever follows it. A long run without any gets one too."""
-    places = sentence_ends(text) | {block.end() for block in _BLOCK_END.finditer(text)}
-    ends = list(_safe(sorted(places), text, _TABLE_OR_ITEM_NUMBER, lexicon))
-    start = max(ends, default=0)
-    return ends if len(text) - start <= MAX_HELD else [*ends, start + safe_end(text[start:], lexicon)]
+
+    def find(read: str) -> list[int]:
+        places = sentence_ends(read) | {block.end() for block in _BLOCK_END.finditer(read)}
+        ends = list(_safe(sorted(places), read, _TABLE_OR_ITEM_NUMBER, lexicon))
+        start = max(ends, default=0)
+        return ends if len(read) - start <= MAX_HELD else [*ends, start + _last_place(read[start:], lexicon)]
+
+    return _in_what_is_read(text, find)

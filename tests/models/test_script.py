@@ -1,14 +1,16 @@
 """What each speech model's tokenizer is given for a text. No weights are read."""
 
 import contextlib
+import pickle
 import re
 import shutil
+import warnings
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxaudio import JaxAudioError, SpeechRequest
+from jaxaudio import JaxAudioError, JaxAudioWarning, SpeechRequest
 from jaxaudio.models.registry import open_model
 from tests.models.cosyvoice3.support import TINY, random_voice
 from tests.support import PACKS, SENTENCES
@@ -38,6 +40,7 @@ def words(text):
     ("written", "spoken"),
     [
         ("Room #4", "room number four"),
+        ("2*8", "two times eight"),
         ("3×4", "three times four"),
         ("20€", "twenty euros"),
         ("±2 mm", "plus or minus two millimeters"),
@@ -77,11 +80,65 @@ def test_numbers_follow_the_sentences_language():
 
 
 @both
+@pytest.mark.filterwarnings("ignore:This model's tokenizer lacks")
 @given(st.text() | st.text("0123456789$€%°#-–+.,:/×~<>&*_[]()\n mk"), st.sampled_from(["default", "sentences"]))
 def test_any_text_is_read_or_refused(model, text, split):
     with contextlib.suppress(JaxAudioError):
         found = script(model, text, split=split)
         assert all(found.chunks) and len(found.chunks) - 1 in found.captions
+
+
+@both
+@pytest.mark.parametrize(
+    ("text", "chunks"),
+    [
+        ('Hello. <!-- <break time="99s"/> cut this --> Goodbye.', ["Hello. Goodbye."]),
+        ("See [the <break/> guide](https://example.com/a) now.", ["See the", "guide now"]),
+        ("<break/>## Plan\n<break/>\n- **5** <break/> km", ["Plan", "five", "kilometers"]),
+        ("Call 415 <break/> 555 <break/> 0132", ["Call four one five", "five five five", "zero one three two"]),
+        ("It is $5 <break/> million now", ["It is five", "million dollars now"]),
+    ],
+)
+def test_a_pause_falls_among_the_words_that_are_read_without_it(model, text, chunks):
+    found = script(model, text)
+    assert list(map(words, found.chunks)) == list(map(words, chunks))
+    assert len(found.pauses) == text.count("<break/>")
+
+
+@both
+def test_a_mark_inside_a_term_or_a_unit_ends_no_caption(model):
+    found = script(model, "Use Yahoo! Mail. It is 5 ft. tall.", split="sentences", lexicon={"Yahoo! Mail": "the post"})
+    assert found.chunks == ["Use the post.", "It is five feet tall."]
+    assert found.captions == {0: "Use Yahoo! Mail.", 1: "It is 5 ft. tall."}
+
+
+def test_a_message_shows_no_control_character_of_the_text():
+    with pytest.raises(JaxAudioError, match="Cannot read the pause") as caught:
+        script(STARTER, 'Hi <break time="/a/b\nreq_FAKE POST /x 200\x1b[2J\u2028')
+    assert str(caught.value).isprintable()
+
+
+@both
+@pytest.mark.parametrize("settings", [{}, {"lexicon": {"a": "b"}}, {"split": "sentences", "normalize": False}])
+def test_a_flood_of_combining_marks_is_refused(model, settings):
+    with pytest.raises(JaxAudioError, match="over 200 combining marks"):
+        script(model, "a" + "\u0301\u200b\u0316" * 101, **settings)
+
+
+@pytest.mark.parametrize("split", ["default", "upstream"])
+def test_text_that_the_tokenizer_lacks_is_refused_or_warned_of(split):
+    for text in ("今天天气很好。", "Привет, мир! OK"):
+        with pytest.raises(JaxAudioError, match=f"cannot read the text.*such as {text[0]}"):
+            script(STARTER, text, split=split)
+    with pytest.warns(JaxAudioWarning, match="lacks 王, so"):
+        script(STARTER, "Please meet 王 today.", split=split)
+    with warnings.catch_warnings(action="error"):
+        script(STARTER, "“Zoë’s café” (open) — yes!", split=split)
+
+
+def test_the_readers_of_text_can_go_to_another_process():
+    for tokenizer in (COSY.tokenizer, pickle.loads(pickle.dumps(STARTER.chunker)).tokenizer):
+        assert tokenizer.encode("Go on.") == pickle.loads(pickle.dumps(tokenizer)).encode("Go on.")
 
 
 @both

@@ -35,6 +35,9 @@ def test_whole_terms_are_replaced_once_and_longest_first(entries, written, spoke
         "\ufeffWord\tSay as\r\n\r\nSQL\tsequel\r\nNguyễn\tWin, or so\t\r\n",
         "Our names\n;\nterm;pronunciation;note\nSQL; sequel;a language\nNguyễn;Win, or so\nSQL;sequel",
         ',written,spoken\n0,SQL,sequel\n1,Nguyễn,"Win, or so"\n',
+        'word,ipa\nSQL,sequel\nNguyễn,"Win, or so"',
+        "Mot;Prononciation\rSQL;sequel\rNguyễn;Win, or so",
+        "word|ipa|spoken\nSQL|x|sequel\nNguyễn||Win, or so",
         'Spoken,Written\nsequel,SQL\n"Win, or so",Nguyễn\n',
     ],
 )
@@ -51,6 +54,7 @@ def test_a_table_is_read_however_it_was_saved(tmp_path, content):
         ("a,b\n,d\n", "Line 2 .* needs both"),
         ("a,b\na,c\n", "Line 2 .* second spelling"),
         ('a,"b\nc,d\n', "line 1 .* not closed"),
+        ("word,how it sounds\na,b", "Line 1 .* header or an entry"),
         ("word,spoken\n", "no entries"),
         ("a" * 201 + ",b", "limit of 200"),
     ],
@@ -65,6 +69,12 @@ def test_a_bad_table_is_refused_by_its_line(tmp_path, content, message):
 def test_anything_else_is_refused(source):
     with pytest.raises(JaxAudioError):
         Lexicon.of(source)
+
+
+def test_an_entry_that_looks_like_a_header_is_kept(tmp_path):
+    for content in ("read,reed\ntext,say\nword,wurd", "word,spoken\nword,wurd\nread,reed\ntext,say"):
+        (tmp_path / "names.csv").write_text(content)
+        assert Lexicon.of(tmp_path / "names.csv") == Lexicon.of({"read": "reed", "text": "say", "word": "wurd"})
 
 
 def test_a_lexicon_is_a_value():

@@ -3,7 +3,7 @@ import re
 import pytest
 
 from jaxaudio.text.reading import as_spoken, visible_text
-from jaxaudio.text.splitting import clean, sentences
+from jaxaudio.text.splitting import clean
 
 TAGS = re.compile(r"(\[breath\]|\[AH0\]|\[j\]|\[ǐ\]|</?strong>|<\|endofprompt\|>)")
 
@@ -22,6 +22,10 @@ TAGS = re.compile(r"(\[breath\]|\[AH0\]|\[j\]|\[ǐ\]|</?strong>|<\|endofprompt\|
         ("Run `a_b * c`:\n```sh\nls *.py\n```\nDone", "Run a_b * c: ls *.py. Done"),
         ("1. Mix\n2. Bake\n   - [x] well\n\n• cool", "1. Mix. 2. Bake. well. cool"),
         ("**注意：**请带**3**本书", "注意：请带3本书"),
+        (
+            "Write <b> for <b> bold </b> text<p>One <br> two<p> three <i>four",
+            "Write <b> for bold text. One two. three four",
+        ),
         ("**Half of it", "Half of it"),
         ("10<sup>2</sup> on the 1<sup>st</sup>", "10² on the 1st"),
         ('<speak><s>Hi</s><s><prosody rate="slow">you</prosody></s></speak>', "Hi. you"),
@@ -43,6 +47,8 @@ def test_only_the_visible_words_are_left(written, seen):
         "a < b and c > d, a<b and c>d, List<String>, <name>",
         "2 * 3 * 4, 2*3*4, 2**8 and 3**2, a*b",
         "snake_case_name, C#, an A* grade, C:\\Users",
+        "Write <b> or <time> here.",
+        'End it with </i>, "<a>" or a <div> tag. <em> is stress.',
         "1984. It was cold.",
         "First.\n\n    An indented paragraph.\n\n\tAnd another.",
         "[Ann]: Hello\n\n[Bob]: Hi",
@@ -64,7 +70,7 @@ def test_no_word_is_lost_however_deep_it_lies(opening):
 
 def test_a_list_of_many_levels_keeps_every_item():
     text = "".join(f"{'  ' * level}- item{level}\n" for level in range(40))
-    assert sentences(visible_text(text)) == [f"item{level}." for level in range(39)] + ["item39"]
+    assert clean(visible_text(text)) == ". ".join(f"item{level}" for level in range(40))
 
 
 def test_a_models_own_tags_pass():

@@ -1,7 +1,7 @@
 import pytest
 
 from jaxaudio import JaxAudioError
-from jaxaudio.text.pauses import Pause, split_at_pauses
+from jaxaudio.text.pauses import split_at_pauses
 
 
 @pytest.mark.parametrize(
@@ -18,7 +18,7 @@ from jaxaudio.text.pauses import Pause, split_at_pauses
     ],
 )
 def test_a_break_is_a_pause(tag, seconds):
-    assert split_at_pauses(f"One.{tag} {tag}Two.") == ["One.", Pause(seconds), Pause(seconds), "Two."]
+    assert split_at_pauses(f"One.{tag} {tag}Two.") == (["One.", " ", "Two."], [seconds, seconds])
 
 
 @pytest.mark.parametrize(
@@ -39,4 +39,4 @@ def test_a_bad_break_is_refused(tag, message):
 
 @pytest.mark.parametrize("text", ["", "Take a break.", "<breakfast>", "cost <break even"])
 def test_other_text_is_whole(text):
-    assert split_at_pauses(text) == [text]
+    assert split_at_pauses(text) == ([text], [])

@@ -9,7 +9,7 @@ from jaxaudio import JaxAudioError
 from jaxaudio.text import chinese
 from jaxaudio.text.pauses import split_at_pauses
 from jaxaudio.text.reading import as_spoken, spell, visible_text
-from jaxaudio.text.splitting import sentences
+from jaxaudio.text.splitting import clean, sentence_parts
 from tests.support import SENTENCES
 
 LANGUAGES = st.sampled_from(["en", "en", None, None, "zh", "de", "fr", "es", "it", "nl", "pt"])
@@ -24,6 +24,7 @@ MARKS = [*"*_`[]()<>#-+|~=\\&!:\n\n  ", "**", "```", "1. ", "    ", "<b>", "</p>
         ("我有3个iPhone。I have 3 too.", "我有三个iPhone。I have three too."),
         ("气温−8度，房间#4，3×4，20€。", "气温负八度，房间#四，三乘四，二十欧元。"),
         ("**2024年5月1日**，涨了５０％。", "二零二四年五月一日，涨了百分之五十。"),
+        ("会议在14：30开始，2*8。", "会议在十四点三十分开始，二乘八。"),
         ("The ﬁrst 3 ﬂoors", "The first three floors"),
         ("Zoë paid $3 at the café.", "Zoë paid three dollars at the café."),
         ("Es kostet 3 Euro. It costs 3 euros.", "Es kostet 3 Euro. It costs three euros."),
@@ -77,8 +78,9 @@ def test_plain_text_comes_out_as_it_went_in(language):
 
 
 def test_sentences_keep_their_numbers_and_abbreviations():
-    expected = ["Plan.", "Dr. Rao paid $4.50 at 6 p.m. on Jan. 5! ...", "雨停了。", "Go"]
-    assert sentences(visible_text("# Plan\nDr. Rao paid **$4.50** at 6 p.m. on Jan. 5! ... 雨停了。Go")) == expected
+    expected = ["Plan", "Dr. Rao paid $4.50 at 6 p.m. on Jan. 5! ...", "雨停了。", "Go"]
+    text = visible_text("# Plan\nDr. Rao paid **$4.50** at 6 p.m. on Jan. 5! ...\n雨停了。Go")
+    assert list(map(clean, sentence_parts(text))) == expected
 
 
 def _words_survive(fillers, language):
@@ -112,10 +114,10 @@ def test_no_run_of_marks_fails_or_loses_a_word(fillers):
 )
 def test_a_tag_fails_only_with_our_error(parts):
     try:
-        found = split_at_pauses("".join(["word <break ", *parts]))
+        (first, *_), pauses = split_at_pauses("".join(["word <break ", *parts]))
     except JaxAudioError:
         return
-    assert found[0].startswith("word") and all(0 <= part.seconds <= 10 for part in found if not isinstance(part, str))
+    assert first.startswith("word") and all(0 <= seconds <= 10 for seconds in pauses)
 
 
 def test_what_came_before_tells_the_language():

@@ -1,10 +1,10 @@
 import pytest
 
+from jaxaudio import JaxAudioError, SpeechRequest
+from jaxaudio.models.script import FrontEnd
 from jaxaudio.text.lexicon import Lexicon
-from jaxaudio.text.pauses import split_at_pauses
-from jaxaudio.text.reading import as_spoken
 from jaxaudio.text.splitting import clean
-from jaxaudio.text.streaming import MAX_HELD, safe_end
+from jaxaudio.text.streaming import MAX_HELD, MAX_UNSEEN, safe_end
 
 LEXICON = Lexicon.of({"New York City": "the city", "重庆市": "崇庆"})
 
@@ -20,8 +20,8 @@ def _pieces(text, size):
 
 
 def _read(pieces):
-    parts = (part for piece in pieces for part in split_at_pauses(piece))
-    return clean("".join(as_spoken(part, "en", LEXICON) if isinstance(part, str) else f" {part} " for part in parts))
+    front_end = FrontEnd(SpeechRequest(lexicon=LEXICON), "en")
+    return clean("".join(" | ".join(front_end.read(piece)[0]) for piece in pieces))
 
 
 @pytest.mark.parametrize("size", [1, 3, 7])
@@ -38,6 +38,17 @@ def test_pieces_are_read_as_the_whole_is(text, size):
     pieces = list(_pieces(text, size))
     assert "".join(pieces) == text and _read(pieces) == _read([text])
     assert sum(map(bool, pieces)) > 1
+
+
+@pytest.mark.parametrize("form", ["<!-- {} -->", "<script>{}</script>", "![](data:{})"])
+def test_long_unseen_text_is_not_spoken(form):
+    unseen = form.format(("Cut this. " if form[0] == "<" else "QUJD") * 400)
+    assert _read(_pieces(f"Hello. {unseen} Goodbye.", 50)) == "Hello. Goodbye."
+
+
+def test_a_comment_that_stays_open_is_refused_at_a_limit():
+    with pytest.raises(JaxAudioError, match="still open after 100,000"):
+        safe_end("<!--" + "a" * MAX_UNSEEN)
 
 
 def test_little_is_held_back():

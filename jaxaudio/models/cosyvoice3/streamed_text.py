@@ -12,9 +12,8 @@ from jaxaudio.models.script import FrontEnd
 from jaxaudio.models.speech_job import Segments
 from jaxaudio.models.speech_request import MAX_CHARACTERS
 from jaxaudio.runtime.job import Job
-from jaxaudio.text.pauses import Pause, split_at_pauses
 from jaxaudio.text.splitting import clean, has_speech
-from jaxaudio.text.streaming import safe_end
+from jaxaudio.text.streaming import MAX_HELD, safe_end
 
 _WORD_STARTS = re.compile(r"(?<=\S)(?=\s)|(?<=[。！？，；、])(?=\w)")
 _SENTENCE_END = re.compile(r"([.!?][\"”’)]?\s|[。！？][”」]?)\s*$")
@@ -23,7 +22,7 @@ _START = "."  # stands for the text before the first word
 
 
 class _Words:
-    """Passes pieces through the front end, and gives pauses and the words that are tokenised one by one."""
+    """Passes pieces through the front end, and gives the seconds of pauses, and words to tokenise one by one."""
 
     def __init__(self, front_end: FrontEnd, tags: re.Pattern[str]) -> None:
         self._front_end, self._tags = front_end, tags
@@ -32,18 +31,14 @@ class _Words:
         self._word = ""  # read, but not given: Chinese can be read up to the middle of one
         self._tail, self._space = _START, ""  # the end of what was given, and the white space that is still to follow
 
-    def take(self, piece: str, is_last: bool = False) -> Iterator[str | Pause]:
+    def take(self, piece: str, is_last: bool = False) -> Iterator[str | float]:
         held = self._held + piece
         # A space is tokenised with the word after it.
-        end = len(held) if is_last else len(held[: safe_end(held, self._front_end.lexicon)].rstrip())
+        end = len(held) if is_last else len(held[: self._readable(held)].rstrip())
         cuts = [*self._cuts, len(held)] if piece else self._cuts
         written, self._held, self._cuts = held[:end], held[end:], [cut - end for cut in cuts if cut > end]
-        for part in split_at_pauses(written) if written else ():
-            if isinstance(part, Pause):
-                yield from (self._take_word(), part)
-                self._tail, self._space = _START, ""
-                continue
-            spoken = self._spoken(part, is_last)
+        for passage, pause in itertools.zip_longest(*self._front_end.read(written)) if written else ():
+            spoken = self._cleaned(passage, is_last)
             # Text that needs no change is tokenised as its writer cut it, as upstream does.
             kept = [cut for cut in cuts if cut < end] if spoken == written and not self._tags.search(spoken) else []
             for start, stop in itertools.pairwise([0, *kept, len(spoken)]):
@@ -51,15 +46,22 @@ class _Words:
                 yield from words
                 if stop < len(spoken):
                     yield self._take_word()
+            if pause is not None:
+                yield from (self._take_word(), pause)
+                self._tail, self._space = _START, ""
         if is_last or end in cuts or _WORD_STARTS.match(held, end):
             yield self._take_word()
+
+    def _readable(self, held: str) -> int:
+        """A number waits for the end of its sentence, whose words tell its language."""
+        end = safe_end(held, self._front_end.lexicon)
+        return 0 if 0 < end <= MAX_HELD and self._front_end.awaits_language(held[:end]) else end
 
     def _take_word(self) -> str:
         word, self._word = self._word, ""
         return word
 
-    def _spoken(self, written: str, is_last: bool) -> str:
-        text = self._front_end.spelt(self._front_end.visible(written))
+    def _cleaned(self, text: str, is_last: bool) -> str:
         if not self._front_end.normalize:
             return text
         text, before = self._space + text, f"x{self._tail}"  # after a letter, `clean` keeps leading marks and spaces
@@ -111,9 +113,9 @@ class StreamedSegments(Segments):
 
     def _take(self, job: Job, piece: str, is_last: bool = False) -> None:
         for part in self._words.take(piece, is_last) if self._words else [piece]:
-            if isinstance(part, Pause):
+            if not isinstance(part, str):
                 self._close_segment()
-                self.script.add_pause(part.seconds)
+                self.script.add_pause(part)
                 self.script.check_pauses()
             else:
                 self._add(part)

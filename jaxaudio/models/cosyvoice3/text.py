@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import tokenizers
@@ -55,8 +56,14 @@ class Tokenizer:
         to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
         self._bpe.pre_tokenizer = pre_tokenizers.Sequence([splitter(), to_bytes])
         self._bpe.decoder = decoders.ByteLevel()
-        # A voice's prompt comes with every request, and a segment is measured before it is encoded.
-        self._plain_ids = functools.lru_cache(256)(lambda text: self._bpe.encode(text).ids)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_plain_ids"}
+
+    @functools.cached_property
+    def _plain_ids(self) -> Callable[[str], list[int]]:
+        """A voice's prompt comes with every request, and a segment is measured before it is encoded."""
+        return functools.lru_cache(256)(lambda text: self._bpe.encode(text).ids)
 
     @classmethod
     def read(cls, checkpoint: Checkpoint) -> "Tokenizer":

@@ -5,6 +5,7 @@ import itertools
 import math
 import re
 import string
+import unicodedata
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -32,6 +33,8 @@ class Tokenizer(Protocol):
 
     def vocab_size(self) -> int: ...
 
+    def id_to_piece(self, token: int) -> str: ...
+
 
 class _JsonTokenizer:
     def __init__(self, tokenizer: Any) -> None:
@@ -45,6 +48,9 @@ class _JsonTokenizer:
 
     def vocab_size(self) -> int:
         return self._tokenizer.get_vocab_size()
+
+    def id_to_piece(self, token: int) -> str:
+        return self._tokenizer.id_to_token(token)
 
 
 def read_tokenizer(path: Path, config: VocabularyConfig) -> Tokenizer:
@@ -96,6 +102,7 @@ class Chunker:
         self.tokenizer, self.language = tokenizer, language or UNKNOWN_LANGUAGE
         self._config = config
         self._replacements = {ord(old): new for old, new in config.replace_characters.items()}
+        self._readable: set[str] = set()  # the characters that were found so
 
     def chunks(self, text: str, max_tokens: int | None = None, split: str = "default") -> list[Chunk]:
         return self.read(text, SpeechRequest(max_tokens=max_tokens, split=split))[1]
@@ -110,7 +117,33 @@ class Chunker:
             return split_text(passage, lambda part: len(chunk(part).tokens), budget)
 
         script = FrontEnd(request, self.language).script(text, cut)
+        self._check_readable(text if request.split == "upstream" else "".join(script.chunks))
         return script, [chunk(part) for part in script.chunks]
+
+    def _is_unknown(self, character: str) -> bool:
+        if unicodedata.category(character)[0] not in "LNS":
+            return False
+        return "<unk>" in map(
+            self.tokenizer.id_to_piece, self.tokenizer.encode(character.translate(self._replacements))
+        )
+
+    def _check_readable(self, text: str) -> None:
+        """The model cannot speak a letter, digit or symbol that its tokenizer lacks."""
+        if self._readable.issuperset(text):
+            return
+        characters = set(text) - self._readable
+        unknown = set(filter(self._is_unknown, characters))
+        self._readable |= characters - unknown
+        if not unknown:
+            return
+        shown = ", ".join(itertools.islice(filter(unknown.__contains__, dict.fromkeys(text)), 8))
+        letters = [character in unknown for character in text if character.isalnum()]
+        if 2 * sum(letters) > len(letters):
+            raise JaxAudioError(
+                f"This model cannot read the text: its tokenizer lacks most of the letters, such as {shown}. Use a "
+                "model that speaks the text's language."
+            )
+        warn(f"This model's tokenizer lacks {shown}, so the speech may skip or garble that part. Write it another way.")
 
     def _chunk(self, text: str) -> Chunk:
         text, tail = self._prepare(text)
