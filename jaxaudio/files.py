@@ -169,6 +169,8 @@ def new_folder(path: PathLike) -> Iterator[Path]:
             shutil.rmtree(temporary, ignore_errors=True)  # a killed run's
             temporary.mkdir(parents=True)
             yield temporary
+            if set(os.listdir(target)) - _NOT_CONTENT:
+                raise OSError("other files have been put there meanwhile")
             for entry in sorted(temporary.iterdir(), key=Path.is_file):  # a manifest goes last
                 entry.rename(target / entry.name)
 
@@ -218,7 +220,7 @@ def sha256_of(source: PathLike | IO[bytes]) -> str:
     if isinstance(source, str | os.PathLike):
         with open(source, "rb") as file:
             return sha256_of(file)
-    return hashlib.file_digest(source, "sha256").hexdigest()  # type: ignore[arg-type]
+    return hashlib.file_digest(source, "sha256").hexdigest()  # type: ignore[call-overload]
 
 
 def read_text(path: PathLike, max_bytes: int = 64 << 20) -> str:

@@ -106,7 +106,7 @@ class Loader(ABC):
     def changes(self) -> list[Any]:
         """For a batch job's fingerprint: how the weights differ from what the files and options say. Usually empty."""
         digests = (
-            [tensor.file, tensor.name, hashlib.sha256(np.ascontiguousarray(values)).hexdigest()]
+            [tensor.file, tensor.name, hashlib.sha256(np.ascontiguousarray(values).data).hexdigest()]
             for tensor, values in self.edits.items()
         )
         return sorted(digests)

@@ -118,7 +118,7 @@ def read_speaker(file: TorchFile, name: str | None, tokenizer: Tokenizer, label:
     entry = saved if isinstance(saved, dict) else {"embedding": saved}
 
     def tensor(*keys: str) -> np.ndarray:
-        found = next((each for each in map(entry.get, keys) if isinstance(each, View) or _is_embedding(each)), [])
+        found: Any = next((each for each in map(entry.get, keys) if isinstance(each, View) or _is_embedding(each)), [])
         return (file.values(found) if isinstance(found, View) else np.array(found)).reshape(-1)
 
     try:

@@ -10,6 +10,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from jaxaudio import JaxAudioError, JaxAudioWarning
+from jaxaudio.batch.input.model import model_fingerprint
 from jaxaudio.models.registry import open_model
 from jaxaudio.models.yue2 import config
 from jaxaudio.models.yue2.lora import Adapters
@@ -219,6 +220,13 @@ def test_a_batch_job_learns_of_strengths_that_its_stored_digests_miss(
 ):
     path = written(tmp_path, tensors, r=4, lora_alpha=8)
     assert bool(adapters_of(yue, {tmp_path if is_folder else path: scale}).fingerprint()) == differs
+
+
+def test_a_batch_jobs_fingerprint_is_the_stored_one_until_the_strength_differs(tmp_path):
+    ones = {f"{NATIVE}.lora_A": np.ones_like(DOWN), f"{NATIVE}.lora_B": np.ones_like(KEYS)}
+    for alpha in (4, 8):
+        found = model_fingerprint(open_model(TINY, lora={written(tmp_path, ones, r=4, lora_alpha=alpha): 1}))
+        assert (found == "eb10a00a6dfd5bb0add07bc13e169e1c") == (alpha == 4)  # what release 089a3b6 gave for both
 
 
 def test_comfyuis_single_file_is_explained_even_beside_a_model(folder):
