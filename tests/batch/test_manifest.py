@@ -211,9 +211,15 @@ def test_a_last_column_that_is_no_text_is_not_spoken(read, name, last):
     assert len(caught) == 1
 
 
-def test_a_line_without_its_text_does_not_speak_its_speaker(read):
+def test_numbers_may_be_spelt_in_the_last_column(read):
+    rows = read("a.txt", "p1|Dr. Who|Doctor Who\np2|12|twelve\np3|$5|five dollars\np4|Go.\n")
+    assert [row.text for row in rows] == ["Doctor Who", "twelve", "five dollars", "Go."]
+
+
+@pytest.mark.parametrize("speaker", ["anna", "19"])
+def test_a_line_without_its_text_does_not_speak_its_speaker(read, speaker):
     with pytest.raises(JaxAudioError, match="other lines of this list"):
-        read("a.txt", listed("a{n}|anna|{s}") + "a4|anna|\n")
+        read("a.txt", (listed("a{n}|anna|{s}") + "a4|anna|\n").replace("anna", speaker))
 
 
 def test_a_third_column_can_be_the_voice(read):
@@ -241,7 +247,7 @@ def test_where_columns_are_ambiguous_the_message_names_the_flag(read, name, cont
         read(name, content)
 
 
-@pytest.mark.filterwarnings("ignore:.*is read as plain text")
+@pytest.mark.filterwarnings("ignore:.*(is read as plain text|Speaking whole lines)")
 @pytest.mark.parametrize(
     ("form", "columns"),
     [

@@ -24,6 +24,7 @@ _UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"
 _WORD_PATTERN = re.compile(rf"[{_UNSPACED}]|[^\W\d_{_UNSPACED}]+")
 _NAME = re.compile(r"([^\W\d]+( \w+)?)?")  # of a column
 _ID = re.compile(r"([A-Za-z]:)?[\w./\\-]*\w")
+_CODE = re.compile(rf"(?=.*\d){_ID.pattern}")
 _MARKER = re.compile(r"\S{0,20}[.):•*–-]|[\d:]+")  # before a line of prose: 1., (a), ANNA: or 3:16
 # Such as utt1, uttid_1, LJ001-0001, 103-1240-0000 and 0001. Prose may start with 1984, B12 or a date.
 _SURE_ID = re.compile(r"(?=.*\d)(.*[_/].*[^\W\d].*|.*_.*|[a-z].*\d|[A-Z]+\d+\D+\d{3}.*|\d+-\d+-\d{3,}|0\d\d+)")
@@ -103,7 +104,9 @@ def _kind_at(place: int, rows: Rows) -> int:
 def _is_spelt(cells: Sequence[str]) -> bool:
     """Whether the third cell is the second with its numbers and abbreviations spelt out."""
     written, spelt = (set(_WORD_PATTERN.findall(cell[:1000].lower())) for cell in cells[1:3])
-    return bool(written) and 2 * len(written & spelt) >= len(written) and _kind(cells[2]) != _FILE
+    if not written:
+        return bool(re.search(r"\d", cells[1]) and spelt and not re.search(r"\d|\.\w", cells[2]))
+    return 2 * len(written & spelt) >= len(written) and 4 * len(spelt) >= 3 * len(written) and _kind(cells[2]) != _FILE
 
 
 def _starts_with_names(rows: Rows, separator: str) -> bool:
@@ -154,14 +157,14 @@ def _is_seed_tts(rows: Rows, kinds: list[int], ending: str) -> bool:
 
 def _of_three(columns: Columns, ending: str, rows: Rows, kinds: list[int]) -> tuple[str, ...] | None:
     """The text is the column that looks more like speech, and repeats itself no more than the other."""
-    if _mostly(_is_spelt, rows):
+    varies = {place: 2 * len({cells[place] for cells in rows}) > len(rows) for place in (1, 2)}
+    if _mostly(_is_spelt, rows) and varies[2] >= varies[1]:
         return _SPELT
     if ending == _LIST_ENDING and kinds[2] <= min(kinds[1], _WORD):
         return "id", "text", "voice"
-    signs = {place: (kinds[place], 2 * len({cells[place] for cells in rows}) > len(rows)) for place in (1, 2)}
     for text, other in ((2, 1), (1, 2)):
-        is_better = signs[text] != signs[other] and all(a >= b for a, b in zip(signs[text], signs[other], strict=True))
-        if is_better or kinds[text] - kinds[other] > 1:
+        leads = kinds[text] - kinds[other], varies[text] - varies[other]
+        if leads[0] > 1 or (any(leads) and min(leads) >= 0):
             if text == 1 or kinds[other] == _FILE:
                 columns.warn_once(
                     "list",
@@ -175,20 +178,19 @@ def _of_three(columns: Columns, ending: str, rows: Rows, kinds: list[int]) -> tu
 def _check_first_words(columns: Columns, head: list[str]) -> None:
     """Kaldi's lists put only a space between the id and the text, so they can look like prose."""
     rows = list(map(_first_word_apart, head))
-    coded = [
-        cells for cells in rows if len(cells) == 2 and _ID.fullmatch(cells[0][:200]) and re.search(r"\d", cells[0])
-    ]
-    if len(coded) < 0.9 * len(rows) or _mostly(
-        lambda cells: cells[1][0].islower() and _kind(cells[1]) == _SENTENCE, coded
-    ):
-        return  # in "B12 is a vitamin." the code is a part of the sentence
+    coded = [cells for cells in rows if len(cells) == 2 and _CODE.fullmatch(cells[0][:200])]
+    if len(coded) < 0.9 * len(rows):
+        return
+    are_ids = all(_SURE_ID.fullmatch(cells[0][:200]) for cells in coded)
+    # In "B12 is a vitamin." the code is a part of the sentence.
+    is_prose = _mostly(lambda cells: cells[1][0].islower() and _kind(cells[1]) == _SENTENCE, coded)
     message = (
         f"The lines of {columns.source} seem to start with ids, such as {coded[0][0]:.60}. "
         f"If they do, add --column id=1,text=2. {_PLAIN}"
     )
-    if all(_SURE_ID.fullmatch(cells[0][:200]) for cells in coded):
+    if are_ids and not is_prose:
         raise JaxAudioError(message)
-    if _mostly(lambda cells: cells[0][0].isalpha(), coded) and len(coded) > 1:
+    if are_ids or (not is_prose and len(coded) > 1 and _mostly(lambda cells: cells[0][0].isalpha(), coded)):
         columns.warn_once("list", f"Speaking whole lines. {message}")
 
 
@@ -198,7 +200,7 @@ def _entries(columns: Columns, layout: tuple[str, ...], separator: str, lines: I
         if not (cells := _cells(text, separator)):
             continue
         names = layout
-        if layout == _SPELT and len(cells) == 2:  # the spelt text may be left out where it is the same
+        if layout == _SPELT and len(cells) == 2 and not cells[1].isdecimal():  # no spelt text, and no speaker's number
             names = _ID_AND_TEXT
         elif layout == _ID_AND_TEXT and len(cells) == 3 and _is_spelt(cells):
             names = _SPELT
