@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+from collections import Counter
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -88,6 +89,16 @@ class Songs:
         self._pool, self._metrics, self._settings = pool, metrics, settings
         self._store = Store(settings.data, "song")
         self._unfinished: dict[str, _Unfinished] = {}
+        self._highest_number: Counter[str] = Counter()  # by title
+        for record in self._store.records():
+            self._store.remember(self._numbered(record))
+
+    def _numbered(self, record: Record) -> Record:
+        """Give a song a number, if it has none, that tells it apart from others with its title."""
+        title = record.get("title") or record.get("style", "")
+        number = record.get("number", self._highest_number[title] + 1)
+        self._highest_number[title] = max(number, self._highest_number[title])
+        return record | {"number": number}
 
     async def submit(self, request: Request) -> Response:
         body = await read_object(request)
@@ -108,7 +119,7 @@ class Songs:
             record = self._store.new_record(served.source, object="song", seed=wanted.seed, warnings=notes, **shaped)
             given = {name: value for name, value in wanted.to_json().items() if name in {*body, "style", "seed"}}
             asked = {"model": served.source, **given, **shaped}
-            song = _Unfinished(record | _captions(wanted), asked)
+            song = _Unfinished(self._numbered(record | _captions(wanted)), asked)
             # On disk a song has failed until it ends otherwise, so that no way of stopping can lose it.
             await asyncio.to_thread(self._store.write, song.record | _INTERRUPTED, partial(_write_request, asked))
             song.making = asyncio.create_task(self._make(served, wanted, song))
@@ -234,7 +245,8 @@ class Songs:
 def _captions(wanted: SongRequest) -> Record:
     """Enough to tell songs apart in a list. The title is the first line that is sung, without tags such as [Verse]."""
     sung = re.sub(r"\[[^][]*\]", "", wanted.lyrics).strip().partition("\n")[0]
-    return {"title": sung.strip()[:_CAPTION_CHARACTERS], "style": wanted.style.strip()[:_CAPTION_CHARACTERS]}
+    title, style = (text.strip()[:_CAPTION_CHARACTERS] for text in (sung, wanted.style))
+    return {"title": title, "style": style, "score_given": wanted.abc is not None}
 
 
 def _write_score(score: str | None, folder: Path) -> None:

@@ -47,7 +47,7 @@ class Speaker:
             with warnings_into(call.notes):
                 if not isinstance(wanted, KnownVoice):
                     call.voice = wanted._replace(read=bytes)  # the recording is not held while the call speaks
-                    return await wanted.voice(served)
+                    return await wanted.voice(served, self.pool)
                 with blaming("voice"):
                     return await asyncio.to_thread(served.model.voice, source)
 

@@ -7,7 +7,8 @@ from typing import Annotated, NamedTuple
 
 from fastapi import Request, Response
 
-from jaxaudio.errors import warn
+from jaxaudio.errors import JaxAudioError, warn
+from jaxaudio.models.pocket_tts.voices import is_voice_file
 from jaxaudio.models.speech import Voice
 from jaxaudio.server.errors import ApiError
 from jaxaudio.server.fields import Fields, File, Text, limited
@@ -42,13 +43,21 @@ class Upload(NamedTuple):
     transcript: str | None
     param: str
 
-    async def voice(self, served: Served) -> Voice:
+    async def voice(self, served: Served, pool: ModelPool) -> Voice:
         transcript = self.transcript
         if transcript and "voice_text" not in served.model.settings:  # clients send one whatever the model
             warn(f"{served.name} clones from the recording alone, so the transcript was ignored.")
             transcript = None
         with blaming(self.param):
-            return await long_work(lambda: served.model.read_voice(self.read(), transcript))
+            content = await long_work(self.read)
+            try:
+                return await long_work(served.model.read_voice, content, transcript)
+            except JaxAudioError as error:
+                cloners = " or ".join(each.name for each in pool.models.values() if each.can_clone)
+                if served.can_clone or not cloners or is_voice_file(content[:9]):
+                    raise
+                advice = f"Choose the model {cloners}, which can, or send a voice file."
+                raise JaxAudioError(f"{served.name} cannot clone a recording. {advice}") from error
 
 
 class Voices:
@@ -112,7 +121,7 @@ class Voices:
         with self._pool.admitted(served):
             await self._pool.load(served)
             with warnings_into(notes):
-                voice = await Upload(sample.file.read, transcript or ref_text, "audio_sample").voice(served)
+                voice = await Upload(sample.file.read, transcript or ref_text, "audio_sample").voice(served, self._pool)
             record = self._store.new_record(served.source, object="audio.voice", type="audio_sample", name=name)
             await long_work(self._keep, served, record, voice)
         return json_reply({**self._pool.public(record), "warnings": notes})

@@ -9,7 +9,9 @@ import pytest
 
 from jaxaudio import JaxAudioError
 from jaxaudio.audio.encoders import FORMATS
+from tests.server.conversations import as_pipecat, as_vllm_omni
 from tests.server.serving import POCKET_ID, assert_refused, data_url, recording, seconds_in
+from tests.server.stand_in import PIECE
 from tests.server.test_voices import VOICE_FILE, names
 from tests.support import eventually
 
@@ -17,6 +19,21 @@ from tests.support import eventually
 LIVEKIT = {"model": "gpt-4o-mini-tts", "voice": "ash", "response_format": "mp3", "speed": 1.0, "stream_format": "sse"}
 PIPECAT = {"model": "gpt-4o-mini-tts", "voice": "alloy", "response_format": "pcm"}
 FRAGMENTS = ["...", "—", "🙂", "**", "<br>"]
+
+
+@pytest.mark.parametrize("converse", [as_pipecat, as_vllm_omni])
+def test_a_voice_agent_holds_five_turns_with_an_interruption(serve_stand_ins, converse):
+    turns = [
+        ["Hello.", "Who is there?"],
+        ["Go on."],
+        ["Now hold on.", "This is lost."],
+        ["Yes."],
+        ["So be it.", "Bye."],
+    ]
+    client = serve_stand_ins("a1")
+    heard = [(text, len(audio) // (2 * len(PIECE))) for text, audio in converse(client, turns)]
+    assert heard == [(text, len(text.split())) for turn in turns[:2] + turns[3:] for text in turn]
+    eventually(lambda: client.metric("jaxaudio_jobs_total", outcome="cancelled") == 1)
 
 
 def test_open_webui_finds_the_voices_and_the_speech_models(client):

@@ -26,6 +26,15 @@ def test_200_songs_outlive_a_restart(start):
     assert all(second.http.get(f"{place}/audio").content.startswith(b"fLaC") for place in places)
 
 
+def test_songs_with_one_title_keep_their_numbers(start):
+    first = start()
+    songs = [once(first, submit(first, lyrics=words), status="completed") for words in ("la", "la", "other", "la")]
+    first.http.delete(f"/v1/songs/{songs[0]['id']}")
+    first.close()
+    submit(second := start())
+    assert [song["number"] for song in listed(second)] == [4, 3, 1, 2]
+
+
 def test_a_song_that_may_not_fit_on_the_disk_is_refused_and_none_is_deleted(start, monkeypatch):
     server = start()
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=200 << 20))

@@ -70,6 +70,7 @@ def test_a_stored_song_hides_the_path_of_a_model_that_is_no_longer_served(start,
     (folder / "record.json").write_text(json.dumps({"version": 1, "record": record}))
     assert start().http.get("/v1/songs/song_1").json() == record | {
         "model": "mine",
+        "number": 1,
         "warnings": [warning.format("mine")],
     }
 

@@ -18,6 +18,7 @@ from jaxaudio.audio.encoders import FORMATS
 from jaxaudio.models.pocket_tts.voices import PocketVoice
 from jaxaudio.models.registry import open_model
 from tests.hearing import joined_word_error_rate
+from tests.server.conversations import as_pipecat, as_vllm_omni
 from tests.server.serving import Client, assert_refused, data_url, recording, seconds_in
 from tests.support import ROOT, SENTENCES, eventually
 
@@ -50,7 +51,7 @@ def upload_voices(client, folder):
 
 def one_session(client, draw, text, voice):
     """A quarter are abandoned or malformed."""
-    kind = draw.choice(["whole"] * 6 + ["left", "broken"])
+    kind = draw.choice(["whole"] * 5 + ["twice", "left", "broken"])
     with client.session(voice=voice, force_seconds=0.08, stream_audio=draw.random() < 0.5) as session:
         session.write(text[:3], text[3:] + ". ")
         if kind == "left":
@@ -58,7 +59,26 @@ def one_session(client, draw, text, voice):
         if kind == "broken":
             session.connection.send("{")
             session.until("error")
+        if kind == "twice":
+            session.end_turn()
+            session.write(text)
         return "session", bool(session.finish()) and not any(each.done["error"] for each in session.sentences)
+
+
+def one_realtime_session(client, draw, text, voice):
+    """Half are abandoned, cancelled or malformed. This protocol cannot force a length, so one word is spoken."""
+    kind = draw.choice(["whole"] * 3 + ["left", "cancelled", "broken"])
+    with client.realtime() as session:
+        session.send("session.update", session={"audio": {"output": {"voice": voice}}})
+        if kind == "broken":
+            session.send("input_audio_buffer.commit")
+            session.until("error")
+        response = session.ask(text.split()[0] if kind in ("whole", "broken") else " ".join(SENTENCES), seed=1)
+        if kind == "left":
+            return "abandoned", False
+        if kind == "cancelled":
+            session.send("response.cancel")
+        return "realtime", session.response(response)["status"] == ("cancelled" if kind == "cancelled" else "completed")
 
 
 def one_request(client, voice_file, index):
@@ -73,6 +93,8 @@ def one_request(client, voice_file, index):
             input=" ".join(SENTENCES), voice=voice, response_format=draw.choice(["wav", "mp3", "opus"])
         ) as socket:
             return "abandoned", draw.random() < 0.5 and int(socket.recv(4096).split()[1])
+    if index % 40 == 5:
+        return one_realtime_session(client, draw, text, voice)
     if index % 10 == 5:
         return one_session(client, draw, text, voice)
     if index % 100 == 2:
@@ -95,17 +117,14 @@ def one_request(client, voice_file, index):
 
 
 @pytest.mark.peers
-def test_whisper_hears_text_that_was_streamed_in(command):
-    text = " ".join(SENTENCES)
-    with command[1].session() as session:
-        for start in range(0, len(text), 4):
-            session.write(text[start : start + 4])
-            if start == 120:
-                session.until("audio")
-        texts = session.finish()
-    assert " ".join(texts) == text
-    spoken = (np.frombuffer(b"".join(each.frames), "<i2") / np.float32(32_768) for each in session.sentences)
-    rate = joined_word_error_rate(texts, [Audio(samples, 24_000) for samples in spoken])
+@pytest.mark.parametrize("converse", [as_pipecat, as_vllm_omni])
+def test_whisper_hears_a_conversation_of_five_turns(command, converse):
+    own = list(SENTENCES[:18] if converse is as_pipecat else SENTENCES[12:])
+    texts, spoken = zip(*converse(command[1], [own[:3], own[3:6], own[:9], own[6:12], own[12:]]), strict=True)
+    assert list(texts) == own
+    rate = joined_word_error_rate(
+        texts, [Audio(np.frombuffer(pcm, "<i2") / np.float32(32_768), 24_000) for pcm in spoken]
+    )
     print(f"Word error: {rate:.1%}")
     assert rate < 0.03
 
@@ -130,7 +149,8 @@ def test_2000_mixed_requests_and_then_sigterm(command, tmp_path):
             resident.append(client.metric("process_resident_memory_bytes") / 2**20)
     print(dict(outcomes), [round(size) for size in resident])
     assert outcomes["valid", 200] == 0.8 * REQUESTS
-    assert outcomes["session", True] > 0.08 * REQUESTS and not outcomes["session", False]
+    assert outcomes["session", True] > 0.06 * REQUESTS and not outcomes["session", False]
+    assert outcomes["realtime", True] > 0.015 * REQUESTS and not outcomes["realtime", False]
     assert {status for kind, status in outcomes if kind == "malformed"} == {400, 404, 413}
     assert client.metric("jaxaudio_responses_total", status="500") == 0
     assert client.metric("jaxaudio_jobs_total", outcome="failed") == 0

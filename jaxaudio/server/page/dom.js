@@ -2,6 +2,7 @@
 
 export const $ = (id) => document.getElementById(id);
 export const sentences = (...parts) => parts.filter(Boolean).join(" ");
+export const facts = (...parts) => parts.filter(Boolean).join(" · ");
 
 /** Writing the same text again would make a screen reader repeat it, and would end a selection. */
 export function setText(element, text) {
@@ -11,6 +12,13 @@ export function setText(element, text) {
 export function report(id, message, isError = false) {
   setText($(id), message);
   $(id).classList.toggle("error", isError);
+}
+
+/** On a phone, the answer to a button is often off the screen. */
+export const reveal = (id) => $(id).scrollIntoView({ block: "nearest" });
+
+export function pauseAllBut(playing) {
+  for (const player of document.querySelectorAll("audio")) if (player !== playing) player.pause();
 }
 
 /** A control that is hidden or disabled loses the keyboard, so `heir` takes it. */
@@ -34,7 +42,6 @@ export function onSubmit(id, action) {
     for (const field of document.querySelectorAll("[aria-invalid]")) field.removeAttribute("aria-invalid");
     action();
   });
-  $(id).addEventListener("input", ({ target }) => target.removeAttribute("aria-invalid"));
   $(id).addEventListener("keydown", (event) => {
     if (event.key !== "Enter") return;
     const isShortcut = event.ctrlKey || event.metaKey;

@@ -1,6 +1,7 @@
 // Errors in the page's words. The server's messages are written for programs, and name their fields and routes.
 
-import { $, report, sentences, setText } from "./dom.js";
+import { $, report, reveal, sentences, setText } from "./dom.js";
+import { on } from "./sync.js";
 
 const MAX_SEED = 2n ** 63n - 1n;
 const BY_CODE = {
@@ -20,6 +21,16 @@ const REWORDINGS = [
   [/Lower \w+\.max_tokens, .*/, "Shorten the lyrics, or give the server more memory."],
   [/(?<=^|\. )[^.]*(?:GET|POST|DELETE) \/\S*[^.]*\.?/g, ""],
 ];
+
+// What takes the place of an error once the server answers properly again.
+const READY = "The server is ready now. Try again.";
+const ONCE_PASSED = {
+  lost: READY,
+  stopping: READY,
+  invalid_api_key: READY,
+  model_not_found: "The server's models have changed. Check Model, and try again.",
+};
+const standing = new Map(); // the errors that are shown, by the id of their status line
 
 const labelOf = (id) => $(id).labels[0].querySelector("span").textContent;
 
@@ -54,8 +65,30 @@ export function reportError(id, error, fields) {
   const { field, message } = explain(error, fields);
   setText($(id), ""); // the same mistake made twice is announced twice
   report(id, message, true);
+  reveal(id);
+  standing.set(id, { id, field, message, oncePassed: ONCE_PASSED[error.isLost ? "lost" : error.code] });
   if (field) {
     $(field).setAttribute("aria-invalid", "true");
     $(field).setAttribute("aria-errormessage", id);
   }
 }
+
+/** Takes away each error for which `isOver` says that its cause has gone. */
+export function clearErrors(isOver, noteFor = () => "") {
+  for (const error of [...standing.values()].filter(isOver)) {
+    standing.delete(error.id);
+    if ($(error.id).textContent === error.message) report(error.id, noteFor(error));
+    if (error.field) $(error.field).removeAttribute("aria-invalid");
+  }
+}
+
+// An error about a field goes when that field changes, and any error of a card when its model does.
+document.addEventListener("input", ({ target }) => {
+  const isBeside = (id) => target.closest(".card").contains($(id));
+  const isBlamed = ({ id, field, oncePassed }) => (field ? field === target.id : !oncePassed && isBeside(id));
+  clearErrors((error) => isBlamed(error) || (target.id.endsWith("-model") && isBeside(error.id)));
+});
+on("trouble", (trouble) => {
+  const noteFor = ({ oncePassed }) => oncePassed;
+  if (!trouble) clearErrors(noteFor, noteFor);
+});

@@ -16,6 +16,7 @@ function askForKey() {
 on("trouble", (error) => {
   if (error?.code === "invalid_api_key") return askForKey();
   if (error?.code === "starting") return report("server-status", "Warming up…");
+  if (error?.code === "stopping") return report("server-status", "Stopping… It takes no new work.");
   if (error) return report("server-status", `${error.message} Trying again…`, true);
   setState($("key-form"), "hidden", true, $($("speech").hidden ? "style" : "text"));
   report("server-status", "Ready");

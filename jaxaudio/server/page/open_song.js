@@ -1,11 +1,11 @@
 // The one song that is shown in full. All that it shows is cleared when another is opened.
 
 import { call, callForBlob, callForJson, callForText } from "./api.js";
-import { $, offerFile, report, setState, setText } from "./dom.js";
+import { $, facts, offerFile, report, setState, setText } from "./dom.js";
 import { keep, recall } from "./drafts.js";
 import { explain } from "./errors.js";
 import { offerScore } from "./score.js";
-import { fileNameOf, fullStateOf, timeOf, titleOf } from "./song_text.js";
+import { fileNameOf, fullStateOf, originOf, timeOf, titleOf } from "./song_text.js";
 import { changed, isUnfinished, on, refresh } from "./sync.js";
 import { Waveform } from "./waveform.js";
 
@@ -29,7 +29,7 @@ function draw() {
   const text = score ?? request?.abc ?? "";
   const isWaiting = isUnfinished(song) || (song.status === "completed" && !audio && !trouble);
   setText($("open-title"), titleOf(song));
-  setText($("open-facts"), [`Seed ${song.seed}`, song.model, timeOf(song)].join(" · "));
+  setText($("open-facts"), facts(`Seed ${song.seed}`, song.model, originOf(song), timeOf(song)));
   if (isWaiting && (isLost || shown.isLost)) report("song-status", "The connection is lost. Trying again…", true);
   else if (trouble) report("song-status", trouble, true);
   else if (isWaiting && !isUnfinished(song)) report("song-status", "Fetching the audio…");

@@ -1,5 +1,5 @@
 // The score's editor. It shows the open song's score until the user edits it. From then on it holds the edit, whatever
-// song is opened, until the user gives that up.
+// song is opened, until the user gives that up or a song has been made from it.
 
 import { $, setState, setText } from "./dom.js";
 import { keep, recall } from "./drafts.js";
@@ -14,7 +14,6 @@ export const heldScore = () => edit() ?? open;
 function note() {
   const { text, id, name } = heldScore();
   if (!edit()) return text ? "This song's own score. Edit it and render it to make a new song." : "";
-  if (text === open.text) return "Your edit, which this song was made from.";
   if (id && id === open.id) return "You have edited this score. Render it to hear the change.";
   return `Your edit${name ? ` of ${name}` : ""} is kept here.${open.id ? " It is not the open song's score." : ""}`;
 }
@@ -27,6 +26,8 @@ export function showScore() {
   const seeded = seed && !$("seed").value.trim() ? `, and seed ${seed}` : "";
   const caution = differs ? " They are not those that the score was written for." : "";
   setText($("render-hint"), `Uses the style and lyrics above${seeded}.${caution}`);
+  setState($("with-score-field"), "hidden", !open.isGiven, $("sing"));
+  $("with-score").checked = Boolean(open.isGiven) && recall("with-score") === open.id;
   setState($("discard"), "hidden", !edit(), $("score"));
   setState($("score-form"), "hidden", !edit() && !text, $("sing"));
 }
@@ -37,7 +38,9 @@ export const asTyped = (text) => text.replace(/\r\n?/g, "\n");
 export function offerScore(song, text, request) {
   if (song?.id !== open.id && edit()?.text.trim() === "") keep("edit", null);
   const words = request && { style: request.style.replace(/[\r\n]/g, ""), lyrics: asTyped(request.lyrics) };
-  open = { text: asTyped(text), ...(song && { id: song.id, name: nameOf(song), seed: song.seed, words }) };
+  const about = song && { id: song.id, name: nameOf(song), seed: song.seed, words, isGiven: Boolean(request?.abc) };
+  open = { text: asTyped(text), ...about };
+  if (open.isGiven && edit()?.text === open.text) keep("edit", null); // the server has it now
   showScore();
 }
 
@@ -56,4 +59,5 @@ $("score").addEventListener("input", () => {
 $("discard").addEventListener("click", () => {
   if (!wouldLoseEdit() || confirm("Discard your edit of the score?")) discardEdit();
 });
+$("with-score").addEventListener("input", ({ target }) => keep("with-score", target.checked ? open.id : null));
 $("song-form").addEventListener("input", showScore);

@@ -1,16 +1,16 @@
 import { callForJson } from "./api.js";
-import { $, onSubmit, report, setOptions } from "./dom.js";
-import { fill, keepFields, recall } from "./drafts.js";
+import { $, onSubmit, report, reveal, setOptions } from "./dom.js";
+import { fill, keep, keepFields, recall } from "./drafts.js";
 import { reportError, requiredText, seedIn } from "./errors.js";
 import { cancel, openSong, opened } from "./open_song.js";
 import { asTyped, discardEdit, heldScore, showScore, wouldLoseEdit } from "./score.js";
-import { changed, on, refresh } from "./sync.js";
+import { changed, isUnfinished, on, refresh } from "./sync.js";
 
 const FIELDS = { model: "song-model", style: "style", lyrics: "lyrics", cot: "cot", seed: "seed", abc: "score" };
 const DOUBLE_PRESS_MILLISECONDS = 1000;
 
 let isSending = false;
-let last = { form: null, at: 0 };
+let last = { form: null, at: 0, id: null };
 
 /** A score keeps the seed of its song, so that the edit is the only change. */
 function readForm(withScore) {
@@ -24,21 +24,29 @@ function readForm(withScore) {
   };
 }
 
+/** With a seed, the same form would only make the same song again. Without one, it asks for another take. */
+function isRepeat(json) {
+  const song = opened()?.song;
+  const isUnderWay = json.seed && song?.id === last.id && isUnfinished(song);
+  return JSON.stringify(json) === last.form && (isUnderWay || performance.now() - last.at < DOUBLE_PRESS_MILLISECONDS);
+}
+
 /** The buttons stay enabled, so the keyboard stays where it is and more songs can be queued. */
-async function submit(withScore) {
+async function submit(status, withScore) {
   if (isSending) return;
-  const status = withScore ? "score-status" : "song-form-status";
   for (const id of ["score-status", "song-form-status"]) report(id, "");
   isSending = true;
   try {
     const json = readForm(withScore);
-    const form = JSON.stringify(json);
-    if (form === last.form && performance.now() - last.at < DOUBLE_PRESS_MILLISECONDS) return;
-    last = { form, at: performance.now() };
+    if (isRepeat(json)) return reveal("song-status");
+    last = { form: JSON.stringify(json), at: performance.now(), id: null };
     json.seed ||= String(crypto.getRandomValues(new Uint32Array(1))[0]);
     report(status, "Sending…");
-    openSong(await callForJson("v1/songs", { json }), json);
+    const song = await callForJson("v1/songs", { json });
+    last.id = song.id;
+    openSong(song, json);
     report(status, "");
+    reveal("song-status");
     changed();
   } catch (error) {
     last.form = null;
@@ -50,7 +58,7 @@ async function submit(withScore) {
 }
 
 function copyToForm() {
-  const { request } = opened();
+  const { song, request } = opened();
   const isLost = (id, text) => $(id).value.trim() && $(id).value !== text;
   const lost = [
     isLost("style", request.style) && "style",
@@ -62,8 +70,10 @@ function copyToForm() {
   for (const id of ["style", "lyrics", "seed"]) fill(id, request[id]);
   fill("cot", request.cot ?? "full");
   if ([...$("song-model").options].some(({ value }) => value === request.model)) fill("song-model", request.model);
+  keep("with-score", song.id);
   discardEdit();
-  report("song-form-status", "Copied, with the song's seed. Empty Seed to get another take.");
+  const copied = request.abc ? "seed and score. Change Seed" : "seed. Empty Seed";
+  report("song-form-status", `Copied, with the song's ${copied} to get another take.`);
   $("style").focus();
 }
 
@@ -78,8 +88,8 @@ on("songs", (songs) => {
 
 keepFields("style", "lyrics", "song-model", "cot", "seed");
 showScore();
-onSubmit("song-form", () => submit(false));
-onSubmit("score-form", () => submit(true));
+onSubmit("song-form", () => submit("song-form-status", $("with-score").checked));
+onSubmit("score-form", () => submit("score-status", true));
 $("reuse").addEventListener("click", copyToForm);
 $("cancel").addEventListener("click", () => {
   cancel(opened().song).catch((error) => reportError("song-form-status", error));

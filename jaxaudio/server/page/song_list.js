@@ -1,10 +1,10 @@
 // The server's songs. A song keeps its row from one update to the next, so the keyboard keeps its place.
 
 import { call, callForBlob } from "./api.js";
-import { $, report, setState, setText } from "./dom.js";
+import { $, facts, report, setState, setText } from "./dom.js";
 import { reportError } from "./errors.js";
 import { cancel, openSong, openedId } from "./open_song.js";
-import { fileNameOf, nameOf, stateOf, timeOf, titleOf } from "./song_text.js";
+import { fileNameOf, nameOf, originOf, stateOf, timeOf, titleOf } from "./song_text.js";
 import { changed, isUnfinished, on, refresh } from "./sync.js";
 
 const DOWNLOAD_MILLISECONDS = 60_000; // for the browser to take the file
@@ -57,7 +57,7 @@ function update(row, song) {
   row.song = song;
   setText(part(element, "open"), titleOf(song));
   setText(part(element, "state"), stateOf(song));
-  setText(part(element, "facts"), [song.style, `seed ${song.seed}`, timeOf(song)].filter(Boolean).join(" · "));
+  setText(part(element, "facts"), facts(song.style, `seed ${song.seed}`, originOf(song), timeOf(song)));
   part(element, "state").classList.toggle("error", song.status === "failed");
   for (const name in ACTIONS) {
     part(element, name).setAttribute("aria-label", `${name[0].toUpperCase()}${name.slice(1)} ${nameOf(song)}`);

@@ -12,13 +12,16 @@ const STAGES = {
 };
 const WHEN = new Intl.DateTimeFormat(undefined, { month: "short", day: "numeric", hour: "numeric", minute: "2-digit" });
 
-export const titleOf = (song) => song.title || song.style || "Untitled song";
+const wordsOf = (song) => song.title || song.style || "Untitled song";
+export const titleOf = (song) => wordsOf(song) + (song.number > 1 ? ` (${song.number})` : "");
+export const originOf = (song) => song.score_given && "from your score";
 export const nameOf = (song) => `“${titleOf(song)}” (seed ${song.seed})`;
 export const timeOf = (song) => WHEN.format(1000 * song.created_at).replaceAll(" ", "\u00a0");
 
 export function fileNameOf(song) {
-  const words = titleOf(song).match(/[\p{L}\p{M}\p{N}]+/gu) ?? ["song"];
-  return `${[...words.join("-")].slice(0, 50).join("")}-${song.seed}.flac`;
+  const words = wordsOf(song).match(/[\p{L}\p{M}\p{N}]+/gu) ?? ["song"];
+  const number = song.number > 1 ? `(${song.number})` : "";
+  return `${[...words.join("-")].slice(0, 50).join("")}${number}-${song.seed}.flac`;
 }
 
 export function stateOf(song) {

@@ -1,5 +1,5 @@
 import { call, eventsOf, lostConnection, serverError } from "./api.js";
-import { $, offerFile, onSubmit, report, sentences, setState, setText } from "./dom.js";
+import { $, offerFile, onSubmit, pauseAllBut, report, sentences, setState, setText } from "./dom.js";
 import { fill, keepFields } from "./drafts.js";
 import { fieldError, reportError, requiredText, seedIn } from "./errors.js";
 import { Player } from "./player.js";
@@ -82,6 +82,7 @@ function clearResult() {
 async function speak() {
   const json = readForm();
   speaking?.abort();
+  pauseAllBut(null);
   const mine = (speaking = new AbortController());
   const stopped = new Promise((resolve) => mine.signal.addEventListener("abort", resolve));
   const player = (mine.player = newPlayer(json.response_format)); // before any wait: phones allow sound only from a tap
@@ -108,7 +109,12 @@ async function speak() {
 keepFields("text", "speed", "speech-seed", "format", "instructions");
 onSubmit("speech-form", () => speak().catch((error) => reportError("speech-status", error)));
 $("stop").addEventListener("click", () => speaking.abort());
-$("speech-audio").addEventListener("play", () => speaking.abort());
+for (const player of document.querySelectorAll("audio")) {
+  player.addEventListener("play", () => {
+    speaking?.abort();
+    pauseAllBut(player);
+  });
+}
 $("reuse-seed").addEventListener("click", () => {
   fill("speech-seed", $("seed-used").textContent);
   $("speech-seed").focus();

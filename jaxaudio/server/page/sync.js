@@ -4,13 +4,13 @@ import { call, callForList } from "./api.js";
 
 const SOON_MILLISECONDS = 500;
 const RETRY_MILLISECONDS = 1000;
+const HEALTH_MILLISECONDS = 3000;
 const IDLE_MILLISECONDS = 15_000;
 
 const otherTabs = new BroadcastChannel("jaxaudio");
 const events = new EventTarget();
 let timer = null;
 let turn = 0;
-let isWarm = false;
 let readAllAt = -Infinity;
 
 /** `name` is "catalog" (models and voices), "songs" or "trouble" (an error, or null once it has passed). */
@@ -23,9 +23,10 @@ async function poll() {
   clearTimeout(timer);
   const mine = ++turn; // an earlier reply may be older than a change that the user has just made
   const readsAll = performance.now() - readAllAt >= IDLE_MILLISECONDS;
-  let lists;
+  let lists, stopping;
   try {
-    isWarm ||= (await call("health")).ok;
+    // A server that is stopping still finishes its songs, so they are still read.
+    await call("health").catch((error) => (error.code === "stopping" ? (stopping = error) : Promise.reject(error)));
     const paths = ["v1/songs", ...(readsAll ? ["v1/models", "v1/audio/voices"] : [])];
     lists = await Promise.all(paths.map(callForList));
   } catch (error) {
@@ -41,8 +42,8 @@ async function poll() {
     tell("catalog", { models, voices });
   }
   tell("songs", songs);
-  tell("trouble", null);
-  if (songs.some(isUnfinished)) timer = setTimeout(poll, SOON_MILLISECONDS);
+  tell("trouble", stopping);
+  if (stopping || songs.some(isUnfinished)) timer = setTimeout(poll, SOON_MILLISECONDS);
   else if (!document.hidden) timer = setTimeout(poll, IDLE_MILLISECONDS);
 }
 
@@ -57,6 +58,7 @@ export function changed() {
   return refresh();
 }
 
+setInterval(() => document.hidden || call("health").catch(refresh), HEALTH_MILLISECONDS);
 otherTabs.addEventListener("message", refresh);
 addEventListener("focus", refresh);
 addEventListener("online", refresh);

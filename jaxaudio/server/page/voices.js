@@ -1,9 +1,9 @@
 // The speech models and their voices.
 
 import { call, callForJson } from "./api.js";
-import { $, onSubmit, report, sentences, setOptions, setState, setText } from "./dom.js";
+import { $, onSubmit, report, reveal, sentences, setOptions, setState, setText } from "./dom.js";
 import { keep, keepFields, recall } from "./drafts.js";
-import { fieldError, reportError, requiredText } from "./errors.js";
+import { clearErrors, fieldError, reportError, requiredText } from "./errors.js";
 import { changed, on, refresh } from "./sync.js";
 
 const FIELDS = { audio_sample: "sample", name: "voice-name", transcript: "transcript", model: "speech-model" };
@@ -25,8 +25,11 @@ function show() {
   $("instructions-field").hidden = !model.takes_instructions;
   $("transcript-field").hidden = !model.takes_transcript;
   $("sample-hint").hidden = !takesFilesOnly;
+  const cloners = models.filter(({ can_clone }) => can_clone).map(({ id }) => id);
+  setText($("cloners"), cloners.length ? `For a recording, choose the model ${cloners.join(" or ")}.` : "");
   setText($("sample-label"), takesFilesOnly ? "Voice file" : "Recording or voice file");
-  if (!own.length) $("voices").open = true;
+  if (own.length) clearErrors(({ field }) => field === "voice");
+  else $("voices").open = true;
   setState($("delete-voice"), "disabled", selectedVoice()?.type !== "audio_sample", $("upload"));
 }
 
@@ -60,6 +63,7 @@ async function upload() {
   $("voice-form").reset();
   for (const id of ["voice-name", "transcript"]) keep(id, "");
   report("voice-status", sentences(`Added ${voice.name}.`, ...voice.warnings));
+  reveal("voice-status");
 }
 
 async function deleteVoice() {

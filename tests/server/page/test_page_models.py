@@ -11,7 +11,7 @@ from jaxaudio.models.pocket_tts import model as pocket_tts
 from jaxaudio.server import warm_up
 from jaxaudio.server.model_pool import Served
 from tests.server.page.users import both_ways
-from tests.server.serving import SHORT_SONG, recording, serving
+from tests.server.serving import POCKET, SHORT_SONG, recording, serving, tiny
 
 pytestmark = pytest.mark.browser
 
@@ -82,17 +82,19 @@ def starter(tmp_path_factory):
     with (
         mock.patch.object(pocket_tts.PocketTTS, "warm_up"),
         mock.patch.object(warm_up, "collect_garbage"),
-        serving([Served("starter", {})], tmp_path_factory.mktemp("data")) as client,
+        serving([Served("starter", {}), tiny(POCKET)], tmp_path_factory.mktemp("data")) as client,
     ):
         yield client
 
 
 def test_the_starters_advice_about_voices_works(starter, visit, by_keyboard):
     user = visit(starter.url, by_keyboard)
-    user.adds_voice("notes", b"Some words.", "Voice file: That is not a voice file")
+    user.adds_voice("me", recording(), "starter cannot clone a recording. Choose the model tiny, which can")
+    user.sees("#sample-hint", "For a recording, choose the model tiny.")
+    with mock.patch.object(starter.server.pool.models[POCKET], "can_clone", False):
+        user.adds_voice("me", recording(), "no voice encoder")
+        user.adds_voice("notes", b"Some words.", "Voice file: That is not a voice file")
     user.sees("#voice-status", ".safetensors")
-    user.sees("#sample-hint", "cannot clone a recording")
-    user.adds_voice("me", recording(), "no voice encoder")
     model = starter.server.pool.models["starter"].model
     voice_file = model.checkpoint.file(model.loader.layout.voices["default"]).read_bytes()
     user.adds_voice(f"mine {by_keyboard}", voice_file, "Added mine")

@@ -95,7 +95,7 @@ def test_typed_text_is_kept_and_nothing_replaces_an_edit_unasked(server, user):
 
     user.type("#seed", "")
     user.press("#render")
-    user.sees("#score-note", "Your edit, which this song was made from.")
+    user.sees("#open-title", "second (2)")
     request = server.http.get(f"/v1/songs/{listed(server)[0]['id']}/request").json()
     assert (request["abc"], request["seed"], request["lyrics"]) == ("X:1\nmy edit", 1, "second")
 
@@ -104,6 +104,82 @@ def test_typed_text_is_kept_and_nothing_replaces_an_edit_unasked(server, user):
     user.press("#reuse")
     user.finds("#lyrics", "first")
     user.finds("#score", score_of(1))
+
+
+def newest_request(server):
+    return server.http.get(f"/v1/songs/{listed(server)[0]['id']}/request").json()
+
+
+def test_a_song_and_its_renderings_have_their_own_titles_questions_and_files(user):
+    user.sings("first", 1)
+    user.renders("X:1\nedit", "first (2)")
+    user.renders("X:1\nanother", "first (3)")
+    user.sees(row(user, "first (3)"), "Done")
+    user.agrees, files = False, []
+    for title in ("first", "first (2)", "first (3)"):
+        user.press(user.button(f"Delete “{title}”"))
+        files.append(user.downloads(user.button(f"Download “{title}”")).suggested_name)
+    assert len(set(user.questions)) == 3 and files == ["first-1.flac", "first(2)-1.flac", "first(3)-1.flac"]
+    assert row(user, "from your score").count() == 2
+
+
+def test_a_copied_song_is_made_from_the_score_that_the_editor_shows(server, user):
+    user.sings("first", 1)
+    user.renders("X:1\nedit", "first (2)")
+    user.press("#reuse")
+    user.page.reload()
+    user.finds("#score", "X:1\nedit")
+    user.press("#sing")
+    user.sees("#open-title", "first (3)")
+    assert newest_request(server)["abc"] == "X:1\nedit"
+    user.sings("new words", 2)
+    assert "abc" not in newest_request(server)
+
+
+def test_an_edit_that_has_been_rendered_makes_way_for_the_next_songs_score(user):
+    user.sings("first", 1)
+    user.renders("X:1\nedit", "first")
+    user.sings("new words", 2)
+    user.finds("#score", score_of(2))
+
+
+def test_on_a_phone_the_answer_to_a_tap_is_in_view_and_a_second_tap_adds_nothing(server, visit):
+    user = visit(server.url)
+    user.page.set_viewport_size({"width": 360, "height": 640})
+    user.sings("hold on", 1, "Stage 3 of 4")
+    user.type("#score", "X:1\nedit")
+    for _ in range(2):
+        user.find("#render").evaluate("button => button.scrollIntoView()")
+        user.page.evaluate("{ const later = performance.now() + 5000; performance.now = () => later; }")
+        user.press("#render")
+        user.has_in_view("#progress")
+        user.has_in_view("#song-status")
+    assert len(listed(server)) == 2
+
+    user.press("#voices summary")
+    user.page.set_input_files("#sample", {"name": "me.txt", "mimeType": "text/plain", "buffer": bytes(1 << 20)})
+    user.find("#upload").evaluate("button => button.scrollIntoView(false)")
+    user.press("#upload")
+    user.sees("#voice-status", "over this server's limit")
+    user.has_in_view("#voice-status")
+
+
+def test_speech_and_a_song_never_play_together(user):
+    user.sings("first", 1)
+    play = "song => { song.loop = true; return song.play(); }"
+    user.find("#song-audio").evaluate(play)
+    user.speaks("one hold two", "Speaking…")
+    assert user.find("#song-audio").evaluate("song => song.paused")
+    user.find("#song-audio").evaluate(play)
+    user.sees("#speech-status", "Stopped")
+
+
+def test_the_header_says_that_the_server_is_stopping_and_its_song_goes_on(server, user):
+    user.sings("hold on", 1, "Stage 3 of 4")
+    server.server.stop()
+    user.sees("#server-status", "Stopping")
+    user.press("#cancel")
+    user.sees("#server-status", "cannot be reached")
 
 
 def test_two_tabs_keep_their_own_edits(server, visit):

@@ -1,8 +1,10 @@
 import re
+from urllib.parse import urlsplit
 
 import pytest
 
-from tests.server.page.users import MARKUP
+from jaxaudio.server import process
+from tests.server.page.users import MARKUP, expect
 from tests.support import eventually
 
 pytestmark = pytest.mark.browser
@@ -55,6 +57,55 @@ def test_errors_use_the_pages_labels(user):
     assert refused("#seed", "1.5", *song, "Seed must be a whole number")
     assert refused("#score", " ", "#render", "#score-status", "Score is empty")
     refused("#lyrics", "overflow", *song, "Shorten the lyrics or the score.")
+
+
+def test_an_error_goes_when_its_cause_does(start, visit, monkeypatch):
+    def has_no_error():
+        expect(user.find("#speech .error:not(:empty), [aria-invalid]")).to_have_count(0)
+
+    def is_refused(says):
+        user.press("#speak")
+        user.sees("#speech-status.error", says)
+
+    first = start()
+    monkeypatch.setattr(first.server.pool.models["a1"].model, "voice_names", list)
+    user = visit(first.url)
+    is_refused("this model has none")
+    user.adds_voice("me", b"x", "Added me")
+    has_no_error()
+
+    user.type("#speed", "9")
+    is_refused("Speed must be")
+    user.type("#text", "Other words.")
+    user.sees("#speech-status.error", "Speed must be")
+    user.type("#speed", "1")
+    has_no_error()
+
+    listen, port = process._listen, urlsplit(first.url).port
+    monkeypatch.setattr(process, "_listen", lambda host, _: listen(host, port))
+    first.close()
+    is_refused("cannot be reached")
+    second = start()
+    has_no_error()
+    user.sees("#speech-status", "Try again")
+
+    second.close()
+    start(api_key="sesame")
+    is_refused("needs its API key")
+    user.type("#key", "sesame")
+    user.page.keyboard.press("Enter")
+    has_no_error()
+
+
+def test_a_browser_opens_the_websockets_of_a_server_with_a_key(start, visit):
+    user = visit(start(api_key="open/sesame=").url)
+    script = """([path, key]) => new Promise((resolve) => {
+        const socket = new WebSocket(`ws://${location.host}${path}`, ["realtime", `openai-insecure-api-key.${key}`]);
+        socket.onopen = socket.onerror = ({ type }) => resolve(type);
+    })"""
+    for path in ("/v1/realtime", "/v1/audio/speech/stream"):
+        outcomes = [user.page.evaluate(script, [path, key]) for key in ("wrong", "open%2Fsesame%3D")]
+        assert outcomes == ["error", "open"]
 
 
 def test_the_voices_follow_other_tabs_and_other_clients(server, user):

@@ -72,6 +72,9 @@ class User:
         self.find(what).filter(has_text=text).wait_for()
         assert self.page.evaluate("document.documentElement.scrollWidth <= innerWidth"), "the page scrolls sideways"
 
+    def has_in_view(self, what):
+        expect(self.find(what)).to_be_in_viewport(ratio=0.99)
+
     def finds(self, what, value):
         expect(self.find(what)).to_have_value(value)
 
@@ -93,6 +96,12 @@ class User:
             self.type(field, text)
         self.press("#sing")
         self.sees("#open-facts", f"Seed {seed} ")
+        self.sees("#song-status", answer)
+
+    def renders(self, score, title, answer="Done"):
+        self.type("#score", score)
+        self.press("#render")
+        self.sees("#open-title", title)
         self.sees("#song-status", answer)
 
     def adds_voice(self, name, content, answer):
