@@ -2,40 +2,40 @@
 
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 
 from jaxaudio.text import roman
 from jaxaudio.text.cuts import Edit, edited, substituted
+from jaxaudio.text.english_forms import (
+    ADDRESS,
+    CLOCK,
+    CURRENCY,
+    DAY,
+    END,
+    GAP,
+    HALF_DAY,
+    INTERNATIONAL,
+    MONTH,
+    NTH,
+    NUMBER,
+    SCALE,
+    START,
+    UNIT,
+    VULGAR,
+    WHOLE,
+    YEAR,
+    Match,
+    follows,
+    word_after,
+    word_before,
+)
+from jaxaudio.text.english_signs import spell_signs
 from jaxaudio.text.numbers import MAX_DIGITS, digit_by_digit, in_words
-from jaxaudio.text.units import CURRENCIES, MONTH_NAMES, MONTHS, OPERATORS, SCALES, SIGNS_BEFORE, UNITS
+from jaxaudio.text.units import CURRENCIES, MONTH_NAMES, MONTHS, SCALES, UNITS
 
-Match = re.Match[str]
 Rule = Callable[[Match], str | None]  # None passes the text on to the next rule
 
 
-def _any_of(texts: Iterable[str]) -> str:
-    return "|".join(map(re.escape, sorted(texts, key=len, reverse=True)))
-
-
-_GAP = "[ \xa0\u202f\u2009]"
-_VULGAR = "[¼-¾⅐-⅞]"
-_WHOLE = r"(?:[1-9][0-9]{0,2}(?:[,\u202f\u2009\xa0][0-9]{3}| 000){1,4}(?![0-9])|[0-9]++)"
-_NUMBER = rf"(?:(?:{_WHOLE} ?)?{_VULGAR}|{_WHOLE}(?:\.[0-9]++)?|\.[0-9]++)"
-_MONTH = rf"(?:{_any_of(form.title() for form in MONTHS)})\b"
-_DAY = "(?:3[01]|[12][0-9]|0?[1-9])"
-_NTH = "(?:st|nd|rd|th)"
-_YEAR = "(?:1[0-9]|20)[0-9]{2}"
-_CURRENCY = _any_of(CURRENCIES)
-_UNIT = _any_of(UNITS)
-_SCALE = rf"(?:{_any_of(SCALES)}|{_GAP}(?:(?i:thousand|million|billion|trillion)|(?:[bmt]n|[kmKMB])(?![-&'’/.]\w)))\b"
-_CLOCK = r"(?:2[0-4]|[01]?[0-9])(?::[0-5][0-9]:[0-5][0-9]|[:.][0-5][0-9])?"
-_HALF_DAY = r"(?:[ap]\.m\b\.?|[AP]\.M\b\.?|[ap]m\b|[AP]M\b)"
-# A number must not be part of a name, or of a longer run of digits and marks.
-_START = r"(?<![\w$€£¥₹@\\^])(?<![0-9][.,:/])(?<![A-Za-z]\.)(?<![0-9][eE][-+])(?!(?<=\.)\.)"
-_END = r"(?![\w@^⁻]|[.,:/][0-9]|\.[a-z]{2})"
-
-_WORD_BEFORE = re.compile(r"([A-Za-z]+)(?:[,:]|(?<=\bpp)\.|(?<=\b[Ee]xt)\.)?\s\Z")
-_WORD_AFTER = re.compile(r"[ -]([a-z]+)")
 _NEW_SENTENCE = re.compile(r"\s*+\Z|\s++(?!(?:Mon|Tues|Wednes|Thurs|Fri|Satur|Sun)day|[A-Z]{2}|Eastern|Pacific)[A-Z]")
 _BEFORE_A_YEAR = {*MONTHS, "in", "since", "by", "from", "until", "of", "year", "the"}
 _BEFORE_A_CODE = {"call", "dial", "code", "pin", "zip", "extension", "ext", "phone"}
@@ -53,36 +53,23 @@ _BEFORE_A_DECADE = re.compile(
     r"(?:['’]?[0-9]+['’]?s(?:,? and |,? or | to |, |[-–/]))*\Z",
     re.IGNORECASE,
 )
-_AFTER_A_DECADE = {"music", "song", "songs", "hits", "rock", "pop", "band", "movie", "movies", "fashion", "style"}
+_AFTER_A_DECADE = {"music", "song", "songs", "hits", "rock", "pop", "band", "movie", "movies", "fashion", "kids"}
 _DURATIONS = "timeout|delay|interval|limit|window|pause|timer|clip|rest|break"
 _BEFORE_A_DURATION = re.compile(rf"\b(?:{_DURATIONS})(?: is| to|:|(?<!rest) of)? \Z", re.IGNORECASE)
 _BEFORE_SECONDS = {"for", "after", "every", "takes", "took", "wait", "within", "lasts"}
 # Words that decide how a number is read, though other words come between.
-CUES = rf"(?i:\b(?:call|ring|dial|(?:tele)?phone|tel|fax|mobile|number|{_DURATIONS})\b)"
-_BEFORE_A_FALLING_RANGE = {"from", "pages", "pp", "won", "lost", "score", "voted", "open", "work"}
+CUES = rf"(?i:\b(?:call|ring|dial|(?:tele)?phone|tel|fax|mobile|number|world|{_DURATIONS})\b)"
+_BEFORE_A_FALLING_RANGE = {"from", "pages", "pp", "won", "lost", "score", "ended", "voted", "open", "work"}
+_AFTER_A_FALLING_RANGE = re.compile(r" (?:BCE?|B\.C|win|lead|victory|defeat|loss|vote)\b")
 _RULES: list[tuple[re.Pattern[str], Rule]] = []
 
 
-def _rule(pattern: str, end: str = _END) -> Callable[[Rule], Rule]:
+def _rule(pattern: str, end: str = END) -> Callable[[Rule], Rule]:
     def add(rule: Rule) -> Rule:
-        _RULES.append((re.compile(f"{_START}(?:{pattern}){end}"), rule))
+        _RULES.append((re.compile(f"{START}(?:{pattern}){end}"), rule))
         return rule
 
     return add
-
-
-def _before(match: Match) -> str:
-    word = _WORD_BEFORE.search(match.string, max(0, match.start() - 14), match.start())
-    return word[1].lower() if word else ""
-
-
-def _follows(words: re.Pattern[str], match: Match) -> bool:
-    return bool(words.search(match.string, max(0, match.start() - 40), match.start()))
-
-
-def _after(match: Match) -> str:
-    word = _WORD_AFTER.match(match.string, match.end())
-    return word[1] if word else ""
 
 
 def _ordinal(digits: str) -> str:
@@ -121,34 +108,35 @@ def _is_range(match: Match) -> bool:
     low, high = (number.replace(",", "") for number in match.group("low", "high"))
     if _is_code(match) or re.match("0[0-9]", low) or re.match("0[0-9]", high):
         return False
-    if match["unit"] or match["suffix"] or _before(match) in _BEFORE_A_FALLING_RANGE or match[0] == "9-5":
+    if match["unit"] or match["suffix"] or not re.fullmatch("[0-9]{1,30}", low + high) or match[0] == "9-5":
         return True
-    if not re.fullmatch("[0-9.]+", low + high) or match.string.startswith((" BC", " B.C"), match.end()):
-        return True
-    return float(low) < float(high)
+    is_announced = word_before(match) in _BEFORE_A_FALLING_RANGE or _AFTER_A_FALLING_RANGE.match(
+        match.string, match.end()
+    )
+    return bool(is_announced) or int(low) < int(high)
 
 
 def _is_adjective(match: Match) -> bool:
     """As in "a $5 bill" and "a 10 km walk", where the unit is singular."""
-    after = _after(match)
-    return _before(match) in ("a", "an") and bool(after) and not _NOT_A_NOUN.fullmatch(after)
+    after = word_after(match)
+    return word_before(match) in ("a", "an") and bool(after) and not _NOT_A_NOUN.fullmatch(after)
 
 
-@_rule(rf"(?P<year>[12][0-9]{{3}})(?P<mark>[-/])(?P<month>1[0-2]|0?[1-9]|(?i:{_MONTH}))(?P=mark)(?P<day>{_DAY})")
-@_rule(rf"(?P<month>(?i:{_MONTH}))(?P<mark>[-/])(?P<day>{_DAY})(?P=mark)(?P<year>{_YEAR})")
-@_rule(rf"(?P<day>{_DAY})(?P<mark>[-/])(?P<month>(?i:{_MONTH}))(?P=mark)(?P<year>{_YEAR})")
+@_rule(rf"(?P<year>[12][0-9]{{3}})(?P<mark>[-/])(?P<month>1[0-2]|0?[1-9]|(?i:{MONTH}))(?P=mark)(?P<day>{DAY})")
+@_rule(rf"(?P<month>(?i:{MONTH}))(?P<mark>[-/])(?P<day>{DAY})(?P=mark)(?P<year>{YEAR}|[0-9]{{2}})")
+@_rule(rf"(?P<day>{DAY})(?P<mark>[-/])(?P<month>(?i:{MONTH}))(?P=mark)(?P<year>{YEAR}|[0-9]{{2}})")
 def _joined_date(match: Match) -> str:
     month = MONTHS.get(match["month"].lower()) or MONTH_NAMES[int(match["month"]) - 1]
     return f"{month} {_ordinal(match['day'])}, {_year(match['year'])}"
 
 
-@_rule(rf"({_DAY})([/.-])({_DAY})\2({_YEAR})")
+@_rule(rf"({DAY})([/.-])({DAY})\2({YEAR})")
 def _date_in_digits(match: Match) -> str:
     """In the order written, as 3/4 is March to some and April to others."""
     return f"{in_words(int(match[1]))}, {in_words(int(match[3]))}, {_year(match[4])}"
 
 
-@_rule(rf"({_MONTH})(\.?) ({_DAY}){_NTH}?(?:[-–]({_DAY}){_NTH}?)?(?:(,? )({_YEAR}))?", rf"{_END}(?! ?%)")
+@_rule(rf"({MONTH})(\.?) ({DAY}){NTH}?(?:[-–]({DAY}){NTH}?)?(?:(,? )({YEAR}))?", rf"{END}(?! ?%)")
 def _month_then_day(match: Match) -> str | None:
     month = MONTHS[match[1].lower()]
     if match[2] and month == match[1]:  # the full stop ends a sentence
@@ -157,10 +145,10 @@ def _month_then_day(match: Match) -> str | None:
     return f"{month} {days}" + (match[5] + _year(match[6]) if match[6] else "")
 
 
-@_rule(rf"({_DAY}){_NTH}?(?:[-–]({_DAY}){_NTH}?)? (?:of )?({_MONTH})(?!['’]s)(?:\.?(,? )({_YEAR}))?")
+@_rule(rf"({DAY}){NTH}?(?:[-–]({DAY}){NTH}?)? (?:of )?({MONTH})(?!['’]s)(?:\.?(,? )({YEAR}))?")
 def _day_then_month(match: Match) -> str:
     days = " to ".join(map(_ordinal, filter(None, match.group(1, 2))))
-    article = "" if _before(match) == "the" else "the "
+    article = "" if word_before(match) == "the" else "the "
     return f"{article}{days} of {MONTHS[match[3].lower()]}" + (match[4] + _year(match[5]) if match[5] else "")
 
 
@@ -174,7 +162,7 @@ def _clock(written: str, half_day: str | None) -> str:
     return in_words(hour) + minutes + seconds + (f" {half_day[0].upper()}M" if half_day else "")
 
 
-@_rule(rf"(?:({_CLOCK})(?:{_GAP}?({_HALF_DAY}))?(?:-| ?– ?))?({_CLOCK})(?:{_GAP}?({_HALF_DAY}))?")
+@_rule(rf"(?:({CLOCK})(?:{GAP}?({HALF_DAY}))?(?:-| ?– ?))?({CLOCK})(?:{GAP}?({HALF_DAY}))?")
 def _time(match: Match) -> str | None:
     has_zone = re.compile(" (?:UTC|GMT|CET|BST|[ECMP][SD]T)").match(match.string, match.end())
     if not match[4] and (":" not in match[3] or (match[3].count(":") == 2 and not has_zone)):
@@ -196,22 +184,19 @@ def _ratio(match: Match) -> str:
     return (" to " if is_ratio else " ").join(map(_number, match.groups()))
 
 
-_INTERNATIONAL = r"[0-9]{1,3}(?:(?:[ .-]| ?\([0-9]{1,4}\)[ -]?)[0-9]{1,8}){2,5}|[0-9]{1,3} [0-9]{7,11}|[0-9]{8,15}"
-
-
 @_rule(r"(?P<unsure>(?=[0-9 -]{7})[0-9]{1,5}(?:[ -][0-9]{2,8}){1,4}|[0-9]{7,12})")
 @_rule(
-    rf"\+(?:{_INTERNATIONAL})|(?:1[-. ]?)?(?:\([0-9]{{3}}\) ?|[0-9]{{3}}[-. ])[0-9]{{3}}[-. ][0-9]{{4}}"
-    r"|(?P<short>[0-9]{3}-[0-9]{4})|[0-9]{3}-[0-9]{3}[1-9][0-9]{3}|1[38]00 [0-9]{3} [0-9]{3}"
+    rf"\+(?:{INTERNATIONAL})|(?:1[-. ]?)?(?:\([0-9]{{3}}\) ?|[0-9]{{3}}[-. ])[0-9]{{3}}[-. ][0-9]{{4}}"
+    r"|(?P<short>[0-9]{3}-[0-9]{4})|[0-9]{3}-[0-9]{3}[1-9][0-9]{3}|1[38]00 [0-9]{3} [0-9]{3}|[0-9]{3} 0[0-9]{3}"
     r"|(?:0[0-9]{1,4}[ -]|\(0[0-9]{1,4}\) ?)[0-9]{3,8}(?:[ -][0-9]{3,6})?|0[0-9](?: [0-9]{2}){4}"
     r"|(?=[0-9-]{9})[0-9]{1,6}(?:-[0-9]{1,7}){2,6}"
 )
 def _telephone(match: Match) -> str | None:
     kind = match.lastgroup
-    is_announced = _before(match) in _BEFORE_A_CODE or _follows(_BEFORE_A_TELEPHONE, match)
+    is_announced = word_before(match) in _BEFORE_A_CODE or follows(_BEFORE_A_TELEPHONE, match)
     if kind == "short" and re.fullmatch("[0-9]{2}0-[1-9][0-9]00", match[0]) and not is_announced:
         return None  # 500-1000
-    if kind == "unsure" and (not is_announced or re.fullmatch(rf"{_YEAR}-[0-9]+|[0-9 ]+ 000|1-8..", match[0])):
+    if kind == "unsure" and (not is_announced or re.fullmatch(rf"{YEAR}-[0-9]+|[0-9 ]+ 000|[0-9]+0-[0-9]+0", match[0])):
         return None
     return "plus " * match[0].startswith("+") + ", ".join(map(digit_by_digit, re.findall("[0-9]+", match[0])))
 
@@ -223,28 +208,28 @@ def _series(match: Match) -> str:
 
 @_rule(r"(v|V(?=[0-9]++\.[0-9]))([0-9]++(?:\.[0-9]++)*+)|[0-9]++(?:\.[0-9]++){2,}+")
 def _version(match: Match) -> str:
-    word = "version " if match[1] and _before(match) != "version" else ""
+    word = "version " if match[1] and word_before(match) != "version" else ""
     return word + " point ".join(map(_number, (match[2] or match[0]).split(".")))
 
 
-@_rule(rf"({_YEAR})['’]?s|['’]?([1-9]0)['’]?s")
+@_rule(rf"({YEAR})['’]?s|['’]?([1-9]0)['’]?s")
 def _decade(match: Match) -> str | None:
     """Without an apostrophe, 30s may be seconds. The words around it decide, or it stays as written."""
     digits = match[1] or match[2]
-    if match[0] == digits + "s" and _after(match) not in _AFTER_A_DECADE:
-        if re.fullmatch(_DURATIONS, _after(match)):
+    if match[0] == digits + "s" and word_after(match) not in _AFTER_A_DECADE:
+        if re.fullmatch(_DURATIONS, word_after(match)):
             return f"{_number(digits)} second"
-        is_announced = _follows(_BEFORE_A_DECADE, match)
-        if _follows(_BEFORE_A_DURATION, match) or (match[2] and _before(match) in _BEFORE_SECONDS):
+        is_announced = follows(_BEFORE_A_DECADE, match)
+        if follows(_BEFORE_A_DURATION, match) or (match[2] and word_before(match) in _BEFORE_SECONDS):
             return f"{_number(digits)} seconds"
         if match[2] and not is_announced:
-            return f"{_number(digits)} seconds" if _before(match) == "in" and not _after(match) else None
+            return f"{_number(digits)} seconds" if word_before(match) == "in" and not word_after(match) else None
     if not digits.endswith("0"):
         return f"{_year(digits)}'s"
     return re.sub("y$", "ie", _year(digits) if match[1] else _number(digits)) + "s"
 
 
-@_rule(rf"({_WHOLE})(?i:{_NTH})(?:[-–]([0-9]{{1,3}}){_NTH})?")
+@_rule(rf"({WHOLE})(?i:{NTH})(?:[-–]([0-9]{{1,3}}){NTH})?")
 def _nth(match: Match) -> str | None:
     return " to ".join(map(_ordinal, filter(None, match.groups()))) if len(match[1]) <= MAX_DIGITS else None
 
@@ -252,9 +237,9 @@ def _nth(match: Match) -> str | None:
 @_rule(r"(?:([1-9][0-9]?)[ -])?([0-9]{1,4})[/⁄]([0-9]{1,4})")
 def _slash(match: Match) -> str | None:
     top, bottom = int(match[2]), int(match[3])
-    may_be_date = _before(match) in ("on", "by", "until", "due", "since", "from") and _after(match) != "of"
+    may_be_date = word_before(match) in ("on", "by", "until", "due", "since", "from") and word_after(match) != "of"
     is_usual = bottom in (2, 3, 4, 5, 6, 8, 16, 32, 64) or (
-        match[3] in ("7", "9", "10", "100") and _after(match) == "of"
+        match[3] in ("7", "9", "10", "100") and word_after(match) == "of"
     )
     if 0 < top < bottom and is_usual and not may_be_date and "0" not in (match[2][0], match[3][0]):
         return _fraction(top, bottom, match[1] or "")
@@ -264,14 +249,12 @@ def _slash(match: Match) -> str | None:
         return f"{in_words(top)} out of {in_words(bottom)}"
     if match[0] in ("24/7", "50/50", "20/20", "9/11"):
         return f"{in_words(top)} {in_words(bottom)}"
-    return " slash ".join((_year if re.fullmatch(_YEAR, side) else _number)(side) for side in match.group(2, 3))
+    return " slash ".join((_year if re.fullmatch(YEAR, side) else _number)(side) for side in match.group(2, 3))
 
 
-@_rule(
-    rf"({_YEAR})(?:(?:-| ?– ?)({_YEAR}|[0-9]{{2}}))?", rf"{_END}(?!{_GAP}?(?:{_UNIT}|{_CURRENCY})(?!\w)|[-–][0-9]|\+)"
-)
+@_rule(rf"({YEAR})(?:(?:-| ?– ?)({YEAR}|[0-9]{{2}}))?", rf"{END}(?!{GAP}?(?:{UNIT}|{CURRENCY})(?!\w)|[-–][0-9]|\+)")
 def _years(match: Match) -> str | None:
-    before, after = _before(match), _after(match)
+    before, after = word_before(match), word_after(match)
     counts = (after.endswith("s") or after in ("people", "men", "feet")) and not _NOT_A_NOUN.fullmatch(after)
     if before in _BEFORE_A_CODE or (counts and before not in _BEFORE_A_YEAR) or after in ("years", "days", "hours"):
         return None
@@ -299,7 +282,7 @@ def _money(amount: str, names: tuple[str, ...], is_adjective: bool) -> str:
 
 def _scaled(number: str, scale: str | None) -> str:
     scale = scale and scale.strip()
-    return f"{_number(number)} {SCALES.get(scale, scale)}" if scale else _number(number)
+    return f"{_number(number)} {SCALES.get(scale, scale.lower())}" if scale else _number(number)
 
 
 def _per(match: Match) -> str:
@@ -316,12 +299,12 @@ _PER = r"(?:/(?P<per>[A-Za-z]{1,9})(?P<per_power>[²³])?)?"
 
 
 @_rule(
-    rf"(?P<sign>{_CURRENCY}){_GAP}?(?P<minus>[-−])?(?:(?P<low>{_NUMBER})(?P<low_scale>{_SCALE})?(?:-| ?– ?)(?P=sign)?)?"
-    rf"(?P<high>{_NUMBER})(?P<scale>{_SCALE})?(?: (?:dollars?|euros?|pounds?)\b)?{_PER}"
+    rf"(?P<sign>{CURRENCY}){GAP}?(?P<minus>[-−])?(?:(?P<low>{NUMBER})(?P<low_scale>{SCALE})?(?:-| ?– ?)(?P=sign)?)?"
+    rf"(?P<high>{NUMBER})(?P<scale>{SCALE})?(?: (?:dollars?|euros?|pounds?)\b)?{_PER}"
 )
 @_rule(
-    rf"(?P<minus>(?!))?(?:(?P<low>{_NUMBER})(?P<low_scale>{_SCALE})?[-–])?(?P<high>{_NUMBER})(?P<scale>{_SCALE})?"
-    rf"{_GAP}?(?P<sign>{_CURRENCY}){_PER}"
+    rf"(?P<minus>(?!))?(?:(?P<low>{NUMBER})(?P<low_scale>{SCALE})?[-–])?(?P<high>{NUMBER})(?P<scale>{SCALE})?"
+    rf"{GAP}?(?P<sign>{CURRENCY}){_PER}"
 )
 def _price(match: Match) -> str:
     names, low = CURRENCIES[match["sign"]], match["low"]
@@ -340,26 +323,29 @@ def _height(match: Match) -> str:
 
 
 @_rule(
-    rf"(?:(?P<low>{_NUMBER})(?P<low_unit>[%°])?(?P<link>-| ?[–~x×] ?)(?P<minus>−)?)?(?P<high>{_NUMBER})"
-    rf"(?:(?P<gap>{_GAP}|-)?(?P<unit>{_UNIT})(?:\.(?= [a-z]))?(?P<power>[²³])?(?![-'’][A-Za-z]|\.[A-Za-z]){_PER}"
+    rf"(?:(?P<low>{NUMBER})(?P<low_unit>[%°])?(?P<link>-| ?[–~x×] ?)(?P<minus>−)?)?(?P<high>{NUMBER})"
+    rf"(?:(?P<gap>{GAP}|-)?(?P<unit>{UNIT})(?:\.(?= [a-z]))?(?P<power>[²³])?(?![-'’][A-Za-z]|\.[A-Za-z]){_PER}"
     r"|(?P<suffix>[kMB]| ?bn|[x×]|\+(?![0-9])|[²³]))?"
 )
 def _quantity(match: Match) -> str | None:
     low, high, unit, suffix = match.group("low", "high", "unit", "suffix")
-    is_code = not low and _before(match) in _BEFORE_A_CODE and high.isdigit() and len(high) > 2
+    is_code = not low and word_before(match) in _BEFORE_A_CODE and high.isdigit() and len(high) > 2
     words = digit_by_digit(high) if is_code and not unit else _number(high)
     if low:
         if low + match["link"] == "0x":
             return None
         link = " by " if match["link"].strip() in "x×" else " to "
         if match["link"] == "-" and not _is_range(match):
-            link = ", "
+            is_sum = follows(re.compile(r"= ?\Z"), match) or word_after(match) == "equals"
+            link = " minus " if is_sum else ", "
         words = _number(low) + link + "minus " * bool(match["minus"]) + words
     if unit:
+        if unit == "m" and word_before(match) in ("usd", "eur", "gbp"):
+            return f"{words} million"
         is_unsure = (unit in ("s", "l", "L") and "." not in high) or (unit == "m" and not match["per"])
         if is_unsure and not match["gap"] and not match["power"]:
             return f"{words} {unit}" if unit != "s" else None  # 5m is meters, minutes or millions
-        is_one = (high == "1" and not low) or match["gap"] == "-" or _is_adjective(match) or re.fullmatch(_VULGAR, high)
+        is_one = (high == "1" and not low) or match["gap"] == "-" or _is_adjective(match) or re.fullmatch(VULGAR, high)
         return f"{words} {_POWERS[match['power']]}{UNITS[unit][not is_one]}{_per(match)}"
     if suffix == "B" and "." not in high:  # seat 12B
         return None
@@ -373,56 +359,10 @@ def _label(match: Match) -> str:
     return f"{_number(match[1])} {match[2]}" if match[1] else f"{match[3]} {_number(match[4])}"
 
 
-# A web or mail address, a path or a time stamp.
-_ADDRESS = r"(?<![^\s(<\"'])(?:[0-9-]{10}T|https?://|www\.|[\w.+-]++@|[~.]{0,2}/(?=[A-Za-z]))\S++"
 _CANDIDATE = re.compile(
-    rf"(?P<address>{_ADDRESS})|{_START}(?:[0-9]|{_VULGAR}|(?:{_CURRENCY}){_GAP}?[-−.]?[0-9]|[.+('’vV][0-9]"
-    rf"|[A-Z]{{1,4}}[0-9]|{_MONTH}\.? [0-9]|(?i:{_MONTH})[-/][0-9])"
+    rf"(?P<address>{ADDRESS})|{START}(?:[0-9]|{VULGAR}|(?:{CURRENCY}){GAP}?[-−.]?[0-9]|[.+('’vV][0-9]"
+    rf"|[A-Z]{{1,4}}[0-9]|{MONTH}\.? [0-9]|(?i:{MONTH})[-/][0-9])"
 )
-_SIGN = re.compile(
-    rf"(?P<address>{_ADDRESS})"
-    rf"|(?<![^\s(\[\"“=:,~≈])(?P<sign>{_any_of(SIGNS_BEFORE)})(?:(?<=[§№±≈~]){_GAP})?(?=[-−]?(?:{_CURRENCY})?\.?[0-9])"
-    rf"(?!(?<=\+)(?:{_INTERNATIONAL})|(?<=#)[0-9]*+[A-Za-z])"
-    rf"|(?<=[0-9)]){_GAP}?(?P<operator>[÷±≈≤≥≠+=−]){_GAP}?(?=[-−(]?[0-9])|(?<!\S)(?P<spaced>[÷±≈≤≥≠&])(?!\S)"
-    rf"|(?<=[0-9]){_GAP}?(?P<times>×){_GAP}?(?=[0-9])(?!{_NUMBER}{_GAP}?(?:{_UNIT})\b)"
-    r"|(?<=[0-9)])(?P<gap> ?)(?P<star>\*\*?)(?P=gap)(?=\(?[0-9])|\b(?P<number>Nos?)\. ?(?=[0-9])"
-)
-# What is first rewritten in a form that the other rules are sure of.
-_TERM = r"\(?[0-9][0-9.,]*+\)?"
-_SUM_OR_DOTTED = re.compile(
-    rf"(?P<address>{_ADDRESS})|{_START}(?:"
-    rf"(?P<sum>{_TERM}(?: ?[-–−+*x×÷/=] ?{_TERM}){{1,40}}+(?: ?= ?(?:-?[0-9]|\?|[a-z]\b))?)"
-    rf"|(?:{_CURRENCY})?(?P<dotted>[1-9][0-9]{{0,2}}(?:\.[0-9]{{3}}){{2,4}}){_END})"
-)
-
-
-def _rewritten(match: Match) -> str:
-    """In a sum, a hyphen is a minus sign. Dots mark thousands, unless they may be a version's or an IP address's."""
-    if match["sum"] and re.search("[=+]", match[0]) and not re.search("[0-9]-[0-9]+-[0-9]{4}|-0[0-9]", match[0]):
-        return re.sub("(?<=[0-9)]) ?[-–] ?", "−", re.sub("x(?=.*=)", "×", match[0]))
-    groups = (match["dotted"] or "").split(".")
-    is_address = len(groups) == 4 and all(100 <= int(group) <= 255 for group in groups[1:])
-    if match["dotted"] and not is_address and _before(match) not in ("version", "build", "release"):
-        return match[0].replace(".", ",")
-    return match[0]
-
-
-def _sign(match: Match) -> str:
-    if match["sign"]:
-        word = SIGNS_BEFORE[match["sign"]]
-        return (
-            ""
-            if word == _before(match) != "minus"
-            else " " * (match.string[match.start() - 1 : match.start()] == "=") + f"{word} "
-        )
-    if operator := match["operator"] or match["times"]:
-        return f" {OPERATORS[operator]} "
-    if match["star"]:
-        return " times " if match["star"] == "*" else " to the power of "
-    if match["number"]:
-        starts_sentence = not re.search(r"[\w,] \Z", match.string[max(0, match.start() - 2) : match.start()])
-        return match[0] if starts_sentence else f"number{match['number'][2:]} "  # "No. 5 were left."
-    return match[0] if match["address"] else OPERATORS.get(match["spaced"], "and")
 
 
 def _numbers(text: str) -> Iterator[Edit]:
@@ -437,6 +377,4 @@ def _numbers(text: str) -> Iterator[Edit]:
 
 
 def spell(text: str) -> str:
-    for pattern, words in (roman.NUMERAL, roman.spelt), (_SUM_OR_DOTTED, _rewritten), (_SIGN, _sign):
-        text = substituted(pattern, words, text)
-    return edited(text, _numbers)
+    return edited(spell_signs(substituted(roman.NUMERAL, roman.spelt, text)), _numbers)

@@ -26,12 +26,13 @@ def _is_sure(match: re.Match[str]) -> bool:
     numeral, part = match.group("numeral", "part")
     if not numeral.isascii() or (len(numeral) > 1 and (part or "L" not in numeral)):
         return True
+    may_be_pronoun = numeral == "I" and _WORD_FOLLOWS.match(match.string, match.end())
     if match["ruler"]:
-        follows = _WORD_FOLLOWS if numeral == "I" else _NAME_FOLLOWS
-        return numeral != "L" and not any(each.match(match.string, match.end()) for each in (follows, _NAME_FOLLOWS))
+        return numeral != "L" and not may_be_pronoun and not _NAME_FOLLOWS.match(match.string, match.end())
     if not part or numeral == "L" or part.islower():
         return False
-    return numeral != "I" or part in ("Chapter", "War") or not _WORD_FOLLOWS.match(match.string, match.end())
+    is_name = part == "Chapter" or match.string.endswith("World War I", 0, match.end())
+    return is_name or not may_be_pronoun
 
 
 def spelt(match: re.Match[str]) -> str:

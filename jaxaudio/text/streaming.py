@@ -11,7 +11,7 @@ from jaxaudio.text.english import CUES
 from jaxaudio.text.lexicon import Lexicon
 from jaxaudio.text.markup import NAMED_TAG, PAIRED_TAGS, unseen_spans
 from jaxaudio.text.pauses import pause_edits
-from jaxaudio.text.roman import NUMERAL
+from jaxaudio.text.reading import visible_text
 from jaxaudio.text.splitting import sentence_ends
 from jaxaudio.text.units import MONTHS
 
@@ -21,7 +21,7 @@ _MOST_EDITS = 50  # pauses or comments that may wait for a word
 _OPEN_URL = re.compile(r"\]\([^\s()]*+\Z")
 # After a sentence or a Chinese clause, or before a word: what follows is then read the same without what went before.
 _PLACE = re.compile(
-    r"[.!?][\"”)]?\s(?![-+*#>|=&])|[。！？，；]|(?<=[^\s&]) (?=[^\W\d_])(?!N(?:os?)?(?:\.|\Z)|[IVXL]++\Z)"
+    r"[.!?][\"”)]?\s(?![-+*#>|=&])|[。！？]|[，；](?=\S)|(?<=[^\s&]) (?=[^\W\d_])(?!N(?:os?)?(?:\.|\Z))"
     r"|(?<=[\u4e00-\u9fff]{2})(?=[\u4e00-\u9fff])"
 )
 _ABBREVIATION = re.compile(rf"\b(?:{'|'.join(MONTHS)}|nos?|pp|ext|tel|[ap]\.m)\. \Z", re.IGNORECASE)
@@ -36,7 +36,7 @@ _WHOLE = [
         r"\S ?</?\w+>(?: ?\S)?",
         r"\w[-‐][ \t]*+\r?\n[ \t]*+\S?",  # a word that a line break cuts
         rf"{CUES}(?: (?:me|us|him|her|them|is|at|on|of|to)\b){{0,2}} ?\w?",
-        rf"{NUMERAL.pattern}\W{{0,2}}\w?",
+        r"[^\s.!?] (?=([IVXLⅠ-Ⅻ]++\b\W{0,2}\w?))",  # a Roman numeral, with its neighbours
         r"(?<![\w*])[*_~]++(?=\S)[^*_~\n]*+[*_~]*+",  # emphasis
         r"[0-9](?=((?:[^\s。！？，；]{0,40}+(?<![.!?]) ){1,2}+[^\s.!?]?))",  # a number, with what may be its unit
     )
@@ -57,7 +57,7 @@ def _safe(places: Iterable[int], text: str, lines: re.Pattern[str], lexicon: Lex
     for end in places:
         if is_held[end] or _ABBREVIATION.search(text, max(0, end - 12), end):
             continue
-        if not (lexicon and lexicon.may_go_on(text[max(0, end - MAX_HELD) : end])):
+        if not (lexicon and lexicon.may_go_on(visible_text(text[max(0, end - MAX_HELD) : end]))):
             yield end
 
 

@@ -23,9 +23,9 @@ CURRENCIES = {
 }
 SCALES = {
     **dict.fromkeys(["k", "K"], "thousand"),
-    **dict.fromkeys(["m", "M", "mn", "MM"], "million"),
-    **dict.fromkeys(["b", "B", "bn"], "billion"),
-    **dict.fromkeys(["T", "tn"], "trillion"),
+    **dict.fromkeys(["m", "M", "mn", "mln", "MM"], "million"),
+    **dict.fromkeys(["b", "B", "bn", "bln"], "billion"),
+    **dict.fromkeys(["T", "tn", "trn"], "trillion"),
 }
 
 _REGULAR = {

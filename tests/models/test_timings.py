@@ -101,7 +101,7 @@ def test_ffmpeg_reads_each_cue_as_text_at_its_time(tmp_path, ending):
 def test_the_example_in_the_docs_runs(starter, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(jaxaudio, "load", lambda name: starter)
-    for example in examples("docs/timings.md", "python"):
+    for example in examples("docs/text.md", "python"):
         exec(example, {})
     assert (tmp_path / "lesson.vtt").read_text().count("-->") == 2
 

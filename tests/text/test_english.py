@@ -105,6 +105,9 @@ READINGS = {
         "2 - 7 = -5": "two minus seven equals minus five",
         "3x4=12 and 2-7+1": "three times four equals twelve and two minus seven plus one",
         "Mar-12-2019, 12-MAR-2019": "March twelfth, twenty nineteen, March twelfth, twenty nineteen",
+        "$7-$2=$5": "seven dollars minus two dollars equals five dollars",
+        "x = 7-2": "x = seven minus two",
+        "5-Jan-21": "January fifth, twenty-one",
         "2019-3-4": "March fourth, twenty nineteen",
         "Order 112-99": "Order one hundred twelve, ninety-nine",
         "Model T-2-30": "Model T-two, thirty",
@@ -113,6 +116,7 @@ READINGS = {
     "falling and joined ranges": {
         "1493-1479 BC": "fourteen ninety-three to fourteen seventy-nine BC",
         "500-300 BC": "five hundred to three hundred BC",
+        "ring 100-200 times": "ring one hundred to two hundred times",
         "We won 3-1.": "We won three to one.",
         "pages 112-15": "pages one hundred twelve to fifteen",
         "5-10-year-olds": "five to ten-year-olds",

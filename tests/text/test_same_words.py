@@ -19,7 +19,7 @@ PLAIN = "the a A I it is we Then tall walk of on in to and or her Go. so! why? D
 TERMS = "Yahoo! Mail New York St. Ives etc."
 NUMBERS = (
     "5 1 12 3. 2019 1984. 415 555 0132 000 $5 £3 4.50 -8 1/2 30s 80s 9m² 7-2 3-5 6:15 6:15:30 = + * - × % ft. km m bn "
-    "million dollars am p.m. UTC BC March Jan. May No. Call me won Timeout music Henry Chapter War VIII V 1.234.567"
+    "million dollars am p.m. UTC BC March Jan. May No. Call me won Timeout music Henry Chapter World War VIII V 1.234.567"
 )
 MARKUP = [
     *("**bold text**", "_so. on_", "`a. b`", "[the guide](https://example.com/a)", "![a. Cat](c.png)", "&amp;", "<br>"),
@@ -33,6 +33,7 @@ MARKUP = [
         "<script>go. on</script>",
         "won-\nderful",
     ),
+    *("**New**", "<i>York</i>", "**5**", "_km_", "**Chapter**", "[12](/a)"),
     *("\n# Plan", "\n- item", "\n1. Mix", "\n> said", "\n| a | b |\n|---|---|\n| 5 | km |\n"),
 ]
 FOREIGN = "Es kostet der Euro Gleis 雨停了。 我们有3个。 好，"
