@@ -110,10 +110,9 @@ def _is_range(match: Match) -> bool:
         return False
     if match["unit"] or match["suffix"] or not re.fullmatch("[0-9]{1,30}", low + high) or match[0] == "9-5":
         return True
-    is_announced = word_before(match) in _BEFORE_A_FALLING_RANGE or _AFTER_A_FALLING_RANGE.match(
-        match.string, match.end()
-    )
-    return bool(is_announced) or int(low) < int(high)
+    if word_before(match) in _BEFORE_A_FALLING_RANGE or _AFTER_A_FALLING_RANGE.match(match.string, match.end()):
+        return True
+    return int(low) < int(high)
 
 
 def _is_adjective(match: Match) -> bool:
