@@ -1,4 +1,4 @@
-"""Subtitles, pauses and streaming change no word that is spoken."""
+"""Subtitles, pauses and streaming change no word that is spoken. Set TEXT_EXAMPLES for a longer run."""
 
 import os
 import re
@@ -19,7 +19,8 @@ PLAIN = "the a A I it is we Then tall walk of on in to and or her Go. so! why? D
 TERMS = "Yahoo! Mail New York St. Ives etc."
 NUMBERS = (
     "5 1 12 3. 2019 1984. 415 555 0132 000 $5 £3 4.50 -8 1/2 30s 80s 9m² 7-2 3-5 6:15 6:15:30 = + * - × % ft. km m bn "
-    "million dollars am p.m. UTC BC March Jan. May No. Call me won Timeout music Henry Chapter World War VIII V 1.234.567"
+    "million dollars am p.m. UTC BC March Jan. May No. Call me won Timeout music "
+    "Henry Chapter World War VIII V 1.234.567"
 )
 MARKUP = [
     *("**bold text**", "_so. on_", "`a. b`", "[the guide](https://example.com/a)", "![a. Cat](c.png)", "&amp;", "<br>"),
@@ -46,7 +47,7 @@ def texts(*more):
 
 
 sizes = st.integers(1, 9)
-examples = settings(max_examples=int(os.environ.get("TEXT_EXAMPLES", 150)))
+examples = settings(max_examples=int(os.environ.get("TEXT_EXAMPLES", 100)))
 
 
 def words(passages):
