@@ -4,11 +4,13 @@ import os
 import re
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
+from pathlib import Path
+from queue import SimpleQueue
 from typing import Any
 
-from jaxaudio.asr import Transcriber
+from jaxaudio.asr import Transcriber, check_transcriber
 from jaxaudio.audio.encoders import FORMATS
 from jaxaudio.audio.shaping import Shaping
 from jaxaudio.batch.input.columns import Names
@@ -22,7 +24,12 @@ from jaxaudio.batch.output.output import Output
 from jaxaudio.batch.quality import TakeRules, Takes
 from jaxaudio.batch.summary import Summary
 from jaxaudio.batch.workers import cluster, local
-from jaxaudio.batch.workers.dispatch import Dispatcher
+from jaxaudio.batch.store import is_address
+from jaxaudio.batch.supply import Order, Supply, in_own_process
+from jaxaudio.batch.workers.device import Setup
+from jaxaudio.batch.workers.dispatch import Dispatcher, Report
+from jaxaudio.batch.workers.process import ProcessLost
+from jaxaudio.batch.workers.remote import Assignment, Weights, chosen_files
 from jaxaudio.errors import JaxAudioError, check_choice, check_number
 from jaxaudio.files import PathLike
 from jaxaudio.models.base import Model
@@ -31,7 +38,9 @@ from jaxaudio.models.registry import DEFAULT_MODEL, open_model
 from jaxaudio.models.speech import SpeechModel
 from jaxaudio.models.speech_request import MAX_SEED
 
-_ROWS_AHEAD = 2048  # that are read from the manifest before workers ask for them
+LARGE_MANIFEST_BYTES = 128 << 10  # about a thousand rows
+_MANY_ROWS = 1 << 30  # for a manifest whose length is not known yet
+_BUCKETS = ("s3://", "gs://", "gcs://")
 
 
 def run_batch(
@@ -80,51 +89,88 @@ def run_batch(
     wanted = OutputSettings(location, layout, rows_per_file, _parse_shard(shard), manifest=table.location)
     opened = _without_weights(model, options, on_cluster=ray is not None)
     shaping = Shaping(format or ("wav" if isinstance(opened, SpeechModel) else "flac"), sample_rate, loudness)
-    rules.check(opened)
+    if listen is not None:
+        if reason := opened.why_no_words():
+            raise JaxAudioError(reason)
+        check_transcriber(rules.listen or "")
     facts = describe_model(opened, fingerprint=not dry_run)
     settings = {**(settings or {}), **({} if lexicon is None else {"lexicon": lexicon})}
     pool = None if voices is None else VoicePool(voices, output)
     maker = RowMaker(facts, table.folder, shaping, seed or 0, settings, pool)
     check_shared_voice(opened, maker.shared_request)
-    entries = table.read(maker.columns)
-    wanted = replace(
-        wanted, format=shaping.format, song_file=song_file(shaping), is_noise=opened.is_noise, manifest_rows=table.count
-    )
     inputs = [(path, "the job's own recording, score or lexicon") for path in maker.shared_files()]
     inputs += [(str(file), "a file of the model") for file in model_files(opened) if location]
-    with Output(wanted, rules, table.kept_types, inputs) as folder, ExitStack() as stack:
-        summary = folder.summary
-        windows = folder.pending(entries, maker, lambda row: opened.check(row.local_request()))
-        if first := next(filter(None, windows), None):
-            count = max(len(first), (summary.total or 0) - summary.done)
-            if opened is not model:
-                opened.warn_if_noise()
-            connection = None if ray is None else stack.enter_context(cluster.connected(ray))
-            dispatcher = stack.enter_context(closing(_Feeder(iter(first), len(first), Takes(rules, folder.staging))))
-            if connection is None:
-                local.start_workers(model, options, count, folder.staging, shaping, dispatcher.reports, rules.listen)
-            else:
-                assert not isinstance(model, Model)
-                weights = cluster.Weights(facts.fingerprint, cluster.chosen_files(opened))
-                assignment = cluster.Assignment(
-                    model, options, weights, count, folder.staging, shaping, os.getcwd(), rules.listen
-                )
-                need = opened.plan_for(opened.options.batch_size or opened.ladders["batch"].top).peak
-                stack.enter_context(cluster.staffed(connection, assignment, need, workers, dispatcher.reports))
+    wanted = replace(wanted, format=shaping.format, song_file=song_file(shaping), is_noise=opened.is_noise)
+    order = Order(table, maker, wanted, rules, inputs)
 
-            def record(ended: list[tuple[Row, Outcome]]) -> None:
-                folder.record(ended)
-                dispatcher.feed(windows)
-                summary.workers, summary.wall_seconds = dict(dispatcher.made), time.perf_counter() - started
-                if on_progress:
-                    on_progress(summary)
+    def start_workers(stack: ExitStack, rows: int, staging: Path | None, reports: "SimpleQueue[Report]") -> None:
+        setup = Setup(staging, shaping, rules.listen)
+        if opened is not model:
+            opened.warn_if_noise()
+        if ray is None:
+            local.start_workers(model, options, rows, setup, reports)
+            return
+        assert not isinstance(model, Model)
+        weights = Weights(facts.fingerprint, chosen_files(opened))
+        assignment = Assignment(model, options, rows, setup, os.getcwd(), weights)
+        need = opened.plan_for(opened.options.batch_size or opened.ladders["batch"].top).peak
+        connection = stack.enter_context(cluster.connected(ray))
+        stack.enter_context(cluster.staffed(connection, assignment, need, workers, reports))
 
-            dispatcher.run(record)
-            summary.padding = dispatcher.padding_shares()
-    summary.wall_seconds = time.perf_counter() - started
-    if on_progress and first:
-        on_progress(summary)
-    return summary
+    with ExitStack() as stack:
+        if ray is None and _deserves_a_process(order, voices):
+            supply = stack.enter_context(in_own_process(order))
+        else:
+            supply = Supply(order, lambda row: opened.check(row.local_request()))
+        return _run(supply, rules, start_workers, _Progress(started, on_progress))
+
+
+def _deserves_a_process(order: Order, voices: PathLike | None) -> bool:
+    """Whether the manifest is large, and all that the job reads and writes is the same from another process."""
+    manifest, output = order.manifest.location, order.output.location
+    is_shared = output and (not is_address(output) or output.startswith(_BUCKETS)) and not is_address(voices)
+    is_large = os.path.isfile(manifest) and os.path.getsize(manifest) > LARGE_MANIFEST_BYTES
+    return bool(is_shared and is_large and local.spare_cores() and not callable(order.rules.listen))
+
+
+class _Progress:
+    def __init__(self, started: float, on_progress: Callable[[Summary], None] | None) -> None:
+        self._started, self._on_progress = started, on_progress
+
+    def show(self, summary: Summary, dispatcher: Dispatcher | None) -> Summary:
+        """Only a job that has had rows to make shows progress."""
+        summary.wall_seconds = time.perf_counter() - self._started
+        if dispatcher:
+            summary.workers, summary.padding = dict(dispatcher.made), dispatcher.padding_shares()
+            if self._on_progress:
+                self._on_progress(summary)
+        return summary
+
+
+def _run(supply: Supply, rules: TakeRules, start_workers: Callable[..., None], progress: _Progress) -> Summary:
+    """Workers start only once there is a row for them, so a finished job loads no weights."""
+    dispatcher = None
+    try:
+        while not (delivery := supply.exchange([], 1)).rows and delivery.to_come:
+            pass
+        if delivery.rows:
+            staging = supply.staging()
+            dispatcher = running = Dispatcher(Takes(rules, staging))
+            with ExitStack() as stack, closing(running):
+                start_workers(stack, int(min(1 + delivery.to_come, _MANY_ROWS)), staging, running.reports)
+                while delivery.rows or delivery.to_come or running.unfinished:
+                    running.hand_out(delivery.rows, delivery.to_come)
+                    is_starved = delivery.to_come and running.room
+                    ended = running.collect(0 if is_starved else 1)
+                    delivery = supply.exchange(ended, running.room)
+                    progress.show(delivery.summary, running)
+    except BaseException:
+        with suppress(ProcessLost):
+            summary = supply.close(True)
+            with suppress(BaseException):  # the first error is the one to report
+                progress.show(summary, dispatcher)
+        raise
+    return progress.show(supply.close(False), dispatcher)
 
 
 def _parse_shard(shard: str | tuple[int, int] | None) -> tuple[int, int] | None:
@@ -145,14 +191,3 @@ def _without_weights(model: Model | PathLike, options: dict[str, Any], on_cluste
     if on_cluster or options:
         raise JaxAudioError("A loaded model has its device and options already. Pass the model's name instead.")
     return model
-
-
-class _Feeder(Dispatcher):
-    def feed(self, windows: Iterator[list[Row]]) -> None:
-        """Take more rows, until enough wait or the manifest has none ready."""
-        while self._unfinished < _ROWS_AHEAD and (window := next(windows, None)) is not None:
-            self._returned += window
-            self._unfinished += len(window)
-            if not window and self._unfinished:
-                break
-        self._top_up()

@@ -20,10 +20,7 @@ from jaxaudio.batch.input.rows import Row
 from jaxaudio.batch.output.encode import Attempt, Outcome
 from jaxaudio.batch.store import remove
 from jaxaudio.errors import JaxAudioError, check_number
-from jaxaudio.models.base import Model
-from jaxaudio.models.cosyvoice3.text import MARKER
 from jaxaudio.models.script import Script
-from jaxaudio.study.listening import check_has_words
 
 CUT_SHORT, SILENT, CLIPPED, TOO_SHORT, TOO_LONG, MISHEARD = FLAGS = (
     "cut_short",
@@ -61,18 +58,16 @@ class Passages:
     has_pauses: bool = False
 
     @classmethod
-    def of(cls, script: Script, model: Model) -> "Passages":
-        """Without the model's own tags, such as [breath], and its system text, which are not words."""
-        tags = getattr(getattr(model, "tokenizer", None), "tags", None)
+    def of(cls, script: Script, unspoken: re.Pattern[str] | None) -> "Passages":
+        """Without what the model's `unspoken` finds, such as [breath] or a system text."""
         ends = [0, *(last + 1 for last in script.captions)]
         texts = [" ".join(script.chunks[start:end]) for start, end in itertools.pairwise(ends)]
-        if tags:
-            texts = [tags.sub(" ", text.rpartition(MARKER)[2]) for text in texts]
+        if unspoken:
+            texts = [unspoken.sub(" ", text) for text in texts]
         return cls(tuple(texts), bool(script.pauses))
 
 
 def _level_flags(samples: np.ndarray, rate: int, most_clipped: float) -> set[str]:
-    """Two passes over good audio, since after each this thread must wait its turn for the interpreter."""
     flat = samples.reshape(-1)
     if not len(flat):
         return {SILENT}
@@ -140,12 +135,6 @@ class TakeRules:
         if self.max_wer is not None and self.listen is None:
             raise JaxAudioError("--max-wer needs a recogniser. Add one, as in --listen openai/whisper-base.")
 
-    def check(self, model: Model) -> None:
-        """Refuse a model or a recogniser that cannot serve. It loads no weights."""
-        if self.listen is not None:
-            check_has_words(model)
-            check_transcriber(self.listen)
-
     @property
     def rejects(self) -> bool:
         return self.retries > 0 or self.max_wer is not None
@@ -195,6 +184,8 @@ class Takes:
 
     def review(self, row: Row, take: Outcome) -> tuple[Row, Outcome | None]:
         """The manifest's row and its final outcome, or else the row to make next and None."""
+        if row.audio is not None:  # an earlier run's take, which was only transcribed
+            return row, take
         retried = self._retried.pop(row.line, None)
         if take.error:  # the fault may pass, and an error, unlike a rejection, is tried again by the next run
             if retried:

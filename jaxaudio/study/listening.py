@@ -37,15 +37,9 @@ def languages_of(model: SpeechModel) -> list[str]:
     return [code for code in model.languages if code in SENTENCES] or ["en"]
 
 
-def check_has_words(model: Model) -> None:
-    if not isinstance(model, SpeechModel):
-        raise CannotListen(f"{model.name} makes songs, and a speech recogniser is no judge of singing.")
-    if model.is_noise:
-        raise CannotListen(f"{model.name} has random weights, so there are no words to hear.")
-
-
 def check_audible(model: Model, voice: Any) -> None:
-    check_has_words(model)
+    if reason := model.why_no_words():
+        raise CannotListen(reason)
     assert isinstance(model, SpeechModel)
     if voice is None and not model.voice_names():
         raise CannotListen(f"{model.name} comes with no voice. Give a recording or a voice file to speak with.")

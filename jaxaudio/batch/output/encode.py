@@ -14,7 +14,6 @@ from jaxaudio.errors import JaxAudioError
 from jaxaudio.files import sha256_of
 from jaxaudio.models.yue2.song import LOCK
 
-_NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | getattr(os, "O_BINARY", 0)  # Windows would translate line ends
 
 
 class Attempt(NamedTuple):
@@ -58,17 +57,6 @@ def digest_of_folder(folder: Path) -> str:
     return hashlib.sha256(ascii(listing).encode()).hexdigest()
 
 
-def _write_file(path: str, content: bytes) -> None:
-    """Three system calls, since after each one this thread must wait its turn for the interpreter."""
-    descriptor = os.open(path, _NEW_FILE, 0o666)
-    try:
-        rest = memoryview(content)
-        while rest:
-            rest = rest[os.write(descriptor, rest) :]
-    finally:
-        os.close(descriptor)
-
-
 def song_file(shaping: Shaping) -> str:
     """The name of the audio that was asked for. A song's own file stays as the model made it."""
     is_own_name_taken = shaping.format == "flac" and shaping != Shaping("flac")
@@ -79,7 +67,7 @@ def _speech(line: int, audio: Audio, path: str | None, shaping: Shaping) -> Outc
     warnings: list[str] = []
     content = shaping.encode(audio.samples, audio.sample_rate, warnings.append)
     if path:
-        _write_file(path, content)
+        Path(path).write_bytes(content)
     return Outcome(
         line,
         size=len(content),
@@ -97,7 +85,7 @@ def _song(line: int, song: Any, path: str, shaping: Shaping) -> Outcome:
     warnings: list[str] = []
     song.save(path)
     if (audio := song.audio) and shaping != Shaping("flac"):
-        _write_file(f"{path}/{song_file(shaping)}", shaping.encode(audio.samples, audio.sample_rate, warnings.append))
+        Path(path, song_file(shaping)).write_bytes(shaping.encode(audio.samples, audio.sample_rate, warnings.append))
     return Outcome(
         line,
         size=size_of_folder(path),

@@ -2,158 +2,57 @@
 
 import itertools
 import logging
-import os
 import socket
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import replace
 from queue import SimpleQueue
-from typing import Any, NamedTuple
+from typing import Any
 from urllib.parse import urlsplit
 
-from jaxaudio.asr import Transcriber
-from jaxaudio.audio.shaping import Shaping
-from jaxaudio.batch.input.model import model_fingerprint
 from jaxaudio.batch.input.rows import Row
-from jaxaudio.batch.output.encode import Outcome
-from jaxaudio.batch.workers.device import DeviceWorker, load_for_job
-from jaxaudio.batch.workers.dispatch import MAX_LOSSES, Report, describe, gather
-from jaxaudio.errors import JaxAudioError, check_choice
-from jaxaudio.files import PathLike
-from jaxaudio.models.base import Model
-from jaxaudio.models.registry import open_model
-from jaxaudio.runtime.job import Usage
+from jaxaudio.batch.workers.dispatch import MAX_LOSSES, Report
+from jaxaudio.batch.workers.remote import Assignment, BatchActor, News, RemoteWorker
+from jaxaudio.errors import JaxAudioError, check_choice, import_extra
 
 log = logging.getLogger(__name__)
 MAX_WORKERS = 4096
 _PROCESS_BYTES = 1 << 30  # Python, JAX and the compiler, besides the model
+_HELPERS = 4  # processes for each accelerator
 _SURVEY_SECONDS = 10.0  # between looks for machines that have joined
 
 
-class Weights(NamedTuple):
-    fingerprint: str
-    files: list[str]  # as `chosen_files` gives them
-
-
-def chosen_files(model: Model) -> list[str]:
-    """Pocket TTS takes its gated weights or its open ones, by what this machine may download. Others have no choice."""
-    with suppress(JaxAudioError):  # the machine that runs the command need not reach the hub
-        if model.family == "pocket_tts":
-            return model.loader.contents()[1]
-    return []
-
-
-def _check_weights(model: Model, wanted: Weights) -> None:
-    host = socket.gethostname()
-    if model_fingerprint(model) != wanted.fingerprint:
-        raise JaxAudioError(f"The files of {model.name} on {host} are not the job's. Give every machine the same ones.")
-    if wanted.files and (files := chosen_files(model)) and files != wanted.files:
-        raise JaxAudioError(
-            f"{host} would use {', '.join(files)}, but the job uses {', '.join(wanted.files)}. "
-            "Give every machine the same hub login and cached weights, or one shared cache (HF_HUB_CACHE)."
-        )
-
-
-@dataclass(frozen=True)
-class Assignment:
-    """What every actor is told."""
-
-    model: PathLike
-    options: dict[str, Any]
-    weights: Weights
-    rows: int
-    staging: Path | None
-    shaping: Shaping
-    working_folder: str
-    listen: Transcriber | str | None = None
-
-
-class _News(NamedTuple):
-    outcomes: list[Outcome]
-    depth: int
-    usages: list[Usage]
-    failure: JaxAudioError | None
-
-
-class BatchActor:
-    """Runs on the cluster."""
-
-    def __init__(self, name: str, assignment: Assignment) -> None:
-        self._assignment = assignment
-        self._reports: SimpleQueue[Report] = SimpleQueue()
-        with suppress(OSError):  # only relative paths to a model need it
-            os.chdir(assignment.working_folder)
-        self._worker = DeviceWorker(
-            name, self._load, assignment.staging, assignment.shaping, self._reports, assignment.listen
-        )
-
-    def _load(self) -> Model:
-        job = self._assignment
-        if job.staging and not job.staging.is_dir():
-            raise JaxAudioError(
-                f"{socket.gethostname()} cannot see {job.staging.parent}. "
-                "Put the output folder on storage that every machine mounts at the same path."
-            )
-        model = open_model(job.model, **job.options)
-        _check_weights(model, job.weights)
-        return load_for_job(model, job.rows)
-
-    def exchange(self, rows: list[Row]) -> _News:
-        self._worker.submit(rows)
-        reports = gather(self._reports, 0.1)
-        outcomes = [outcome for report in reports for outcome in report.outcomes]
-        error = next((report.failure for report in reports if report.failure), None)
-        failure = error if isinstance(error, JaxAudioError | None) else JaxAudioError(describe(error))
-        return _News(outcomes, self._worker.depth, self._worker.usages, failure)
-
-
-class _RemoteWorker:
-    """Stands for one actor, and trades rows for news with it on a thread of its own."""
-
+class _ActorLink:
     def __init__(self, cluster: "Cluster", name: str, deaths: int) -> None:
-        self.name, self.depth, self.is_local = name, 0, False
-        self.usages: list[Usage] = []
         self._cluster = cluster
         self._deaths = deaths  # of those it replaces, since one last made a row
-        self._rows: SimpleQueue[Row] = SimpleQueue()
-        self._stopping = False
+        self._is_interrupted = False
         self._actor = cluster.actor_type.remote(name, cluster.assignment)
-        self._thread = threading.Thread(target=self._run, name=name, daemon=True)
-        cluster.reports.put(Report(self))
-        self._thread.start()
 
-    def submit(self, rows: list[Row]) -> None:
-        for row in rows:
-            self._rows.put(row)
-
-    def stop(self) -> None:
-        self._stopping = True
-
-    def join(self) -> None:
-        self._thread.join()
-
-    def _run(self) -> None:
+    def exchange(self, rows: list[Row]) -> News:
         ray = self._cluster.ray
         try:
-            while not self._stopping:
-                call = self._actor.exchange.remote([self._rows.get() for _ in range(self._rows.qsize())])
-                while not ray.wait([call], timeout=0.5)[0]:
-                    if self._stopping:
-                        return
-                outcomes, self.depth, self.usages, failure = ray.get(call)
-                self._deaths = 0 if outcomes else self._deaths
-                self._cluster.reports.put(Report(self, outcomes, failure))
+            call = self._actor.exchange.remote(rows)
+            while not ray.wait([call], timeout=0.5)[0]:
+                if self._is_interrupted:
+                    raise InterruptedError
+            news = ray.get(call)
         except Exception as error:
             if isinstance(error, ray.exceptions.RayError) and self._deaths < MAX_LOSSES:
                 with suppress(Exception):  # the loss must be reported even if the cluster is gone
                     self._cluster.hire(self._deaths + 1)
             reason = str(error).strip().splitlines()[-1:]
-            self._cluster.reports.put(Report(self, failure=JaxAudioError(f"Ray reports: {''.join(reason):.500}")))
-        finally:
-            with suppress(Exception):  # the cluster itself may be gone
-                ray.kill(self._actor)
+            raise JaxAudioError(f"Ray reports: {''.join(reason):.500}") from error
+        self._deaths = 0 if news.outcomes else self._deaths
+        return news
+
+    def interrupt(self) -> None:
+        self._is_interrupted = True
+
+    def close(self) -> None:
+        with suppress(Exception):  # the cluster itself may be gone
+            self._cluster.ray.kill(self._actor)
 
 
 class Cluster:
@@ -161,13 +60,15 @@ class Cluster:
         self, ray: Any, assignment: Assignment, model_bytes: int, workers: int | None, reports: "SimpleQueue[Report]"
     ) -> None:
         self._workers = workers
-        self.ray, self.assignment, self.reports = ray, assignment, reports
+        self.ray, self.reports = ray, reports
         present = ray.cluster_resources()
         kind = assignment.options.get("device") or next((k for k in ("gpu", "tpu") if present.get(k.upper())), "cpu")
         check_choice("On Ray, the device", kind, ("cpu", "gpu", "tpu"))
         if kind == "cpu" and not assignment.options.get("device"):
             log.warning("The cluster has no accelerator now, so CPUs work. To wait for GPUs: --device gpu --workers N.")
-        assignment.options["device"] = kind  # an actor whose JAX lacks the accelerator must say so, not use the CPU
+        # An actor whose JAX lacks the accelerator must say so, not use the CPU. One on a CPU has no core to spare.
+        setup = replace(assignment.setup, helpers=0 if kind == "cpu" else _HELPERS)
+        self.assignment = replace(assignment, options=assignment.options | {"device": kind}, setup=setup)
         self._needs = {"CPU": 1, "memory": model_bytes + _PROCESS_BYTES} if kind == "cpu" else {kind.upper(): 1}
         asked: dict[str, dict[str, Any]] = {
             "cpu": {"num_cpus": 1, "memory": self._needs.get("memory")},
@@ -192,7 +93,8 @@ class Cluster:
         """A new actor waits for its resources, so one that replaces a lost machine starts when another joins."""
         with self._hiring:
             if not self.closed.is_set():
-                _RemoteWorker(self, f"ray:{next(self._numbers)}", deaths)
+                name = f"ray:{next(self._numbers)}"
+                RemoteWorker(name, _ActorLink(self, name, deaths), False, self.reports)
 
     def _places(self) -> int:
         machines = [node["Resources"] for node in self.ray.nodes() if node["Alive"]]
@@ -225,10 +127,7 @@ def _check_reachable(address: str) -> None:
 @contextmanager
 def connected(address: str) -> Iterator[Any]:
     """Ray, joined to the cluster at `address`. A connection that the caller has made already is used and left open."""
-    try:
-        import ray
-    except ImportError as error:
-        raise JaxAudioError("Running on a cluster needs Ray: install jaxaudio with its `ray` extra.") from error
+    ray = import_extra("ray", "ray")
     if ray.is_initialized():
         yield ray
         return

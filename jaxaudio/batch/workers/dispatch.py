@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import math
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
@@ -13,7 +14,7 @@ from jaxaudio.batch.input.rows import Row
 from jaxaudio.batch.output.encode import Outcome
 from jaxaudio.batch.quality import TakeRules, Takes
 from jaxaudio.batch.store import CannotWrite
-from jaxaudio.errors import JaxAudioError
+from jaxaudio.errors import describe
 from jaxaudio.runtime.job import Usage
 
 log = logging.getLogger(__name__)
@@ -42,10 +43,6 @@ class Report(NamedTuple):
     failure: BaseException | None = None
 
 
-def describe(error: BaseException) -> str:
-    return str(error) if isinstance(error, JaxAudioError) else f"{type(error).__name__}: {error!s:.500}"
-
-
 def gather(reports: "SimpleQueue[Report]", patience: float) -> list[Report]:
     """All the reports there are, having waited at most `patience` seconds for the first."""
     gathered = []
@@ -59,29 +56,49 @@ def gather(reports: "SimpleQueue[Report]", patience: float) -> list[Report]:
 class Dispatcher:
     """Each row is with one worker at a time, and only that worker's outcome counts, so none is delivered twice."""
 
-    def __init__(self, rows: Iterator[Row], count: int, takes: Takes | None = None) -> None:
+    def __init__(self, takes: Takes) -> None:
         self.reports: SimpleQueue[Report] = SimpleQueue()
         self.made: Counter[str] = Counter()  # by worker
-        self._rows, self._unfinished = rows, count
-        self._takes = takes or Takes(TakeRules(), None)
+        self.unfinished = 0  # rows that it has been given
+        self._takes = takes
+        self._queued: deque[Row] = deque()
         self._returned: deque[Row] = deque()  # by a lost worker, or for another take
         self._losses: Counter[int] = Counter()  # by line
         self._workers: dict[Worker, None] = {}
         self._held: dict[Worker, dict[int, Row]] = {}  # by living worker and line
+        self._failure: BaseException | None = None
 
-    def run(self, deliver: Callable[[list[tuple[Row, Outcome]]], None]) -> None:
-        """Calls `deliver` at least once a second, with the rows that have ended since."""
-        while self._unfinished:
-            ended: list[tuple[Row, Outcome]] = []
-            failure = None
-            for report in gather(self.reports, 1.0):
-                ended += self._receive(report)
-                failure = failure if isinstance(failure, CannotWrite) else report.failure or failure
-            self._unfinished -= len(ended)
-            self._top_up()
-            deliver(ended)
-            if failure and self._unfinished and (isinstance(failure, CannotWrite) or not self._held):
-                raise failure
+    @property
+    def room(self) -> int:
+        """How many more rows the workers could take now."""
+        free = sum(max(0, worker.depth - len(held)) for worker, held in self._held.items())
+        return max(0, free - len(self._queued) - len(self._returned))
+
+    def hand_out(self, rows: list[Row], to_come: float) -> None:
+        """`to_come` more rows will follow. Near the end each worker holds only its share, so they finish together."""
+        self._queued += rows
+        self.unfinished += len(rows)
+        sharing = {worker: held for worker, held in self._held.items() if worker.depth or worker.is_local}
+        left = self.unfinished + to_come
+        if self._failure and left and (isinstance(self._failure, CannotWrite) or not self._held):
+            raise self._failure
+        for worker, held in sharing.items():
+            room = math.ceil(min(worker.depth, left / len(sharing))) - len(held)
+            own = [self._returned.popleft() for _ in range(min(room, len(self._returned)))]
+            own += [self._queued.popleft() for _ in range(min(room - len(own), len(self._queued)))]
+            if own:
+                held.update((row.line, row) for row in own)
+                worker.submit(own)
+
+    def collect(self, patience: float) -> list[tuple[Row, Outcome]]:
+        """The rows that have ended. A failure that stops the job is raised by `hand_out`, once they are recorded."""
+        ended: list[tuple[Row, Outcome]] = []
+        for report in gather(self.reports, patience):
+            ended += self._receive(report)
+            if report.failure and not isinstance(self._failure, CannotWrite):
+                self._failure = report.failure
+        self.unfinished -= len(ended)
+        return ended
 
     def close(self) -> None:
         while not self.reports.empty():
@@ -125,14 +142,3 @@ class Dispatcher:
         self._returned += (row for row in rows if self._losses[row.line] < MAX_LOSSES)
         error = f"{MAX_LOSSES} workers stopped while they held this row. {describe(failure)}"
         return [(row, Outcome(row.line, error)) for row in rows if self._losses[row.line] >= MAX_LOSSES]
-
-    def _top_up(self) -> None:
-        """Near the end each worker holds only its share, so that they finish together."""
-        sharing = {worker: held for worker, held in self._held.items() if worker.depth or worker.is_local}
-        for worker, held in sharing.items():
-            room = min(worker.depth, -(-self._unfinished // len(sharing))) - len(held)
-            rows = [self._returned.popleft() for _ in range(min(room, len(self._returned)))]
-            rows += itertools.islice(self._rows, max(0, room - len(rows)))
-            if rows:
-                held.update((row.line, row) for row in rows)
-                worker.submit(rows)
