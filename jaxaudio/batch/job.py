@@ -3,11 +3,10 @@
 import os
 import re
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from pathlib import Path
-from queue import SimpleQueue
 from typing import Any
 
 from jaxaudio.asr import Transcriber, check_transcriber
@@ -16,18 +15,17 @@ from jaxaudio.audio.shaping import Shaping
 from jaxaudio.batch.input.columns import Names
 from jaxaudio.batch.input.manifest import Manifest
 from jaxaudio.batch.input.model import check_shared_voice, describe_model
-from jaxaudio.batch.input.rows import Row, RowMaker
+from jaxaudio.batch.input.rows import RowMaker
 from jaxaudio.batch.input.voices import VoicePool
-from jaxaudio.batch.output.encode import Outcome, song_file
+from jaxaudio.batch.output.encode import song_file
 from jaxaudio.batch.output.layout import OutputSettings
-from jaxaudio.batch.output.output import Output
 from jaxaudio.batch.quality import TakeRules, Takes
-from jaxaudio.batch.summary import Summary
-from jaxaudio.batch.workers import cluster, local
 from jaxaudio.batch.store import is_address
+from jaxaudio.batch.summary import Summary
 from jaxaudio.batch.supply import Order, Supply, in_own_process
+from jaxaudio.batch.workers import cluster, local
 from jaxaudio.batch.workers.device import Setup
-from jaxaudio.batch.workers.dispatch import Dispatcher, Report
+from jaxaudio.batch.workers.dispatch import Dispatcher
 from jaxaudio.batch.workers.process import ProcessLost
 from jaxaudio.batch.workers.remote import Assignment, Weights, chosen_files
 from jaxaudio.errors import JaxAudioError, check_choice, check_number
@@ -103,18 +101,19 @@ def run_batch(
     wanted = replace(wanted, format=shaping.format, song_file=song_file(shaping), is_noise=opened.is_noise)
     order = Order(table, maker, wanted, rules, inputs)
 
-    def start_workers(stack: ExitStack, rows: int, staging: Path | None, reports: "SimpleQueue[Report]") -> None:
-        setup = Setup(staging, shaping, rules.listen)
+    def start_workers(stack: ExitStack, rows: int, staging: Path | None, dispatcher: Dispatcher) -> None:
+        setup, reports = Setup(staging, shaping, rules.listen), dispatcher.reports
         if opened is not model:
             opened.warn_if_noise()
-        if ray is None:
+        connection = None if ray is None else stack.enter_context(cluster.connected(ray))
+        stack.enter_context(closing(dispatcher))
+        if connection is None:
             local.start_workers(model, options, rows, setup, reports)
             return
         assert not isinstance(model, Model)
         weights = Weights(facts.fingerprint, chosen_files(opened))
         assignment = Assignment(model, options, rows, setup, os.getcwd(), weights)
         need = opened.plan_for(opened.options.batch_size or opened.ladders["batch"].top).peak
-        connection = stack.enter_context(cluster.connected(ray))
         stack.enter_context(cluster.staffed(connection, assignment, need, workers, reports))
 
     with ExitStack() as stack:
@@ -156,12 +155,12 @@ def _run(supply: Supply, rules: TakeRules, start_workers: Callable[..., None], p
         if delivery.rows:
             staging = supply.staging()
             dispatcher = running = Dispatcher(Takes(rules, staging))
-            with ExitStack() as stack, closing(running):
-                start_workers(stack, int(min(1 + delivery.to_come, _MANY_ROWS)), staging, running.reports)
+            with ExitStack() as stack:
+                start_workers(stack, int(min(1 + delivery.to_come, _MANY_ROWS)), staging, running)
                 while delivery.rows or delivery.to_come or running.unfinished:
                     running.hand_out(delivery.rows, delivery.to_come)
                     is_starved = delivery.to_come and running.room
-                    ended = running.collect(0 if is_starved else 1)
+                    ended = running.collect(0.005 if is_starved else 1)
                     delivery = supply.exchange(ended, running.room)
                     progress.show(delivery.summary, running)
     except BaseException:

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxaudio.asr import Transcriber, check_transcriber
+from jaxaudio.asr import Transcriber
 from jaxaudio.audio.sound import Audio
 from jaxaudio.batch.input.rows import Row
 from jaxaudio.batch.output.encode import Attempt, Outcome

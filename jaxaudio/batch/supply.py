@@ -15,7 +15,7 @@ from jaxaudio.batch.output.layout import OutputSettings
 from jaxaudio.batch.output.output import Output
 from jaxaudio.batch.quality import TakeRules
 from jaxaudio.batch.summary import Summary
-from jaxaudio.batch.workers.process import ONE_THREAD, Process, ProcessLost
+from jaxaudio.batch.workers.process import ONE_THREAD, Process
 from jaxaudio.errors import JaxAudioError
 
 _READING_SECONDS = 0.1  # in one turn, while workers wait for rows
@@ -53,12 +53,14 @@ class Supply:
         self._output.record(ended)
         deadline = time.monotonic() + _READING_SECONDS
         while self._unread and len(self._windows) < 2:
+            read = self._output.summary.rows
             if (window := next(self._unread, None)) is None:
                 self._unread = None
             elif window:
                 self._windows.append(deque(window))
-            # A first window may also be the last, which only one more step can tell.
-            if (not window and sum(map(len, self._windows)) > wanted) or time.monotonic() > deadline:
+            elif read == self._output.summary.rows or sum(map(len, self._windows)) > wanted:
+                break  # it waits for rows that are out, or is ahead
+            if time.monotonic() > deadline:
                 break
         rows: list[Row] = []
         while self._windows and len(rows) < wanted:

@@ -92,6 +92,10 @@ class Model(ABC):
         """The storage of each layer that `override` names."""
         return self.loader.overridden
 
+    def why_no_words(self) -> str | None:
+        """Why a speech recogniser cannot judge its audio, if it cannot."""
+        return f"{self.name} makes songs, and a speech recogniser is no judge of singing."
+
     def warn_if_noise(self) -> None:
         if self.is_noise:
             warn(f"{self.name} has random weights, so its audio is noise.")

@@ -67,6 +67,9 @@ class SpeechModel(Model):
         """None where a recogniser has to detect it."""
         return self.languages[0] if len(self.languages) == 1 else None
 
+    def why_no_words(self) -> str | None:
+        return f"{self.name} has random weights, so there are no words to hear." if self.is_noise else None
+
     def voice_names(self) -> list[str]:
         """The voices that come with the model, the default first. A model of one speaker keeps these four methods."""
         return ["default"]

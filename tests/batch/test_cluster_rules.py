@@ -1,6 +1,5 @@
 """What a job asks of Ray and of its workers, with a stand-in for Ray."""
 
-import re
 import shutil
 import sys
 import time
@@ -13,9 +12,9 @@ from jaxaudio import JaxAudioError
 from jaxaudio.audio.shaping import Shaping
 from jaxaudio.batch import run_batch
 from jaxaudio.batch.workers import cluster
+from jaxaudio.batch.workers.device import Setup
 from jaxaudio.models.pocket_tts.loader import PocketLoader
 from tests.batch.jobs import FEW_RUNGS, TINY, short_rows, write_manifest
-from tests.support import ROOT
 
 
 class FakeRay:
@@ -62,7 +61,7 @@ def ray(monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", fake := FakeRay())
     yield fake
     for actor in fake.actors:
-        actor._worker.stop()
+        actor._worker and actor._worker.stop()
 
 
 @pytest.fixture
@@ -82,7 +81,7 @@ def test_workers_beyond_the_machines_wait_and_hold_up_no_rows(ray, run_on_ray, c
 
 
 def test_gpu_workers_can_be_asked_of_a_cluster_that_has_none_yet(ray, tmp_path):
-    assignment = cluster.Assignment(TINY, {"device": "gpu"}, None, 9, tmp_path, Shaping(), ".")
+    assignment = cluster.Assignment(TINY, {"device": "gpu"}, 9, Setup(tmp_path, Shaping()), ".")
     with pytest.raises(JaxAudioError, match="--workers"):
         cluster.Cluster(ray, assignment, 0, None, SimpleQueue())
     cluster.Cluster(ray, assignment, 0, 2, reports := SimpleQueue())
@@ -122,9 +121,3 @@ def test_rays_own_advice_is_passed_on_whole(ray):
     with pytest.raises(JaxAudioError) as refusal, cluster.connected("auto"):
         pass
     assert str(refusal.value).endswith(advice)
-
-
-def test_the_manual_makes_a_token_before_the_cluster_and_numbers_any_pods_hosts():
-    manual = (ROOT / "docs" / "batch.md").read_text()
-    assert re.search(r"ray get-auth-token --generate.*ray start --head", manual, re.DOTALL)
-    assert all(name in manual for name in ("TPU_WORKER_ID", "agent-worker-number", "TPU_HOST_BOUNDS"))

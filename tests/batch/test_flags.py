@@ -88,7 +88,7 @@ def test_passages_are_the_spoken_chunks_without_a_models_tags():
     script.add(["Be kind.<|endofprompt|>It is[breath]", "three."], "It is 3.")
     script.add(["Go."])
     model = SimpleNamespace(tokenizer=SimpleNamespace(tags=re.compile(r"\[breath\]")))
-    assert [text.split() for text in Passages.of(script, model).texts] == [["It", "is", "three."], ["Go."]]
+    assert [text.split() for text in Passages.of(script, model.unspoken).texts] == [["It", "is", "three."], ["Go."]]
 
 
 @pytest.mark.parametrize(

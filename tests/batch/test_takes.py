@@ -101,7 +101,7 @@ def test_flags_are_of_the_models_samples_and_not_of_those_at_the_loudness(run, o
 
 def test_a_slow_listener_leaves_the_engine_working_until_so_many_takes_wait(speaks, run, monkeypatch):
     monkeypatch.setattr(worker, "_UNHEARD", 2)
-    monkeypatch.setattr(worker, "_WRITERS", 1)
+    monkeypatch.setattr(worker, "_UNFINISHED", 1)
     depth = 4 * 2 + 1 + 2
     added, add, is_full, most_waiting, heard = [], Engine.add, threading.Event(), [0], []
 

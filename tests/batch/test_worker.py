@@ -8,6 +8,7 @@ from jaxaudio import JaxAudioError
 from jaxaudio.batch import run_batch
 from jaxaudio.batch.input.rows import Row
 from jaxaudio.batch.output.encode import Outcome
+from jaxaudio.batch.quality import TakeRules, Takes
 from jaxaudio.batch.workers.dispatch import MAX_LOSSES, Dispatcher, Report
 from jaxaudio.runtime.engine import Engine
 from tests.batch.jobs import assert_complete, records_in, short_rows, write_manifest
@@ -77,6 +78,7 @@ class Mortal:
     """Dies of line 0, and is replaced. It reports its rows all the same, as a worker cut off from the job may."""
 
     name, depth, usages = "mortal", 1, ()
+    is_local = True
 
     def __init__(self, reports: SimpleQueue):
         self.reports = reports
@@ -93,10 +95,12 @@ class Mortal:
 
 
 def test_a_row_that_kills_every_worker_is_given_up_and_none_is_delivered_twice():
-    dispatcher = Dispatcher((Row(line, "", "", None, "", "", 1) for line in range(5)), 5)
+    dispatcher, ended = Dispatcher(Takes(TakeRules(), None)), []
     Mortal(dispatcher.reports)
-    ended = []
-    dispatcher.run(ended.extend)
+    dispatcher.hand_out([Row(line, "", "", None, "", "", 1) for line in range(5)], 0)
+    while dispatcher.unfinished:
+        ended += dispatcher.collect(1)
+        dispatcher.hand_out([], 0)
     errors = {row.line: outcome.error for row, outcome in ended}
     assert len(ended) == len(errors) == 5
     assert errors.pop(0).startswith(f"{MAX_LOSSES} workers stopped") and not any(errors.values())
@@ -104,10 +108,10 @@ def test_a_row_that_kills_every_worker_is_given_up_and_none_is_delivered_twice()
 
 @pytest.mark.parametrize(("is_local", "first_share"), [(True, 4), (False, 8)])
 def test_rows_are_kept_for_a_device_that_is_loading_but_not_for_an_actor_without_a_machine(is_local, first_share):
-    dispatcher = Dispatcher((Row(line, "", "", None, "", "", 1) for line in range(8)), 8)
+    dispatcher = Dispatcher(Takes(TakeRules(), None))
     early, late = Mock(depth=100), Mock(depth=0, is_local=is_local)
     dispatcher.reports.put(Report(early))
     dispatcher.reports.put(Report(late))
-    with pytest.raises(KeyboardInterrupt):
-        dispatcher.run(Mock(side_effect=KeyboardInterrupt))
+    dispatcher.collect(1)
+    dispatcher.hand_out([Row(line, "", "", None, "", "", 1) for line in range(8)], 0)
     assert len(early.submit.call_args.args[0]) == first_share

@@ -15,7 +15,6 @@ from jaxaudio.files import sha256_of
 from jaxaudio.models.yue2.song import LOCK
 
 
-
 class Attempt(NamedTuple):
     """One take of a row."""
 

@@ -182,7 +182,9 @@ class DeviceWorker:
             if (key := (row.voice, request.voice_text)) not in voices:
                 self._speaker.check_settings(request)
                 voices[key] = self._speaker.voice(request.voice, request.voice_text)
-            return self._speaker.prepare(replace(request, voice=voices[key]), **({} if text is None else {"read": text}))
+            return self._speaker.prepare(
+                replace(request, voice=voices[key]), **({} if text is None else {"read": text})
+            )
         except Exception as error:
             return describe(error)
 

@@ -1,18 +1,17 @@
 """Handing rows to workers, here or on other machines, and taking back what they make."""
 
-import itertools
 import logging
 import math
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import NamedTuple, Protocol
 
 from jaxaudio.batch.input.rows import Row
 from jaxaudio.batch.output.encode import Outcome
-from jaxaudio.batch.quality import TakeRules, Takes
+from jaxaudio.batch.quality import Takes
 from jaxaudio.batch.store import CannotWrite
 from jaxaudio.errors import describe
 from jaxaudio.runtime.job import Usage
