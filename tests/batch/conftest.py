@@ -1,3 +1,4 @@
+import json
 import os
 
 import pytest
@@ -9,6 +10,7 @@ from jaxaudio.models.registry import open_model
 from tests.batch.jobs import FEW_RUNGS, TINY, write_manifest
 from tests.batch.minio import s3, s3_address, server  # noqa: F401
 from tests.batch.outputs import Job
+from tests.batch.stand_in import SpellerName
 
 
 @pytest.fixture(scope="session")
@@ -33,8 +35,9 @@ def store():
 
 @pytest.fixture
 def arguments():
-    """More arguments for each `run_batch` of `job`."""
-    return {}
+    """More arguments for each `run_batch` of `job`. `run_suite` gives some, and the model is then loaded by name."""
+    given = json.loads(os.environ.get("JAXAUDIO_JOB_ARGUMENTS", "null"))
+    return {} if given is None else {"model": SpellerName(), **given}
 
 
 @pytest.fixture

@@ -60,3 +60,11 @@ def wait_for_files(process, folder, count):
     while len(list(folder.glob("*.wav"))) < count:
         assert process.poll() is None, "the job ended too soon"
         time.sleep(0.02)
+
+
+def run_suite(selection, environment, **arguments):
+    """Run some of test_output.py in a new process, with more arguments for each job."""
+    command = [sys.executable, "-m", "pytest", "-q", "-x", "tests/batch/test_output.py", "-k", selection]
+    variables = environment | {"JAXAUDIO_JOB_ARGUMENTS": json.dumps(arguments)}
+    ended = subprocess.run(command, cwd=ROOT, env=variables, capture_output=True, text=True)
+    assert ended.returncode == 0, ended.stdout[-5000:]

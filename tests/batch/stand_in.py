@@ -15,7 +15,9 @@ import numpy as np
 
 from examples.toy.model import Toy
 from jaxaudio import JaxAudioError
-from jaxaudio.batch import bucket, run_batch
+from jaxaudio.batch import bucket, job, run_batch
+from jaxaudio.batch.workers import local
+from jaxaudio.models import registry
 from jaxaudio.models.base import Options
 from jaxaudio.models.speech_job import Segments, SpeechJob
 from jaxaudio.runtime.engine import Engine, Recipe
@@ -61,9 +63,12 @@ class Speller(Toy):
 
     batch_size, is_noise = 16, False
 
-    def __init__(self, pause=0.0):
-        super().__init__(Synthetic("speller"), Options())
+    def __init__(self, pause=0.0, options=None):
+        super().__init__(Synthetic("speller"), options or Options())
         self._pause = pause
+
+    def load(self):
+        return self
 
     def new_engine(self, batch_size):
         return Engine(_Spelling(self._pause), Ladder([batch_size]))
@@ -76,6 +81,26 @@ class Speller(Toy):
         return SpeechJob(request.seeded(), stream, Segments([request.text], 1), self.sample_rate, self.is_noise)
 
 
+class SpellerName(str):
+    """Names the speller in any process that makes or unpickles it."""
+
+    def __new__(cls, pause=0.0):
+        name = super().__new__(cls, "speller")
+        name.pause, registry.resolve = pause, _resolve
+        return name
+
+    def __reduce__(self):
+        return SpellerName, (self.pause,)
+
+
+def _resolve(model, resolve=registry.resolve):
+    def speller(checkpoint, options):
+        return Speller(model.pause, options)
+
+    speller.options_type = Options
+    return (speller, None) if isinstance(model, SpellerName) else resolve(model)
+
+
 def text_in(audio):
     """What a whole WAV file of the speller's says."""
     with wave.open(io.BytesIO(audio)) as file:
@@ -84,17 +109,21 @@ def text_in(audio):
     return np.rint(samples / _STEP).astype(np.uint8).tobytes().decode()
 
 
-def _main(pause=0.0, patience=bucket.PATIENCE_SECONDS, show_peak=False, **arguments):
+def _main(pause=0.0, spare_cores=None, by_name=False, patience=bucket.PATIENCE_SECONDS, show_peak=False, **arguments):
     bucket.PATIENCE_SECONDS = patience
+    if spare_cores is not None:
+        local.spare_cores, job.LARGE_MANIFEST_BYTES = lambda: spare_cores, 0
 
     def show(summary):
         print(summary.made + summary.skipped, flush=True)
 
-    summary = run_batch(model=Speller(pause), on_progress=show, **arguments)
+    summary = run_batch(model=(SpellerName if by_name else Speller)(pause), on_progress=show, **arguments)
     if show_peak:  # in KiB; `getrusage` would count the parent's too
         print(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
     return bool(summary.failed)
 
 
 if __name__ == "__main__":
-    sys.exit(_main(**json.loads(sys.argv[1])))
+    from tests.batch import stand_in  # under its own name, by which other processes unpickle its classes
+
+    sys.exit(stand_in._main(**json.loads(sys.argv[1])))

@@ -14,6 +14,7 @@ from jaxaudio.runtime.snr import snr_db
 from tests.batch.jobs import (
     TINY_FLAGS,
     assert_complete,
+    run_suite,
     seeds_in,
     short_rows,
     stamps_in,
@@ -78,6 +79,11 @@ def test_a_killed_workers_rows_are_made_with_the_seeds_of_one_device(head, loopb
     assert before.items() < stamps_in(out).items()
     run_batch(tmp_path / "rows.jsonl", tmp_path / "one", tiny)
     assert seeds_in(out) == seeds_in(tmp_path / "one")
+
+
+def test_every_layout_keeps_its_promises_on_the_cluster(head, loopback_only):
+    selection = os.environ.get("JAXAUDIO_RAY_SUITE", "disk and (interrupted or finished_job)")
+    run_suite(selection, loopback_only, ray=head.address, workers=1)
 
 
 def test_a_job_ends_while_spare_workers_wait_for_machines(head, loopback_only, tmp_path):

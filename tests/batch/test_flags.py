@@ -1,14 +1,12 @@
 """Flags and word error, on hand-made audio and text."""
 
-import re
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 
 from jaxaudio.asr import word_errors
 from jaxaudio.audio.sound import Audio, Timing
 from jaxaudio.batch.quality import Passages, song_flags, speech_flags
+from jaxaudio.models.registry import open_model
 from jaxaudio.models.script import Script
 from jaxaudio.text.lexicon import Lexicon
 
@@ -87,7 +85,7 @@ def test_passages_are_the_spoken_chunks_without_a_models_tags():
     script = Script()
     script.add(["Be kind.<|endofprompt|>It is[breath]", "three."], "It is 3.")
     script.add(["Go."])
-    model = SimpleNamespace(tokenizer=SimpleNamespace(tags=re.compile(r"\[breath\]")))
+    model = open_model("synthetic:cosyvoice3")
     assert [text.split() for text in Passages.of(script, model.unspoken).texts] == [["It", "is", "three."], ["Go."]]
 
 

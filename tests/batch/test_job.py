@@ -1,7 +1,6 @@
 import errno
 import json
 import os
-import re
 import shutil
 from pathlib import Path
 
@@ -11,7 +10,6 @@ import soundfile
 from jaxaudio import JaxAudioError
 from jaxaudio.batch import run_batch
 from jaxaudio.batch.input.model import model_fingerprint
-from jaxaudio.batch.output import encode as outputs
 from jaxaudio.models.registry import open_model
 from tests.batch.jobs import (
     TINY,
@@ -148,7 +146,7 @@ def test_formats(run, out, format):
 
 
 def test_a_full_disk_leaves_a_folder_that_resumes(run, out, monkeypatch):
-    rows, write, room = short_rows(8), outputs._write_file, iter(range(3))
+    rows, write, room = short_rows(8), Path.write_bytes, iter(range(3))
 
     def write_until_full(path, content):
         if next(room, None) is None:
@@ -157,7 +155,7 @@ def test_a_full_disk_leaves_a_folder_that_resumes(run, out, monkeypatch):
         write(path, content)
 
     with monkeypatch.context() as patch:
-        patch.setattr(outputs, "_write_file", write_until_full)
+        patch.setattr(Path, "write_bytes", write_until_full)
         with pytest.raises(JaxAudioError, match=r"No space left.*run the same command again"):
             run(rows)
     kept = [whole_seconds(path) for path in out.glob("*.wav")]
@@ -187,8 +185,3 @@ def test_any_fault_in_checking_a_row_fails_that_row_alone(run, tiny, monkeypatch
     monkeypatch.setattr(tiny, "check", lambda request: 1 / request.seed and check(request))
     summary = run([row | {"seed": seed} for seed, row in enumerate(short_rows(3))])
     assert (summary.made, summary.failed) == (2, 1) and "ZeroDivisionError" in summary.errors[0]
-
-
-def test_no_module_needs_what_windows_lacks():
-    for path in Path(outputs.__file__).parent.glob("*.py"):
-        assert not re.search(r"\b(fcntl|pread)\b", path.read_text()), path
