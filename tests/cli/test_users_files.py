@@ -33,7 +33,7 @@ def pocket(tmp_path_factory):
         for model in (speaker, singer):
             patch.setattr(model, "load", lambda model=model: model)
             patch.setattr(model, "release", lambda: None)
-        for module in ("cli.common", "cli.sing", "batch.job", "batch.local"):
+        for module in ("cli.common", "cli.sing", "batch.job", "batch.workers.local"):
             patch.setattr(f"jaxaudio.{module}.open_model", lambda name, **_: singer if name == "yue2" else speaker)
         yield folder
 

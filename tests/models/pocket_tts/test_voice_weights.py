@@ -129,7 +129,7 @@ def test_a_saved_backbone_warns_of_the_old_voice_and_finds_new_ones(tiny, tuned,
     with pytest.warns(JaxAudioWarning, match="other weights") as caught:
         model.prepare(SpeechRequest("Go on."))
     assert len(caught) == 1 and np.array_equal(model.voice().cache, tiny.voice().cache)
-    fresh = model.workload_voice(0, 0.1).made_with(model.loader.fingerprint.value)
+    fresh = model.workloads.voice(0, 0.1).made_with(model.loader.fingerprint.value)
     for name in ("synthetic", "me"):
         fresh.save(folder / "embeddings" / f"{name}.safetensors")
     model = loaded(folder)
