@@ -213,7 +213,7 @@ class LocalStore(Store):
             for entry in (entry for entry in entries if entry.name.startswith(start)):
                 name = folder + slash + entry.name
                 if not entry.is_dir():
-                    with suppress(FileNotFoundError):  # another job has just removed it
+                    with suppress(OSError):  # another job has just removed it, or it is a broken link
                         yield name, entry.stat().st_size
                 elif deep:
                     yield from self.list(f"{name}/", deep)

@@ -107,10 +107,11 @@ def test_a_rejected_row_is_made_again_only_under_other_rules(out):
 
 
 @pytest.mark.peers
-def test_a_split_that_has_lost_its_rows_does_not_stop_the_others_from_loading(out, load):
+def test_a_split_that_has_lost_its_rows_is_named_and_the_others_load(out, load, caplog):
     make(out, ["train/a", "test/b"])
     make(out, ["train/a", "train/b"])
-    assert {name: len(rows) for name, rows in load().items() if rows} == {"train": 2}
+    assert "test/ has no rows now" in caplog.text
+    assert len(load(data_dir=str(out), split={"train": "train"})["train"]) == 2
 
 
 @pytest.mark.parametrize("kind", ["own", "csv", "edited", "input"])

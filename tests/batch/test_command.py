@@ -10,7 +10,7 @@ import soundfile
 from safetensors.numpy import save_file
 
 from jaxaudio import Audio
-from jaxaudio.batch import job, run_batch
+from jaxaudio.batch import Summary, job, run_batch
 from jaxaudio.models.base import Model
 from jaxaudio.models.registry import open_model
 from tests.batch.jobs import (
@@ -36,6 +36,17 @@ def test_a_bad_row_gives_exit_code_1_and_a_summary(tmp_path, capsys):
     said = capsys.readouterr()
     assert all(part in said.err for part in ("Line 2:", "1 made", "on padding", "audio is noise"))
     assert json.loads(said.out)["audio_seconds"] == whole_seconds(tmp_path / "out" / "1.wav") == 0.4
+
+
+def test_ctrl_c_says_where_the_job_stands(tmp_path, capsys, monkeypatch):
+    def interrupted(*arguments, on_progress, **how):
+        on_progress(Summary(rows=600, total=1000, made=40, skipped=500, failed=2))
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("jaxaudio.cli.batch.run_batch", interrupted)
+    assert run_command("batch", "rows.csv", "-o", tmp_path) == 130
+    said = " ".join(capsys.readouterr().err.split())
+    assert "Stopped at 542 of 1,000 rows: 40 made, 500 already done, 2 failed. Run the same command again" in said
 
 
 def test_the_flags_for_data_sets_reach_the_job(tmp_path, out):

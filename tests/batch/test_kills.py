@@ -62,3 +62,11 @@ def test_datasets_reads_the_shards_though_results_files_outnumber_them(load, tmp
     for shard in (None, "0/2", "1/2"):
         run_batch(manifest, out, Speller(), layout="parquet", shard=shard, **kills.ARGUMENTS)
     kills.assert_same_rows(load(str(out)), rows)
+
+
+def test_datasets_reads_tar_shards_whose_first_rows_have_no_flags(load, tmp_path, out):
+    rows = kills.numbered_rows(7)
+    for some in (rows[:6], [*rows[:6], rows[6] | {"sentence": "aaa"}]):  # its samples are all alike, which is silence
+        manifest = kills.write_table(tmp_path / "rows.parquet", some)
+        run_batch(manifest, out, Speller(), layout="webdataset", **kills.ARGUMENTS)
+    assert [bool(row["flags"]) for row in load(str(out))] == [False] * 6 + [True]

@@ -262,7 +262,8 @@ def test_new_shards_hold_the_facts_of_each_row_and_end_at_their_size(run, out, l
     found = {row["id"]: row for row in rows_in(out, layout)}
     assert [sum(row["path"] == path.name for row in found.values()) for path in shards_in(out)] == [4, 2]
     for record in records_in(out):
-        assert [found[record["id"]][name] for name in FACTS] == [record[name] for name in FACTS]
+        as_text = {"voice": "", "flags": ",".join(record["flags"])} if layout == "webdataset" else {}
+        assert [found[record["id"]][name] for name in FACTS] == [(record | as_text)[name] for name in FACTS]
     assert "silent" in found["r0"]["flags"] and "transcript" not in found["r0"]
 
 

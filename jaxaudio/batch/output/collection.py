@@ -21,6 +21,7 @@ from jaxaudio.batch.output.layout import Layout
 from jaxaudio.batch.output.ledgers import DamagedLedger, Header, ShardName, entry_line, read_entries, read_header
 from jaxaudio.batch.output.records import Record, as_line
 from jaxaudio.batch.output.writer import REQUESTS, Commit
+from jaxaudio.batch.store import Share
 from jaxaudio.errors import JaxAudioError
 from jaxaudio.files import sha256_of
 
@@ -54,11 +55,13 @@ class Collection:
         self._damaged: dict[ShardName, Header | None] = {}
         self.lone_ledgers: set[ShardName] = set()  # their shards are lost, or on their way
         self.other_names: list[str] = []  # at the top of the store
+        self._unstored: set[ShardName] = set()  # this job's, which `add_shard` will announce
         self._next_number = 0
 
     def new_name(self, is_held: bool) -> ShardName:
+        self._unstored.add(shard := ShardName.new(self._layout.settings.layout, self._next_number, is_held))
         self._next_number += 1
-        return ShardName.new(self._layout.settings.layout, self._next_number - 1, is_held)
+        return shard
 
     def add_copies(self, copies: Iterable[tuple[str, str, Record, str]]) -> None:
         """Each is a shard's file, the digest of the row's columns there, its record, and that record's line."""
@@ -73,6 +76,7 @@ class Collection:
     def add_shard(self, shard: ShardName, header: Header) -> None:
         """Note a stored shard, whose copies count from now on."""
         self.whole[shard] = header
+        self._unstored.discard(shard)
         self._index.database.execute("INSERT INTO shards VALUES (?, ?, ?)", (shard.file, shard.family, shard.is_held))
 
     def refresh(self) -> None:
@@ -108,7 +112,9 @@ class Collection:
         for shard in gone:
             self._forget(shard)
         unexplained = set()
-        for shard, ledger in self._ledgers(sorted(sizes.keys() - self.whole.keys() - self._damaged.keys())):
+        for shard, ledger in self._ledgers(
+            sorted(sizes.keys() - self.whole.keys() - self._damaged.keys() - self._unstored)
+        ):
             if ledger:
                 self._read_ledger(shard, ledger, sizes[shard])
             else:
@@ -160,7 +166,10 @@ class Collection:
         """A shard's name is used once, so no other file is ever kept under the same name."""
         self._layout.check_is_no_input(shard.file, "Choose another output folder.")
         with suppress(FileNotFoundError):
-            self._store.move(shard.file, f"{shard.file}.kept-1") if keep else self._store.delete(shard.file)
+            if keep:
+                self._store.move(shard.file, f"{shard.file}.kept-1")
+            else:
+                self._store.delete(shard.file)
         self._store.delete(shard.ledger)
         self._forget(shard)
 
@@ -189,8 +198,10 @@ class Collection:
             return False
 
     @contextmanager
-    def opened(self, shard: ShardName) -> Iterator[BinaryIO]:
-        """Checked by content, so that an edit of the same size is neither copied nor deleted."""
+    def opened(self, name: str) -> Iterator[BinaryIO]:
+        """A shard's file, checked by content, so that an edit of the same size is neither copied nor deleted."""
+        if not (shard := ShardName.of(name)) or shard not in self.whole:
+            raise Gone
         with ExitStack() as stack:
             try:
                 file = stack.enter_context(self._store.open(shard.file))
@@ -228,12 +239,12 @@ class Collection:
         if len(ids) == self.whole[old].rows:
             return False
         new, path = old.next_version(len(ids)), self._store.new_path()
-        with self.opened(old) as file:
+        with self.opened(old.file) as file:
             digest, schema = self._format.copy(file, path, ids.__contains__), self.whole[old].schema
         header = Header(self._layout.share.stem, len(ids), path.stat().st_size, digest, self.whole[old].facts, schema)
         entries = self._index.database.execute(f"SELECT digest, record {staying}", (old.file, old.family))
-        lines = itertools.chain([header.line()], itertools.starmap(entry_line, entries))
-        self._writer.start_commit(Commit(new.ledger, list(lines), {new.file: path} if ids else {}, replace=True))
+        lines = [header.line(), *itertools.starmap(entry_line, entries)]
+        self._writer.start_commit(Commit(new.ledger, lines, {new.file: path} if ids else {}, replace=True))
         self._writer.wait_for_commits()
         path.unlink(missing_ok=True)
         return True
@@ -243,7 +254,7 @@ class Collection:
         for shard, ledger in self._ledgers(sorted(shards & self.lone_ledgers)):
             with suppress(DamagedLedger):
                 writer = ledger and read_header(ledger, self._store.where(shard.ledger)).writer
-                if ledger and writer and self._layout.share.covers(self._layout.share.named_in(writer)):
+                if ledger and writer and self._layout.share.covers(Share.named_in(writer)):
                     ledger.close()  # Windows deletes no open file
                     self._store.delete(shard.ledger)
 

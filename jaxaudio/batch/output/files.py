@@ -159,7 +159,8 @@ class FilesLayout(Layout):
             _fail(result, str(error))
         else:
             if is_folder and self.store.folder:
-                self.store.delete(path)
+                with suppress(OSError):  # a file has appeared in it, which the next attempt keeps aside
+                    self.store.delete(path)
 
     def _song_locked(self, path: str) -> AbstractContextManager[None]:
         busy = f"Another run is writing {self.store.where(path)}. Run again when it ends."
@@ -199,6 +200,8 @@ class FilesLayout(Layout):
     def finish(self) -> None:
         self.write_results()
         self._write_metadata()
+        if not self.share.total:
+            self._metadata.warn_of_empty_splits()
 
     def _write_metadata(self) -> None:
         """With --shard, it also lists the rows of the other jobs, unless those are running or were killed."""

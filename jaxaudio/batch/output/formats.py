@@ -229,6 +229,13 @@ class WebDataset(Format):
             return False
 
 
+def _typed(name: str, value: Any) -> Any:
+    """`datasets` takes the types in JSON from the first five samples, and fails later if those are null or empty."""
+    if name == "flags":
+        return ",".join(value or ())
+    return "" if value is None and name in ("voice", "transcript") else value
+
+
 class _TarFile:
     """`tarfile`'s own writer keeps every member's header in memory."""
 
@@ -237,7 +244,8 @@ class _TarFile:
         self._digest = hashlib.sha256()
 
     def add(self, sample: Sample) -> None:
-        fields = json.dumps({"id": sample.id, "text": sample.text, **sample.facts, **json_value(sample.columns)})
+        facts = {name: _typed(name, value) for name, value in sample.facts.items()}
+        fields = json.dumps({"id": sample.id, "text": sample.text, **facts, **json_value(sample.columns)})
         parts = {self._audio_format: sample.audio, "txt": sample.text.encode(), "json": fields.encode()}
         key = key_of(sample.id)
         self.write((f"{key}.{ending}", content) for ending, content in parts.items())

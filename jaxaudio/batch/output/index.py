@@ -30,7 +30,8 @@ _TABLES = """
     CREATE TABLE held (source TEXT, rows BLOB);
     CREATE TABLE results (line INTEGER PRIMARY KEY, id TEXT, place TEXT, record TEXT);
 """
-_LEFTOVER = "(id, place) NOT IN (SELECT id, place FROM results WHERE place IS NOT NULL)"
+# Joined into one value, since SQLite scans the whole list for each pair that is not in it.
+_LEFTOVER = "id || char(10) || place NOT IN (SELECT id || char(10) || place FROM results WHERE place IS NOT NULL)"
 
 
 def storable(id: str) -> str:

@@ -49,6 +49,7 @@ class Metadata:
 
     def __init__(self, store: Store, index: Index) -> None:
         self._store, self._index = store, index
+        self._folders: list[str] = []
         self._users: set[str] = set()  # their files, which have been warned of
         index.database.executescript(
             "CREATE TABLE entries (line INTEGER PRIMARY KEY, folder TEXT, entry BLOB, is_ours INTEGER);"
@@ -67,13 +68,20 @@ class Metadata:
     def write(self) -> None:
         """A folder that has lost all its rows gets an empty list."""
         folders = set(self._index.column("SELECT DISTINCT folder FROM entries"))
-        earlier = set(map(_folder_of, self._index.column("SELECT id FROM records")))
-        for folder in sorted(folders | {folder for folder in earlier if self._store.sizes(folder + NAME)}):
+        earlier = {"", *map(_folder_of, self._index.column("SELECT id FROM records WHERE instr(id, '/')"))}
+        self._folders = sorted(folders | {folder for folder in earlier - folders if self._store.sizes(folder + NAME)})
+        for folder in self._folders:
             if not (users := self._users_file(folder)):
                 self._put(folder)
             elif users not in self._users:
                 self._users.add(users)
                 log.warning("%s is yours, so no metadata is written in that folder.", self._store.where(users))
+
+    def warn_of_empty_splits(self) -> None:
+        for folder in filter(None, self._folders):
+            if not self._index.value("SELECT 1 FROM entries WHERE folder = ? AND entry IS NOT NULL", folder):
+                where = self._store.where(folder)
+                log.warning("%s has no rows now. Move it away, or give `datasets` the `split` to load.", where)
 
     def _users_file(self, folder: str) -> str | None:
         name = folder + NAME

@@ -246,7 +246,8 @@ class Output:
         self._hand_over()
         layout.after_reading(bool(sources))
         for source in filter(None, sources):
-            for row, row.audio in layout.with_audio(source, self._index.held(source)):
+            for row, audio in layout.with_audio(source, self._index.held(source)):
+                row.audio = audio
                 self._being_transcribed += 1
                 yield row
         yield from filter(self._can_replace, self._index.held(""))
@@ -276,8 +277,8 @@ class Output:
             self._hand_over()
 
     def _made(self, row: "Row", outcome: "Outcome") -> Result:
-        if outcome.warning and (warnings := self._warnings) < _WARNINGS_SHOWN:
-            self._warnings = warnings + 1
+        if outcome.warning and self._warnings < _WARNINGS_SHOWN:
+            self._warnings += 1
             warn(f"Line {row.line}: {outcome.warning}")
         record = records.made_record(row, outcome, self._settings.is_noise, self._rules.key, self._settings.layout)
         content = {"": self.staging / outcome.staged} if self.staging and outcome.staged else outcome.files

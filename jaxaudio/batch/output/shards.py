@@ -123,7 +123,7 @@ class ShardLayout(Layout):
         for file, line in self.index.database.execute(query, [row.id]) if self._shards.whole else ():
             copy = json.loads(line)
             is_same_take = all(logged.get(name) == copy[name] for name in ("status", "fingerprint", "sha256"))
-            copies.append((logged if is_same_take else copy) | {"path": file, "revision": copy["revision"]})
+            copies.append(copy | (logged if is_same_take else {}) | {"path": file, "revision": copy["revision"]})
         row.revision = max(record.get("revision", 0) for record in (logged, *copies)) + 1
         row.replaces = self._has_other_schema
         records = [*copies, logged] if logged.get("status") == "rejected" else copies
@@ -158,10 +158,10 @@ class ShardLayout(Layout):
         waiting = {row.id: row for row in rows}
         while waiting:
             try:
-                with self.store.open(source) as file:
+                with self._shards.opened(source) as file:
                     found = ((id, audio) for id, audio in self._format.audio_in(file) if id in waiting)
                     yield from ((waiting.pop(id), audio) for id, audio in found)
-            except FileNotFoundError:  # another job has written a new version of it
+            except Gone:
                 self._shards.refresh()
             query = "SELECT file FROM live WHERE id = ? AND file != ?"
             if waiting and not (source := self.index.value(query, next(iter(waiting)), source)):
@@ -251,7 +251,7 @@ class ShardLayout(Layout):
     def finish(self) -> None:
         self.index.database.execute(
             "DELETE FROM wanted WHERE status = 'error' AND id IN (SELECT id FROM ids) "
-            "AND (id, line) NOT IN (SELECT id, line FROM ids)"
+            "AND line NOT IN (SELECT line FROM ids)"
         )
         self._supersedes = True
         while self._move_rows() or self._shards.tidy():  # no copy is removed until all that must move are stored
@@ -278,15 +278,15 @@ class ShardLayout(Layout):
         self._shards.refresh()
         self._shards.remove_damaged()
         self.index.database.executescript(_PLAN)
-        files = set(self.index.column("SELECT DISTINCT file FROM moves"))
+        files = list(self.index.column("SELECT DISTINCT file FROM moves ORDER BY file"))
         query = (
             "SELECT to_hold, moves.digest, record, columns FROM moves JOIN wanted USING (id) "
             "WHERE id = ? AND moves.file = ?"
         )
-        for shard in sorted(shard for shard in self._shards.whole if shard.file in files):
-            with suppress(Gone), self._shards.opened(shard) as file:
+        for source in files:
+            with suppress(Gone), self._shards.opened(source) as file:
                 for id, audio in self._format.audio_in(file):
-                    for hold, digest, line, columns in self.index.database.execute(query, (id, shard.file)).fetchall():
+                    for hold, digest, line, columns in self.index.database.execute(query, (id, source)).fetchall():
                         record = own_fields(json.loads(line))
                         line = self._add(record, digest, pickle.loads(columns) if columns else {}, audio, bool(hold))
                         self._shards.add_copies([(record["path"], digest, record, line)])

@@ -20,7 +20,8 @@ from jaxaudio.batch.store import Store
 if TYPE_CHECKING:
     from jaxaudio.batch.input.rows import Row
 
-T, R = TypeVar("T"), TypeVar("R")
+T = TypeVar("T")
+R = TypeVar("R")
 MOST_BYTES = 128 << 20  # that wait or are being stored; past it, the job waits for the store
 GATHER_SECONDS = 0.2  # between the journal parts in a bucket
 REQUESTS = 16  # to a bucket at a time
