@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from jaxaudio.models.yue2.request import SongRequest
     from jaxaudio.models.yue2.song import SongResult
     from jaxaudio.study.capture import capture
+    from jaxaudio.study.numerics.port import compare
     from jaxaudio.study.verification import verify
 else:
     __getattr__, __dir__ = lazy_names(
@@ -39,6 +40,7 @@ else:
             "SongRequest": "models.yue2.request",
             "SongResult": "models.yue2.song",
             "capture": "study.capture",
+            "compare": "study.numerics.port",
             "verify": "study.verification",
         },
     )
@@ -57,6 +59,7 @@ __all__ = [
     "Voice",
     "YuE2",
     "capture",
+    "compare",
     "load",
     "load_networks",
     "run_batch",

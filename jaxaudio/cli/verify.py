@@ -95,7 +95,7 @@ class _Log:
             f"{each['stage'] + ' ' + each['output']:32} {decibels(each['snr_db']):>9}  {details(each)}".rstrip()
             for each in comparison.outputs
         ]
-        for line in lines + comparison.faults + [divergence(comparison)] * bool(comparison.layers):
+        for line in lines + comparison.faults + [divergence(comparison.first_divergence)] * bool(comparison.layers):
             self.console.print(f"{'':17}{line}")
 
 

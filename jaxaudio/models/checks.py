@@ -6,8 +6,8 @@ every stage of every model is then fed that same sample: it is teacher-forced.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,6 +24,7 @@ PackStage = Callable[[Any, Params, Arrays], Mapping[str, Any]]
 Sample = dict[str, Any]  # a request's sampled sequence, and then what each stage has made of it
 Outputs = dict[str, np.ndarray]  # without padding; "logits" is [steps, choices], and "audio" is samples
 Pairs = dict[str, tuple[np.ndarray, np.ndarray]]  # two results that should be equal, by stage
+Span = tuple[int, int, int]  # a row, and where a stretch of its positions starts and ends
 EQUAL_DB = 80.0
 
 
@@ -53,6 +54,40 @@ class PublicValue:
     misses_allowed: int = 0
 
 
+class ProbedCall(NamedTuple):
+    """One call of a program, and one of the values [rows, positions, ...] that it gave `capture`."""
+
+    model: Any
+    items: list[Any]  # a prefill's prompts, a decode call's slots, or a stage's items; [None] in serial work
+    arguments: tuple[Any, ...]
+    results: Any
+    name: str
+    positions: int
+
+
+class RealParts(NamedTuple):
+    """Which parts of a program's values are not padding."""
+
+    spans: Callable[[ProbedCall], Iterable[list[Span]]]  # for each item, one for each branch of its guidance
+    are_apart: bool = False  # each value stands alone, as a solver's steps do, and does not continue the last
+
+
+def first_positions(counts: Any, rows: Iterable[int] | None = None) -> list[list[Span]]:
+    """The first `counts` [rows] positions of each row, or of the chosen `rows`."""
+    counts = np.asarray(counts)
+    return [[(row, 0, counts[row])] for row in (range(len(counts)) if rows is None else rows)]
+
+
+def decoded_positions(counter: str) -> RealParts:
+    """For a decode program, whose state has its rows' lengths in the field `counter`."""
+
+    def spans(call: ProbedCall) -> list[list[Span]]:
+        before, after = (np.asarray(getattr(state, counter)) for state in (call.arguments[0], call.results[0]))
+        return first_positions(after - before, call.items)
+
+    return RealParts(spans)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Study:
     """Every function takes the model first."""
@@ -62,6 +97,7 @@ class Study:
     stages: Mapping[str, ForcedStage]  # in order; each one's outputs join the sample for those after it
     streamed: Callable[[Any, Sample], Pairs]  # whole, and in pieces
     public_values: Sequence[PublicValue] = ()
+    real_parts: Mapping[str, RealParts] = field(default_factory=dict)  # by the program's name
 
 
 def run_on(stage: Stage, parts: Iterable[Steps[Out]]) -> list[Out]:

@@ -44,7 +44,8 @@ class Conv(ConvBase):
 
     def __call__(self, x: jax.Array, padding: tuple[int, int] = (0, 0)) -> jax.Array:
         """Cross-correlate, with `padding` zeros on the left and right."""
-        y = self._convolved(x, self.weight[...].astype(x.dtype), "OIW", padding)
+        kernel = self.weight[...]
+        y = self._convolved(x.astype(kernel.dtype), kernel, "OIW", padding).astype(jnp.float32)
         return y if self.bias is None else y + self.bias[...]
 
     def frozen(self, storage: Storage) -> StoredConv:
@@ -65,9 +66,10 @@ class Upsample(nnx.Module):
 
     def __call__(self, x: jax.Array, padding: tuple[int, int] = (0, 0)) -> jax.Array:
         """Each input after the first gives `stride` outputs. Padding of (1, 1) gives the full transposed result."""
-        spread = einsum("bti,ios->btso", jnp.pad(x, ((0, 0), padding, (0, 0))), self.weight[...])
+        kernel = self.weight[...]
+        spread = einsum("bti,ios->btso", jnp.pad(x.astype(kernel.dtype), ((0, 0), padding, (0, 0))), kernel)
         early, late = jnp.split(spread, 2, axis=2)
-        return (early[:, 1:] + late[:, :-1]).reshape(len(x), -1, spread.shape[-1]) + self.bias[...]
+        return (early[:, 1:] + late[:, :-1]).reshape(x.shape[0], -1, spread.shape[-1]) + self.bias[...]
 
     def frozen(self, storage: Storage) -> StoredUpsample:
         return StoredUpsample(storage.read(self.weight), storage.read(self.bias), storage.kind)
@@ -94,7 +96,7 @@ class Stream:
         """`x` after the `count` inputs before it. A stream begins with zeros, or with copies of its first input."""
         if count == 0:
             return x
-        opening = jnp.broadcast_to(x[:, :1] if replicate else jnp.zeros((), x.dtype), (len(x), count, x.shape[2]))
+        opening = jnp.broadcast_to(x[:, :1] if replicate else jnp.zeros((), x.dtype), (x.shape[0], count, x.shape[2]))
         tail = opening if self._earlier is None else next(self._earlier)
         if self._started is not None:
             tail = jnp.where(self._started[:, None, None], tail, opening)

@@ -20,8 +20,9 @@ class Linear(nnx.Module):
         self.bias = weights.param("bias", outputs) if bias else None
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        """[..., in] to [..., out]."""
-        y = einsum("...i,oi->...o", x, self.weight[...])
+        """[..., in] to float32 [..., out]. The product runs in the weight's type."""
+        weight = self.weight[...]
+        y = einsum("...i,oi->...o", x.astype(weight.dtype), weight)
         return y if self.bias is None else y + self.bias[...]
 
     def frozen(self, storage: Storage) -> StoredLinear:

@@ -25,8 +25,10 @@ def compute_type(storage: str, platform: str | None = None) -> Any:
     return jnp.bfloat16 if STORAGE_TYPES[storage] == jnp.int8 else STORAGE_TYPES[storage]
 
 
-def precision(dtype: Any) -> jax.lax.Precision:
-    """GPUs and TPUs round float32 operands unless told not to."""
+def precision(dtype: Any) -> jax.lax.Precision | None:
+    """GPUs and TPUs round float32 operands unless told not to. A plain network takes its caller's choice instead."""
+    if target().is_plain and jax.config.jax_default_matmul_precision:
+        return None
     return jax.lax.Precision.HIGHEST if dtype == jnp.float32 else jax.lax.Precision.DEFAULT
 
 

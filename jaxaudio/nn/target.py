@@ -1,6 +1,6 @@
 """What the program being traced is for. Layers read this to pick the form that is fastest there."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -10,7 +10,20 @@ from typing import Literal
 import jax
 import numpy as np
 
-ProbeSink = Callable[[str, np.ndarray], None]
+# In the order they are computed. A block's output is its input plus its attention's and its MLP's outputs.
+INSIDE_A_BLOCK = ("input", "q", "k", "v", "attention", "mlp")
+
+
+@dataclass(eq=False)
+class ProbeSink:
+    """Programs compile anew for each sink, so one sink serves many captures, each with its own receiver."""
+
+    names: frozenset[str]
+    receiver: Callable[[str, np.ndarray], None] | None = None
+
+    def __call__(self, name: str, value: np.ndarray) -> None:
+        if receiver := self.receiver:
+            receiver(name, value)
 
 
 @dataclass
@@ -21,6 +34,7 @@ class Target:
     flash_attention: bool = False  # whether the card has cuDNN's fused attention
     multiprocessors: int = 132
     fast_loops: bool = False  # see `Backend.fast_loops`
+    is_plain: bool = False  # no program of ours: the caller's own code is running a plain network
     # Set while tracing. On the CPU the two forms of product over narrow weights need opposite compiler options.
     has_fused_matvec: bool = False
     has_narrow_matmul: bool = False
@@ -32,7 +46,7 @@ _current: ContextVar[Target | None] = ContextVar("target", default=None)
 
 
 def target() -> Target:
-    return _current.get() or Target(jax.default_backend())
+    return _current.get() or Target(jax.default_backend(), is_plain=True)
 
 
 @contextmanager
@@ -46,6 +60,24 @@ def tracing_for(new: Target) -> Iterator[Target]:
 
 def probe(name: str, value: jax.Array) -> jax.Array:
     """Offer an intermediate value to whoever is capturing. With no sink it adds nothing to the program."""
-    if probe_sink := target().probe_sink:
-        jax.debug.callback(partial(probe_sink, name), value, ordered=True)
+    if (sink := target().probe_sink) and name in sink.names:
+        is_on_one_device = jax.typeof(value).sharding.mesh.size <= 1  # JAX cannot order callbacks across several
+        jax.debug.callback(partial(sink, name), value, ordered=is_on_one_device)
     return value
+
+
+def block_names(stack: str, count: int) -> list[str]:
+    """What `probe_block` offers for a stack of blocks."""
+    return [f"{stack}.{index}{part}" for index in range(count) for part in (*(f".{p}" for p in INSIDE_A_BLOCK), "")]
+
+
+def is_probed_inside(stack: str, count: int) -> bool:
+    sink = target().probe_sink
+    return sink is not None and any(name in sink.names for name in block_names(stack, count) if name[-1].isalpha())
+
+
+def probe_block(name: str, output: jax.Array, inside: Sequence[jax.Array] = ()) -> jax.Array:
+    """Blocks share one trace, so each returns its values of INSIDE_A_BLOCK, which are named here."""
+    for part, value in zip(INSIDE_A_BLOCK, inside, strict=False):
+        probe(f"{name}.{part}", value)
+    return probe(name, output)

@@ -14,7 +14,7 @@ from jaxaudio.nn.block import Block, Heads
 from jaxaudio.nn.freeze import Storage
 from jaxaudio.nn.rope import Rotation, rope_frequencies
 from jaxaudio.nn.storage import compute_type
-from jaxaudio.nn.target import probe, target
+from jaxaudio.nn.target import block_names, is_probed_inside, probe_block, target
 
 Cache = tuple[KeyValues, ...]  # one entry per layer
 # (queries, keys, values, the layer's memory, positions) to (mixed values, the memory to keep)
@@ -33,6 +33,9 @@ class Transformer(nnx.Module):
     def frozen(self, storage: Storage) -> "Transformer":
         return Transformer(self.name, self.heads, [storage.freeze(block) for block in self.blocks], storage.kind)
 
+    def layer_names(self) -> list[str]:
+        return block_names(self.name, len(self.blocks))
+
     def blank_cache(self, batch: int, capacity: int, flat: bool = False) -> Cache:
         dtype, kv_heads, width = compute_type(self.storage), self.heads.key_values, self.heads.width
         sizes = (1, capacity, kv_heads * width) if flat else (kv_heads, capacity, width)
@@ -46,8 +49,8 @@ class Transformer(nnx.Module):
         frequencies = rope_frequencies(self.heads.rope_base, self.heads.width)
         rotation = Rotation.at(positions, frequencies, self.heads.rope_adjacent)
         x = x.astype(jnp.float32)  # the residual stream gathers every layer's rounding, so it stays wide
-        has_kernels = False
-        if target().kernels and attention is attend_cached and x.shape[1] == 1:
+        has_kernels, shows_inside = False, is_probed_inside(self.name, len(self.blocks))
+        if target().kernels and attention is attend_cached and x.shape[1] == 1 and not shows_inside:
             from jaxaudio.nn.kernels.step import can_step, layer_steps
 
             has_kernels = can_step(self.heads, memory[0])
@@ -56,17 +59,18 @@ class Transformer(nnx.Module):
             """They round activations to the cache's type, so a block that computes in another is left to XLA."""
             return has_kernels and compute_type(pair[0].out.storage) == pair[1].keys.dtype
 
-        def layer(block: Block, x: jax.Array, memory: Any) -> tuple[jax.Array, Any]:
+        def layer(block: Block, x: jax.Array, memory: Any) -> tuple[Any, ...]:
             with jax.named_scope(f"{self.name}.attention"):
-                mixed, memory = attention(*block.project(x, self.heads, rotation), memory, positions)
-                x = x + block.out(mixed)
+                mixed, memory = attention(*(heads := block.project(x, self.heads, rotation)), memory, positions)
+                middle = x + (attended := block.out(mixed))
             with jax.named_scope(f"{self.name}.mlp"):
-                return x + block.feed_forward(x), memory
+                output = middle + (fed := block.feed_forward(middle))
+            return output, memory, *((x, *heads, attended, fed) if shows_inside else ())
 
         # Tracing is most of a short run's start-up. Layers of one storage type are alike, and share one trace.
         run_layer = jax.jit(layer, inline=True)
 
-        def layers(x: jax.Array) -> Iterator[tuple[jax.Array, Any]]:
+        def layers(x: jax.Array) -> Iterator[tuple[Any, ...]]:
             for on_kernels, pairs in groupby(zip(self.blocks, memory, strict=True), suits_kernels):
                 if on_kernels:
                     blocks, caches = zip(*pairs, strict=True)
@@ -76,13 +80,13 @@ class Transformer(nnx.Module):
                     yield from results
                 else:
                     for block, layer_memory in pairs:
-                        x, layer_memory = run_layer(block, x, layer_memory)
-                        yield x, layer_memory
+                        yield (result := run_layer(block, x, layer_memory))
+                        x = result[0]
 
         return self._gathered(layers(x))
 
-    def _gathered(self, layers: Iterable[tuple[jax.Array, Any]]) -> tuple[jax.Array, tuple[Any, ...]]:
-        results = [(probe(f"{self.name}.{index}", x), memory) for index, (x, memory) in enumerate(layers)]
+    def _gathered(self, layers: Iterable[tuple[Any, ...]]) -> tuple[jax.Array, tuple[Any, ...]]:
+        results = [(probe_block(f"{self.name}.{i}", x, inside), kept) for i, (x, kept, *inside) in enumerate(layers)]
         return results[-1][0], tuple(memory for _, memory in results)
 
     def teacher_forced(

@@ -5,8 +5,11 @@ from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
 
+import numpy as np
+
 from jaxaudio.audio.sound import Audio
-from jaxaudio.errors import check_choice, import_extra
+from jaxaudio.errors import JaxAudioError, check_choice, import_extra
+from jaxaudio.files import PathLike
 from jaxaudio.models.base import Model
 from jaxaudio.runtime.backend import Backend
 from jaxaudio.runtime.devices import device_name, find_device
@@ -18,6 +21,14 @@ Observer = Callable[[Program, Variant, Callable[[], Any]], Any]
 def audio_of(result: Any) -> Audio:
     """A job's result is audio, or holds it as `audio`."""
     return getattr(result, "audio", result)
+
+
+def read_arrays(path: PathLike) -> dict[str, np.ndarray]:
+    try:
+        with np.load(path, allow_pickle=False) as file:
+            return dict(file)
+    except Exception as error:  # NumPy passes on the errors of zip, zlib and its own parser
+        raise JaxAudioError(f"Cannot read {path} as an .npz file of arrays: {error}") from error
 
 
 def as_platform(options: Mapping[str, Any], platform: str | None) -> dict[str, Any]:

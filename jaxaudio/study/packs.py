@@ -13,6 +13,7 @@ from jaxaudio.files import PathLike
 from jaxaudio.models.base import Model
 from jaxaudio.models.registry import checks_of, open_model
 from jaxaudio.runtime.snr import snr_db
+from jaxaudio.study.common import read_arrays
 from jaxaudio.weights.checkpoint import Pack
 
 SAMPLING_STAGES = {"generate", "lm_generate", "tts", "plan", "semantic", "song"}  # the model picks what comes next
@@ -51,12 +52,7 @@ def _pack_of(model: Model) -> Pack:
 
 def read_case(model: Model, name: str) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
     """A case's inputs and expected outputs."""
-    path = _pack_of(model).cases_folder / f"{name}.npz"
-    try:
-        with np.load(path, allow_pickle=False) as file:
-            arrays = dict(file)
-    except Exception as error:  # NumPy passes on the errors of zip, zlib and its own parser
-        raise JaxAudioError(f"Cannot read the case {path}: {error}") from error
+    arrays = read_arrays(_pack_of(model).cases_folder / f"{name}.npz")
     inputs = {key.removeprefix("in."): value for key, value in arrays.items() if key.startswith("in.")}
     return inputs, {key.removeprefix("out."): value for key, value in arrays.items() if key.startswith("out.")}
 

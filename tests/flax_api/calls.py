@@ -98,7 +98,7 @@ def pocket_encoder(model):
     counts = (3, 2)
     clips = [normal(count * model.config.mimi.frame_samples) / 4 for count in counts]
     return Call(
-        lambda nets, audio: nets.encoder(audio, None, np.zeros(len(audio), np.int32))[0][1],
+        lambda nets, audio: nets.encoder(audio, None, jax.numpy.zeros(audio.shape[0], np.int32))[0][1],
         (batch(clips),),
         list(map(slice, counts)),
         lambda: [model.cloner.encode(clip)[1] for clip in clips],
@@ -227,6 +227,7 @@ CALLS = {
     "cosyvoice3": [cosy_lm, cosy_flow, cosy_codec],
     "yue2": [yue_lm, yue_flow, yue_codec, yue_encoder],
 }
+EVERY_CALL = {make.__name__: (family, make) for family, calls in CALLS.items() for make in calls}
 SHARDED_CALLS = CALLS | {"cosyvoice3": [cosy_lm, cosy_flow, cosy_smooth_codec]}
 
 
@@ -242,7 +243,8 @@ def differentiated(call, nets):
     def both(params, *arguments):
         output, pull_back = jax.vjp(lambda params: call.run(nnx.merge(graph, params, buffers), *arguments), params)
         # Without the barrier, XLA spends seconds folding this constant through a scatter over the vocabulary.
-        return output, pull_back(jax.lax.optimization_barrier(_weights(call, output.shape)))[0]
+        weights = jax.lax.optimization_barrier(_weights(call, output.shape))
+        return output, pull_back(jax.numpy.zeros_like(output) + weights)[0]  # sharded as the output is
 
     return quickly_compiled(both), params
 

@@ -11,12 +11,11 @@ import pytest
 from flax import nnx
 
 from jaxaudio.models.pocket_tts.codec import _elu
-from tests.flax_api.calls import CALLS, SHARDED_CALLS, differentiated, joined, loss, quickly_compiled
+from tests.flax_api.calls import CALLS, EVERY_CALL, SHARDED_CALLS, differentiated, joined, loss, quickly_compiled
 from tests.support import ROOT, assert_equal_to_80_db
 
 # These take longest to differentiate, so the default tests only run them forward.
 SLOW = {"pocket_encoder", "cosy_codec", "yue_lm", "yue_flow", "yue_codec", "yue_encoder"}
-EVERY_CALL = {make.__name__: (family, make) for family, calls in CALLS.items() for make in calls}
 
 
 @pytest.mark.parametrize("name", EVERY_CALL)

@@ -1,11 +1,9 @@
 """The programs in examples/, and those on the page about the Flax API, run."""
 
 import json
-import os
 import runpy
-import subprocess
-import sys
 
+import jax
 import numpy as np
 import pytest
 import soundfile
@@ -34,19 +32,18 @@ def test_the_pages_examples_run():
 
 
 @pytest.mark.soak
-def test_fine_tuning_lowers_the_loss_and_the_voice(starter):
-    losses = runpy.run_path(str(EXAMPLES / "fine_tune.py"))["losses"]
-    assert np.mean(losses[-5:]) < losses[0] / 3
-    before, after = starter.generate("Hello there.", seed=1).samples, soundfile.read("quiet.wav")[0]
-    assert 0.3 < after.std() / before.std() < 0.75
-    assert np.corrcoef(before, after)[0, 1] > 0.8
+def test_the_users_sampler_speaks_as_generate_does(starter):
+    example = runpy.run_path(str(EXAMPLES / "sample.py"))
+    assert 1.5 < soundfile.info("sampled.wav").duration < 3.5
+    samples, _ = example["speak"](example["nets"], example["prompt"], jax.random.key(0), 0.0, example["MAX_FRAMES"])
+    expected = starter.generate(example["TEXT"], temperature=0, force_seconds=0.8).samples
+    assert_equal_to_80_db(expected[120:], samples[0, 120 : len(expected)])  # after the fade-in
 
 
 @pytest.mark.soak
-def test_sharding_spreads_the_rows():
-    environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"}
-    said = subprocess.check_output([sys.executable, EXAMPLES / "shard.py"], env=environment, text=True, timeout=600)
-    assert "[2, 2, 2, 2]" in said and "nan" not in said
+def test_the_ports_fault_is_found():
+    example = runpy.run_path(str(EXAMPLES / "check_port.py"))
+    assert (example["faulty"].first_divergence, example["repaired"].first_divergence) == ("lm.0.q", None)
 
 
 @pytest.fixture

@@ -11,6 +11,7 @@ import numpy as np
 from flax import nnx
 
 from jaxaudio.audio.features import hann
+from jaxaudio.models.cosyvoice3 import arguments
 from jaxaudio.models.cosyvoice3.config import (
     FFT_HOP,
     FFT_SIZE,
@@ -24,6 +25,7 @@ from jaxaudio.models.cosyvoice3.config import (
 from jaxaudio.nn.attention import within
 from jaxaudio.nn.conv import Conv
 from jaxaudio.nn.freeze import Storage
+from jaxaudio.nn.network_call import network_call
 from jaxaudio.nn.snake import Snake
 from jaxaudio.nn.storage import einsum
 from jaxaudio.nn.target import probe
@@ -68,9 +70,9 @@ def _causal(conv: Conv, x: jax.Array) -> jax.Array:
 def _stft(source: jax.Array, counts: jax.Array) -> jax.Array:
     """[rows, samples], each row mirrored at its own end, to [rows, samples / hop + 1, real and imaginary bins]."""
     extended = jnp.pad(source, ((0, 0), (_EDGE, _EDGE)), mode="reflect")
-    rows, end, steps = jnp.arange(len(source))[:, None], counts[:, None] * FRAME_SAMPLES + _EDGE, jnp.arange(_EDGE)
+    rows, end, steps = jnp.arange(source.shape[0])[:, None], counts[:, None] * FRAME_SAMPLES + _EDGE, jnp.arange(_EDGE)
     extended = extended.at[rows, end + steps].set(extended[rows, end - 2 - steps])
-    hops = extended.reshape(len(source), -1, FFT_HOP)
+    hops = extended.reshape(source.shape[0], -1, FFT_HOP)
     count = hops.shape[1] - _OVERLAP + 1
     frames = jnp.concatenate([hops[:, shift : shift + count] for shift in range(_OVERLAP)], axis=-1)
     return einsum("btn,nk->btk", frames, jnp.asarray(_ANALYSIS))
@@ -79,7 +81,7 @@ def _stft(source: jax.Array, counts: jax.Array) -> jax.Array:
 def _overlap_add(frames: jax.Array) -> jax.Array:
     parts = jnp.split(frames, _OVERLAP, axis=-1)
     shifted = [jnp.pad(part, ((0, 0), (shift, _OVERLAP - 1 - shift), (0, 0))) for shift, part in enumerate(parts)]
-    return sum(shifted[1:], shifted[0]).reshape(len(frames), -1)[:, _EDGE:-_EDGE]
+    return sum(shifted[1:], shifted[0]).reshape(frames.shape[0], -1)[:, _EDGE:-_EDGE]
 
 
 def _inverse_stft(spectra: jax.Array, counts: jax.Array) -> jax.Array:
@@ -96,6 +98,7 @@ class Pitch(nnx.Module):
         self.weight = weights.param("classifier.weight", 1, width, std=100 / width**0.5)
         self.bias = weights.param("classifier.bias", 1)
 
+    @network_call(arguments.pitch)
     def __call__(self, mel: jax.Array) -> jax.Array:
         """[rows, frames, mel], padded with zeros, to hertz [rows, frames]."""
         with jax.named_scope("hift.pitch"):
@@ -131,7 +134,7 @@ class Source(nnx.Module):
             mixed = jnp.where(
                 voiced, config.sine_level * tone + config.noise_level * noise, config.sine_level / 3 * noise
             )
-            return probe("hift.source", jnp.tanh(mixed + self.bias[...]).reshape(len(pitch), -1)), phases
+            return probe("hift.source", jnp.tanh(mixed + self.bias[...]).reshape(pitch.shape[0], -1)), phases
 
 
 class ResBlock(nnx.Module):
@@ -191,14 +194,18 @@ class HiFT(nnx.Module):
         narrowest = config.width >> len(config.rates)
         self.last = _normalised_conv(weights["conv_post"], narrowest, 2 * _BINS, 7, gain=0.2)
 
+    def layer_names(self) -> list[str]:
+        return ["hift.pitch", "hift.source", *(f"hift.{index}" for index in range(len(self.blocks)))]
+
+    @network_call(arguments.codec)
     def __call__(self, mel: jax.Array, noise: jax.Array, lengths: jax.Array) -> jax.Array:
         """Audio [batch, samples] from `mel` [batch, frames, mel], of which `lengths` [batch] frames are real.
 
-        `noise` [batch, samples, harmonics] is uniform from 0 to 1. The phase is an integer: the pitch gets no gradient.
+        `noise` [batch, samples, overtones + 1] is uniform in [0, 1). Phases are integers, so pitch gets no gradient.
         """
         mel = jnp.where(within(lengths, mel.shape[1])[..., None], mel, 0)
-        mixed = (noise * self.source.weight[0]).sum(-1).reshape(len(mel), -1, FRAME_SAMPLES)
-        return self.window(mel, mixed, jnp.zeros(len(mel), jnp.uint32), jnp.zeros_like(lengths), lengths)[0]
+        mixed = (noise * self.source.weight[0]).sum(-1).reshape(mel.shape[0], -1, FRAME_SAMPLES)
+        return self.window(mel, mixed, jnp.zeros(mel.shape[0], jnp.uint32), jnp.zeros_like(lengths), lengths)[0]
 
     def frozen(self, storage: Storage) -> "HiFT":
         return storage.copy(self, pitch=storage.of_kind("f32").freeze(self.pitch))  # the phase sums its every error

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from jaxaudio.models.cosyvoice3 import arguments
 from jaxaudio.models.cosyvoice3.config import (
     LOOKAHEAD_TOKENS,
     MEL_BINS,
@@ -22,6 +23,7 @@ from jaxaudio.nn.block import Heads
 from jaxaudio.nn.conv import Conv
 from jaxaudio.nn.freeze import Storage
 from jaxaudio.nn.linear import Embedding, Linear
+from jaxaudio.nn.network_call import network_call
 from jaxaudio.nn.norms import RMSNorm, standardise
 from jaxaudio.nn.qwen import QwenShape, qwen_block
 from jaxaudio.nn.rope import Rotation
@@ -84,10 +86,17 @@ class SpeechLM(nnx.Module):
         """[..., width] to float32 [..., vocabulary]."""
         return self.head(self.norm(hidden)).astype(jnp.float32)
 
+    @network_call(arguments.lm)
     def __call__(self, ids: jax.Array, lengths: jax.Array) -> jax.Array:
         """Teacher-forced: the logits [batch, time, vocabulary] after each of `ids` [batch, time]; see `embed`."""
         starts, visible = jnp.zeros_like(lengths), causal(within(lengths, ids.shape[1]))
         return self.logits(self.transformer.teacher_forced(self.embed(ids), starts, visible)[0])
+
+    @network_call(arguments.step)
+    def step(self, ids: jax.Array, cache: Any, starts: jax.Array) -> tuple[jax.Array, Any]:
+        """The same with a KV cache, to which `ids` [batch, time] are written from the positions `starts` [batch]."""
+        hidden, cache = self.transformer(self.embed(ids), cache, starts)
+        return self.logits(hidden), cache
 
 
 class TimeModulations(nnx.Module):
@@ -117,7 +126,7 @@ class TimeModulations(nnx.Module):
             x = affine(layer, x)
             x = x * (1 + namespace(x).tanh(x / 2)) / 2  # SiLU
         parts = [affine(layer, x) for layer in self.layers]
-        return namespace(*parts).concatenate(parts, axis=1).reshape(len(x), -1, x.shape[1])
+        return namespace(*parts).concatenate(parts, axis=1).reshape(x.shape[0], -1, x.shape[1])
 
 
 def _mish(x: jax.Array) -> jax.Array:
@@ -191,6 +200,9 @@ class DiT(nnx.Module):
         self.frequencies = weights.buffer("rotary_embed.inv_freq", config.head_width // 2, mean=0.25, std=0.1)
         self.blocks = nnx.List(DiTBlock(weights["transformer_blocks"][index], config) for index in range(config.depth))
         self.project_out = Linear(weights["proj_out"], width, MEL_BINS, bias=True)
+
+    def layer_names(self) -> list[str]:
+        return [*(f"dit.{index}" for index in range(len(self.blocks))), "flow.step"]
 
     def frozen(self, storage: Storage) -> "DiT":
         return storage.at_least_16_bits.copy(self, blocks=storage.freeze(self.blocks))
@@ -291,6 +303,7 @@ class Flow(nnx.Module):
         self.estimator = DiT(weights[ESTIMATOR], config)
         self.modulations: Any = TimeModulations(weights[ESTIMATOR], config)  # once frozen, its table for TIMES
 
+    @network_call(arguments.flow)
     def __call__(
         self,
         x: jax.Array,

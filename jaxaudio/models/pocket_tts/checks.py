@@ -17,10 +17,15 @@ from jaxaudio.models.checks import (
     PackStage,
     Pairs,
     Params,
+    ProbedCall,
     PublicValue,
+    RealParts,
     Sample,
+    Span,
     Study,
     decoded,
+    decoded_positions,
+    first_positions,
     prefilled,
     run_on,
 )
@@ -257,10 +262,21 @@ _PUBLIC_VALUES = (
     ),
 )
 
+
+def _real_frames(call: ProbedCall) -> list[list[Span]]:
+    per_frame = call.positions // call.arguments[2].shape[1]
+    return first_positions([len(piece.latents) * per_frame for piece in call.items])
+
+
 STUDY = Study(
     example=_example,
     sample=_sample,
     stages={"language": ForcedStage(_language), "codec": ForcedStage(_codec, follows=True, is_codec=True)},
     streamed=_streamed,
     public_values=_PUBLIC_VALUES,
+    real_parts={
+        "prefill": RealParts(lambda call: first_positions(call.arguments[2])),
+        "decode": decoded_positions("length"),
+        "codec": RealParts(_real_frames),
+    },
 )

@@ -6,12 +6,14 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jaxaudio.models.pocket_tts import arguments
 from jaxaudio.models.pocket_tts.config import MimiConfig, PocketConfig, SEANetConfig, WindowConfig
 from jaxaudio.models.pocket_tts.networks import pocket_block
 from jaxaudio.nn.attention import attend_window
 from jaxaudio.nn.conv import Conv, Stream, Upsample
 from jaxaudio.nn.freeze import Derived
 from jaxaudio.nn.linear import Linear
+from jaxaudio.nn.network_call import network_call
 from jaxaudio.nn.stored_conv import ConvBase
 from jaxaudio.nn.target import probe
 from jaxaudio.nn.transformer import Cache, Transformer
@@ -36,7 +38,7 @@ class _Window(nnx.Module):
         self.exit = Linear(weights["output_projs.0"], width, outputs) if outputs != width else None
 
     def __call__(self, x: jax.Array, past: Cache | None, starts: jax.Array) -> tuple[jax.Array, Cache]:
-        past = past or self.transformer.blank_cache(len(x), self.reach)
+        past = past or self.transformer.blank_cache(x.shape[0], self.reach)
         x, past = self.transformer(x if self.entry is None else self.entry(x), past, starts, attend_window)
         return x if self.exit is None else self.exit(x), past
 
@@ -92,6 +94,9 @@ class _SEANet(nnx.Module):
         layers.append(Conv(after_activation()["conv"], channels, outputs, config.last_kernel_size))
         self.layers = nnx.List(layers)
 
+    def layer_names(self) -> list[str]:
+        return [f"{self.name}.{index}" for index in range(len(self.layers))]
+
     def __call__(self, x: jax.Array, stream: Stream) -> jax.Array:
         for index, layer in enumerate(self.layers):
             with jax.named_scope(f"{self.name}.{index}"):
@@ -131,9 +136,10 @@ class MimiDecoder(nnx.Module):
         self.window = _Window("mimi", weights["decoder_transformer"], window)
         self.seanet = _SEANet("seanet", weights["decoder.model"], seanet, decoding=True)
 
+    @network_call(arguments.codec)
     def __call__(self, latents: jax.Array) -> jax.Array:
         """[rows, frames, latent] to float32 [rows, samples]. It is causal, so padding at the end changes nothing."""
-        return self.continued(latents, None, jnp.zeros(len(latents), jnp.int32))[0]
+        return self.continued(latents, None, jnp.zeros(latents.shape[0], jnp.int32))[0]
 
     def continued(
         self, latents: jax.Array, state: MimiState | None, frames_done: jax.Array
@@ -141,7 +147,7 @@ class MimiDecoder(nnx.Module):
         stream, past = _resume(state, frames_done)
         x = stream.extend(self.widen(latents), 1)[:, :, None]
         x = x[:, 1:] * self.upsample_taps[0] + x[:, :-1] * self.upsample_taps[1]
-        x, past = self.window(x.reshape(len(x), -1, x.shape[-1]), past, frames_done * self.stride)
+        x, past = self.window(x.reshape(x.shape[0], -1, x.shape[-1]), past, frames_done * self.stride)
         return self.seanet(x, stream)[..., 0].astype(jnp.float32), MimiState(stream.tails, past)
 
 
@@ -151,12 +157,13 @@ class VoiceEncoder(nnx.Module):
     def __init__(self, weights: Weights, config: PocketConfig) -> None:
         mimi, own = config.mimi, weights["mimi"]
         width, stride = mimi.seanet.dimension, mimi.steps_per_frame(mimi.seanet)
-        inner = mimi.inner_dim or width
+        inner, self.frame_samples = mimi.inner_dim or width, mimi.frame_samples
         self.seanet = _SEANet("encoder", own["encoder.model"], mimi.seanet, decoding=False)
         self.window = _Window("encoder.window", own["encoder_transformer"], mimi.transformer)
         self.downsample = Conv(own["downsample.conv.conv"], width, inner, 2 * stride, bias=False, stride=stride)
         self.speaker = Linear(weights["flow_lm"], inner, config.flow_lm.transformer.d_model, name="speaker_proj_weight")
 
+    @network_call(arguments.encoder)
     def __call__(
         self, audio: jax.Array, state: MimiState | None, frames_done: jax.Array
     ) -> tuple[tuple[jax.Array, jax.Array], MimiState]:

@@ -8,12 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from jaxaudio.models.pocket_tts import arguments
 from jaxaudio.models.pocket_tts.config import HeadConfig, PocketConfig
 from jaxaudio.nn.attention import KeyValues, causal, heads_first, within
 from jaxaudio.nn.block import Block, Heads, ScaledLinear, gelu
 from jaxaudio.nn.freeze import Storage
 from jaxaudio.nn.linear import Embedding, Linear
 from jaxaudio.nn.modulated import modulated_mlps
+from jaxaudio.nn.network_call import network_call
 from jaxaudio.nn.norms import LayerNorm, standardise
 from jaxaudio.nn.stored_linear import StoredLinear
 from jaxaudio.nn.transformer import Cache, Transformer
@@ -89,6 +91,7 @@ class SamplerHead(nnx.Module):
         self.last_modulation = Linear(weights["final_layer.adaLN_modulation.1"], width, 2 * width, bias=True)
         self.exit = Linear(weights["final_layer.linear"], width, latent, bias=True)
 
+    @network_call(arguments.head)
     def __call__(self, hidden: jax.Array, x: jax.Array, times: jax.Array) -> jax.Array:
         """The velocity at `x` [..., latent]. `times` [..., n] has a step's start and, for an "lsd" head, its end."""
         times = jnp.asarray(times, jnp.float32)
@@ -161,6 +164,11 @@ class StoredHead(nnx.Module):
         return jax.lax.fori_loop(0, steps.max(), advance, noise)
 
 
+def _after(first: jax.Array, rest: jax.Array) -> jax.Array:
+    """`first` [width] before each row of `rest` [batch, time, width]."""
+    return jnp.concatenate([jnp.broadcast_to(first, (rest.shape[0], 1, rest.shape[2])), rest], axis=1)
+
+
 class LanguageModel(nnx.Module):
     """Reads a voice and text, then gives one hidden vector for each frame."""
 
@@ -196,26 +204,46 @@ class LanguageModel(nnx.Module):
             hidden = self.narrow(hidden).astype(jnp.float32)
         return hidden, self.eos(hidden)[..., 0]
 
+    def _voice_keys(self, voice: jax.Array, lengths: jax.Array) -> tuple[Cache, jax.Array]:
+        """Each layer's keys and values for a voice, and how many of their positions are real."""
+        if voice.ndim > 3:
+            layers = voice.swapaxes(0, 1)
+            return tuple(KeyValues(heads_first(layer[:, 0]), heads_first(layer[:, 1])) for layer in layers), lengths
+        if self.voice_opening is not None:
+            voice, lengths = _after(self.voice_opening[0, 0], voice), lengths + 1
+        visible = causal(within(lengths, voice.shape[1]))
+        return self.backbone.teacher_forced(voice, jnp.zeros_like(lengths), visible)[1], lengths
+
+    @network_call(arguments.lm)
     def __call__(
         self, voice: jax.Array, tokens: jax.Array, latents: jax.Array, lengths: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
         """Teacher-forced: each frame's hidden vector [batch, frames, hidden] and end logit, given the frames before it.
 
-        `voice` [batch, layers, 2, positions, kv_heads, width] stacks voices' `cache`. `tokens` is [batch, tokens], and
-        `latents` [batch, frames, latent] are normalised. `lengths` [batch, 2] counts the real positions and tokens.
+        `voice` is the encoder's rows [batch, positions, width], or it stacks voices' `cache`, as [batch, layers, 2,
+        positions, kv_heads, width]. `tokens` is [batch, tokens], and `latents` [batch, frames, latent] are normalised.
+        `lengths` [batch, 2] counts the real positions and tokens.
         """
-        batch, frames, _ = latents.shape
-        fed = jnp.concatenate([jnp.tile(self.first_latent[...], (batch, 1, 1)), latents[:, :-1]], axis=1)
+        frames, (before, starts) = latents.shape[1], self._voice_keys(voice, lengths[:, 0])
+        fed = _after(self.first_latent[...], latents[:, :-1])
         x = jnp.concatenate([self.embed_text(tokens), self.widen_latent(fed)], axis=1)
         real = jnp.pad(within(lengths[:, 1], tokens.shape[1]), ((0, 0), (0, frames)), constant_values=True)
-        sees_voice = jnp.repeat(within(lengths[:, 0], voice.shape[3])[:, None], x.shape[1], axis=1)
-        before = tuple(KeyValues(heads_first(layer[:, 0]), heads_first(layer[:, 1])) for layer in voice.swapaxes(0, 1))
-        positions = lengths[:, :1] + real.cumsum(axis=1) - 1
+        sees_voice = jnp.repeat(within(starts, before[0].keys.shape[1])[:, None], x.shape[1], axis=1)
+        positions = starts[:, None] + real.cumsum(axis=1) - 1
         x, _ = self.backbone.teacher_forced(x, positions, jnp.concatenate([sees_voice, causal(real)], axis=2), before)
         return self._outputs(x[:, -frames:])
 
+    @network_call(arguments.prefill)
+    def prefill(self, voice: jax.Array, tokens: jax.Array, lengths: jax.Array, frames: int) -> tuple[Cache, jax.Array]:
+        """For `step`: a cache that has read the voice and the text, with room for `frames` more, and its lengths."""
+        before, starts = self._voice_keys(voice, lengths[:, 0])
+        room = (0, 0), (0, tokens.shape[1] + frames), (0, 0)
+        cache = jax.tree.map(lambda half: jnp.pad(half, room), before)
+        return self.backbone(self.embed_text(tokens), cache, starts)[1], starts + lengths[:, 1]
+
+    @network_call(arguments.step)
     def step(self, latent: jax.Array, cache: Cache, lengths: jax.Array) -> tuple[jax.Array, jax.Array, Cache]:
-        """Feed `latent` [rows, latent]. Returns the hidden vectors and the end-of-speech logits [rows]."""
+        """Feed `latent` [rows, latent] at positions `lengths`. Returns the hidden vectors, end logits and cache."""
         x, cache = self.backbone(self.widen_latent(latent)[:, None], cache, lengths)
         return *self._outputs(x[:, 0]), cache
 

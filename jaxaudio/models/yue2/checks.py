@@ -1,6 +1,7 @@
 """YuE2 for `verify`: the packs' cases and the teacher-forced stages, on the programs that songs use."""
 
 from dataclasses import replace
+from functools import reduce
 
 import numpy as np
 
@@ -11,14 +12,21 @@ from jaxaudio.models.checks import (
     PackStage,
     Pairs,
     Params,
+    ProbedCall,
     PublicValue,
+    RealParts,
     Sample,
+    Span,
     Study,
+    decoded_positions,
+    first_positions,
     prefilled,
 )
+from jaxaudio.models.yue2.codec import upsampled_length
 from jaxaudio.models.yue2.config import LMConfig
 from jaxaudio.models.yue2.decoding import Rules, distribution
 from jaxaudio.models.yue2.model import YuE2
+from jaxaudio.models.yue2.networks import BOUNDARY_ROWS
 from jaxaudio.models.yue2.request import MAX_PENALTY_WINDOW, Sampling, SongRequest
 from jaxaudio.models.yue2.song import SongResult
 from jaxaudio.models.yue2.text import PLAN, SEMANTIC, Phase
@@ -193,6 +201,18 @@ _PUBLIC_VALUES = (
     ),
 )
 
+
+def _real_prompt(call: ProbedCall) -> list[list[Span]]:
+    """The decode step feeds a prompt's last id. The acoustic stage reads the same ids again, which is left out."""
+    prompts = (prompt for prompt in call.items if prompt is not None)
+    return first_positions([len(prompt) - 1 - call.arguments[2] for prompt in prompts])
+
+
+def _real_tile(call: ProbedCall) -> list[list[Span]]:
+    strides = call.model.vae_config.strides[::-1][: int(call.name.rpartition(".")[2]) + 1]
+    return first_positions(reduce(upsampled_length, strides, call.arguments[1]))
+
+
 STUDY = Study(
     example=_example,
     sample=_sample,
@@ -203,4 +223,11 @@ STUDY = Study(
     },
     streamed=_tiled,
     public_values=_PUBLIC_VALUES,
+    real_parts={
+        "prefill": RealParts(_real_prompt),
+        PLAN.name: decoded_positions("length"),
+        SEMANTIC.name: decoded_positions("length"),
+        "latents": RealParts(lambda call: first_positions(call.arguments[1][1:] + BOUNDARY_ROWS), are_apart=True),
+        "audio": RealParts(_real_tile, are_apart=True),
+    },
 )

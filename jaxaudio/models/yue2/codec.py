@@ -10,9 +10,11 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jaxaudio.models.yue2 import arguments
 from jaxaudio.models.yue2.config import VaeConfig
 from jaxaudio.nn.attention import within
 from jaxaudio.nn.conv import Conv, Upsample
+from jaxaudio.nn.network_call import network_call
 from jaxaudio.nn.snake import Snake
 from jaxaudio.nn.target import probe
 from jaxaudio.weights.loading import Weights
@@ -90,9 +92,8 @@ class VaeHalf(nnx.Module):
         order = slice(None, None, -1 if decodes else 1)
         widths, strides = config.widths[order], config.strides[order]
         block = _UpBlock if decodes else _DownBlock
-        self.first = Conv(
-            layers[0], config.latent_dim if decodes else config.audio_channels, widths[0], 7, weight_norm=1.0
-        )
+        self.channels = config.latent_dim if decodes else config.audio_channels
+        self.first = Conv(layers[0], self.channels, widths[0], 7, weight_norm=1.0)
         self.blocks = nnx.List(
             [block(layers[i + 1]["layers"], widths[i], widths[i + 1], s) for i, s in enumerate(strides)]
         )
@@ -100,6 +101,10 @@ class VaeHalf(nnx.Module):
         outputs, taps = (config.audio_channels, 7) if decodes else (2 * config.latent_dim, 3)
         self.last = Conv(layers[len(strides) + 2], widths[-1], outputs, taps, not decodes, _QUIET)
 
+    def layer_names(self) -> list[str]:
+        return [f"vae.{self.name}.{index}" for index in range(len(self.blocks))]
+
+    @network_call(arguments.vae)
     def __call__(self, x: jax.Array, lengths: jax.Array) -> jax.Array:
         """[batch, time, channels], of which `lengths` [batch] steps are real, to float32 at the other rate."""
         with jax.named_scope(f"vae.{self.name}"):

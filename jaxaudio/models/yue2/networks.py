@@ -8,11 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from jaxaudio.models.yue2 import arguments
 from jaxaudio.models.yue2.config import LMConfig
 from jaxaudio.models.yue2.text import PLAN, SEMANTIC, Phase
 from jaxaudio.nn.attention import KeyValues, attend_whole, causal, within
 from jaxaudio.nn.freeze import Storage
 from jaxaudio.nn.linear import Embedding, Linear
+from jaxaudio.nn.network_call import network_call
 from jaxaudio.nn.norms import RMSNorm
 from jaxaudio.nn.qwen import LAYER_PARTS, qwen_block
 from jaxaudio.nn.stored_linear import StoredLinear
@@ -75,12 +77,20 @@ class Stacks(nnx.Module):
         self.norm = RMSNorm(weights["model.norm"], config.hidden_size, config.rms_norm_eps)
         self.head = Linear(weights["lm_head"], config.hidden_size, config.vocab_size)
 
+    @network_call(arguments.lm)
     def lm(self, ids: jax.Array, lengths: jax.Array) -> tuple[jax.Array, Cache]:
         """Teacher-forced: the logits [batch, time, vocabulary] after each of `ids` [batch, time], and their keys."""
         x, visible = self.tokens.embedding.rows(ids), causal(within(lengths, ids.shape[1]))
         x, keys = self.tokens.transformer.teacher_forced(x, jnp.zeros_like(lengths), visible)
         return self.head(self.norm(x)), keys
 
+    @network_call(arguments.step)
+    def step(self, ids: jax.Array, cache: Cache, starts: jax.Array) -> tuple[jax.Array, Cache]:
+        """`lm` with a KV cache, to which `ids` [batch, time] are written from the positions `starts` [batch]."""
+        x, cache = self.tokens.transformer(self.tokens.embedding.rows(ids), cache, starts)
+        return self.head(self.norm(x)), cache
+
+    @network_call(arguments.flow)
     def flow(self, x: jax.Array, t: jax.Array, keys: Cache, lengths: jax.Array) -> jax.Array:
         """The velocity at `x` [batch, frames, latent] and time `t` [batch]: 1 is noise, 0 the latents.
 

@@ -3,8 +3,6 @@
 import math
 from typing import Any
 
-from jaxaudio.study.numerics.precision import Comparison
-
 
 def decibels(ratio: float) -> str:
     return "exact" if ratio == math.inf else "no match" if ratio == -math.inf else f"{ratio:.1f} dB"
@@ -16,11 +14,10 @@ def details(output: dict[str, Any]) -> str:
     return f"spectrogram {decibels(output['spectral_snr_db'])}" if "spectral_snr_db" in output else ""
 
 
-def divergence(comparison: Comparison) -> str:
-    found = comparison.first_divergence
+def divergence(found: dict[str, Any] | None) -> str:
     if found is None:
         return "No layer diverges by more than its storage type explains."
     ratio = "is not finite" if found["snr_db"] == -math.inf else f"reaches {decibels(found['snr_db'])}"
     before = "" if found["snr_db_before"] is None else f", after {decibels(found['snr_db_before'])} in the layer before"
-    place = f"{found['layer']}, in the {found['stage']} stage"
+    place = found["layer"] + f", in the {found['stage']} stage" * bool(found["stage"])
     return f"The first layer that diverges is {place}: in call {found['call'] + 1} it {ratio}{before}."

@@ -2,6 +2,8 @@
 
 import itertools
 import math
+import re
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -32,6 +34,11 @@ def layer_figures(reference: Captured, result: Captured) -> dict[str, float]:
     return {name: pooled_db(*zip(*pairs, strict=True)) for name, pairs in _shared_calls(reference, result).items()}
 
 
+def network_of(name: str) -> str:
+    """All before the layer's number."""
+    return re.split(r"\d", name)[0]
+
+
 def first_divergence(reference: Captured, result: Captured, storage: str) -> dict[str, Any] | None:
     """Calls are taken in the order they ran: a solver feeds a late layer's fault back to the early ones."""
     calls = _shared_calls(reference, result)
@@ -40,9 +47,21 @@ def first_divergence(reference: Captured, result: Captured, storage: str) -> dic
         for name, pair in zip(calls, pairs, strict=True):
             if pair is None:
                 continue
-            network, ratio = name.rpartition(".")[0], agreement_db(*pair)
+            network, ratio = network_of(name), agreement_db(*pair)
             if ratio < max(FLOOR_DB[storage], min(before.get(network, -math.inf), EQUAL_DB) - SUDDEN_DROP_DB):
                 return {"layer": name, "call": number, "snr_db": ratio, "snr_db_before": before.get(network)}
-            if name.rpartition(".")[2].isdigit():
+            if name[-1:].isdigit():
                 before[network] = ratio
     return None
+
+
+@dataclass(kw_only=True)
+class LayerStudy:
+    layers: list[dict[str, Any]] = field(default_factory=list)
+    first_divergence: dict[str, Any] | None = None
+
+    def add_layers(self, stage: str, expected: Captured, made: Captured, storage: str) -> None:
+        figures = layer_figures(expected, made)
+        self.layers += [{"stage": stage, "layer": name, "snr_db": ratio} for name, ratio in figures.items()]
+        if self.first_divergence is None and (found := first_divergence(expected, made, storage)):
+            self.first_divergence = {"stage": stage, **found}

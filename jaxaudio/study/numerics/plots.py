@@ -34,7 +34,7 @@ def draw_layers(axes: Any, lines: Mapping[str, list[dict[str, Any]]], marked: Ma
         axes.annotate(stage, (start, low), (4, 5), textcoords="offset points", fontsize=9, color="dimgrey")
     ticks = range(0, len(places), -(-len(places) // _MOST_LABELS) or 1)
     axes.set_xticks(ticks, [places[tick][1] for tick in ticks], rotation=60, ha="right", fontsize=7)
-    axes.set(ylabel="SNR against float32, dB" + " (top: exact)" * (math.inf in ratios), ylim=(low, high))
+    axes.set(ylabel="SNR against the reference, dB" + " (top: exact)" * (math.inf in ratios), ylim=(low, high))
     axes.set_xlim(-0.5, len(places))
     axes.grid(axis="y", alpha=0.25)
     axes.legend(fontsize=8, loc="center left", bbox_to_anchor=(1, 0.5))

@@ -14,9 +14,9 @@ from jaxaudio.errors import JaxAudioError
 from jaxaudio.models.base import Model
 from jaxaudio.models.checks import Outputs, Sample, Study
 from jaxaudio.runtime.program import Program, Variant
-from jaxaudio.study.capture import Captured, capture
+from jaxaudio.study.capture import Captured, capture, probed
 from jaxaudio.study.common import device_label, observed
-from jaxaudio.study.numerics.layers import first_divergence, layer_figures, thinned
+from jaxaudio.study.numerics.layers import LayerStudy, thinned
 from jaxaudio.study.numerics.metrics import FLOOR_DB, output_figures
 from jaxaudio.study.numerics.subject import Subject
 
@@ -29,7 +29,7 @@ def _listening(model: Model, with_layers: bool) -> Any:
 
 def _discarding(model: Model, with_layers: bool) -> Any:
     """Keeps nothing, but runs the programs that `_listening` compiles."""
-    return capture(model, pattern="") if with_layers else nullcontext()
+    return probed(model, frozenset(), None) if with_layers else nullcontext()
 
 
 def _note_part(parts: set[str], program: Program, variant: Variant, call: Callable[[], Any]) -> Any:
@@ -63,14 +63,12 @@ class Reference:
 
 
 @dataclass
-class Comparison:
+class Comparison(LayerStudy):
     weights: str
     codec_weights: str
     device: str
     is_reduced: bool
     outputs: list[dict[str, Any]] = field(default_factory=list)
-    layers: list[dict[str, Any]] = field(default_factory=list)
-    first_divergence: dict[str, Any] | None = None
     faults: list[str] = field(default_factory=list)
     audio: np.ndarray | None = None  # end to end
     override: dict[str, str] = field(default_factory=dict)  # by layer
@@ -95,12 +93,6 @@ class Comparison:
                 self.faults.append(f"{stage}: {name} is not finite")
             elif figures["snr_db"] < least_db:
                 self.faults.append(f"{stage}: {name} reaches {figures['snr_db']:.1f} dB, under {least_db:g}")
-
-    def add_layers(self, stage: str, expected: Captured, made: Captured, storage: str) -> None:
-        figures = layer_figures(expected, made)
-        self.layers += [{"stage": stage, "layer": name, "snr_db": ratio} for name, ratio in figures.items()]
-        if self.first_divergence is None and (found := first_divergence(expected, made, storage)):
-            self.first_divergence = {"stage": stage, **found}
 
 
 def _end_to_end(model: Model, study: Study, reference: Reference, forced: dict[str, Outputs]) -> np.ndarray:

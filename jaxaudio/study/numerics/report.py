@@ -2,7 +2,7 @@
 
 import base64
 import io
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from html import escape
 from typing import Any
@@ -12,6 +12,7 @@ import numpy as np
 from jaxaudio.audio.encoders import encode
 from jaxaudio.models.base import Model
 from jaxaudio.study.numerics.formatting import decibels, details, divergence
+from jaxaudio.study.numerics.layers import LayerStudy
 from jaxaudio.study.numerics.plots import layer_figure, spectrogram_figure
 from jaxaudio.study.numerics.precision import Comparison, Reference
 from jaxaudio.study.numerics.verdict import Verdict
@@ -63,9 +64,13 @@ def _player(title: str, samples: np.ndarray, sample_rate: int) -> str:
     return f'<figure>{_tag("figcaption", title)}<audio controls src="{source}"></audio></figure>'
 
 
+def _divergence(study: LayerStudy) -> str:
+    return _tag("p", divergence(study.first_divergence), "bad" if study.first_divergence else "good")
+
+
 def _storage(comparison: Comparison, reference: np.ndarray, sample_rate: int) -> Iterator[str]:
     yield _tag("h2", f"{comparison.label} on {comparison.device}")
-    yield _tag("p", divergence(comparison), "bad" if comparison.first_divergence else "good")
+    yield _divergence(comparison)
     yield from (_tag("p", f"Failed. {fault}", "bad") for fault in comparison.faults)
     rows = ([each["stage"], each["output"], decibels(each["snr_db"]), details(each)] for each in comparison.outputs)
     yield _table(["Stage", "Output", "SNR", "Also"], rows)
@@ -75,9 +80,9 @@ def _storage(comparison: Comparison, reference: np.ndarray, sample_rate: int) ->
         yield _player("float32", reference, sample_rate) + _player(comparison.label, comparison.audio, sample_rate)
 
 
-def _layers(comparisons: list[Comparison]) -> Iterator[str]:
-    lines = {comparison.label: comparison.layers for comparison in comparisons}
-    marked = {comparison.label: comparison.first_divergence for comparison in comparisons}
+def _layers(studies: Mapping[str, LayerStudy]) -> Iterator[str]:
+    lines = {label: study.layers for label, study in studies.items()}
+    marked = {label: study.first_divergence for label, study in studies.items()}
     columns = [{(each["stage"], each["layer"]): decibels(each["snr_db"]) for each in line} for line in lines.values()]
     if places := list(dict.fromkeys(place for column in columns for place in column)):
         yield _tag("h2", "By layer")
@@ -94,14 +99,22 @@ def _sections(findings: Findings) -> Iterator[str]:
         yield _tag("p", "The weights are random, so the audio is noise. Turn the volume down.")
     for comparison in findings.comparisons:
         yield from _storage(comparison, reference.sample["audio"], model.sample_rate)
-    yield from _layers(findings.comparisons)
+    yield from _layers({comparison.label: comparison for comparison in findings.comparisons})
     if findings.cases:
         yield _tag("h2", "Against upstream's numbers")
         yield _table(["Case", "Storage", "Agreement", "Faults"], findings.cases)
 
 
-def page(studies: list[Findings], verdict: Verdict) -> str:
+def _page(*parts: str) -> str:
     head = '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
-    body = "\n".join(part for findings in studies for part in _sections(findings))
-    body += "\n" + _tag("p", verdict, "good" if verdict.passed else "bad")
+    body = "\n".join(parts)
     return f'<!doctype html>\n<html lang="en">{head}<title>jaxaudio numerics</title><style>{_STYLE}</style>\n{body}\n'
+
+
+def page(studies: list[Findings], verdict: Verdict) -> str:
+    sections = (part for findings in studies for part in _sections(findings))
+    return _page(*sections, _tag("p", verdict, "good" if verdict.passed else "bad"))
+
+
+def port_page(storage: str, study: LayerStudy) -> str:
+    return _page(_tag("h1", f"Numerics of a port, judged as {storage}"), _divergence(study), *_layers({storage: study}))
