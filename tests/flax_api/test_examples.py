@@ -11,8 +11,9 @@ import soundfile
 import jaxaudio
 from jaxaudio.models import registry
 from jaxaudio.server.model_pool import Served
+from tests.models.cosyvoice3.support import random_voice
 from tests.server.serving import serving
-from tests.support import ROOT, assert_equal_to_80_db, examples, run_command
+from tests.support import PACKS, ROOT, assert_equal_to_80_db, examples, run_command
 
 EXAMPLES = ROOT / "examples"
 TEXT = "Hum this for me."
@@ -29,6 +30,21 @@ def test_the_pages_examples_run():
     for example in examples("docs/flax.md", "python"):
         exec(example, names)
     assert soundfile.info("tuned.wav").duration > 0.3
+
+
+@pytest.mark.soak
+def test_the_page_on_numerics_finds_its_fault():
+    names = {}
+    exec(*examples("docs/numerics.md", "python"), names)
+    assert [values["lm.3.attention"][0].shape[0] for values in names["requests"]] == [1, 1]
+
+
+def test_the_pages_ids_are_those_that_cosyvoice3_reads():
+    names, cosy, voice = {"np": np}, registry.open_model(PACKS / "cosyvoice3" / "tiny"), random_voice()
+    exec(next(example for example in examples("docs/flax.md", "python") if "cosyvoice_ids" in example), names)
+    job = cosy.prepare(jaxaudio.SpeechRequest(TEXT, voice=voice))
+    (sequence := job.new_sequence(0, next(job.segments.contents))).resume()
+    assert names["cosyvoice_ids"](cosy, voice, TEXT, np.array([7])).tolist() == [*sequence.inputs, ~7]
 
 
 @pytest.mark.soak
