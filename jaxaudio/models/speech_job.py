@@ -55,7 +55,7 @@ class SpeechJob(Job):
     ) -> None:
         super().__init__(request, stream)
         self.segments, self.progress = segments, (0, segments.count)
-        self.truncated = False
+        self.rows, self.truncated = 1 if stream else segments.count, False
         self.in_pieces = stream  # set it before the job is added to get a whole text's audio as its segments end
         self.speed = request.speed  # that the samples are brought to; 1 if the recipe has done that
         self.timings: list[Timing] = []  # so far; the last samples of one may still be on their way

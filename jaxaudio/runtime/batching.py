@@ -189,5 +189,8 @@ class BatchStage(CallStage[Item, Out], Generic[Item, Out]):
         """For `count` items with each of these keys."""
         return self._tasks([self._rung_for(count)], keys)
 
+    def tasks_within(self, rows: int, longest: int) -> Iterator[CompileTask]:
+        return self._tasks(self._rows.up_to_fit(rows), self.op.keys)
+
     def compile_tasks(self) -> Iterator[CompileTask]:
         return self._tasks(self._rows, self.op.keys)

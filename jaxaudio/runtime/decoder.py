@@ -67,6 +67,8 @@ Seq = TypeVar("Seq", bound=Sequence)
 class Decoder(ABC, Generic[Seq]):
     """A family's prefill and decode step. It holds no request's state, so several engines can share one."""
 
+    pauses = False  # whether a sequence may leave with its state, and come back
+
     def __init__(self, mover: RowMover, prefill_rows: Ladder, steps_per_call: int, part: str = "lm") -> None:
         self.mover, self.capacities, self.part = mover, mover.capacities, part
         self.prefill_rows = prefill_rows  # how many rows one prefill takes
@@ -87,10 +89,11 @@ class Decoder(ABC, Generic[Seq]):
     def prefill_tasks(self, rows: int, capacity: int) -> Iterator[CompileTask]:
         yield from ()
 
-    def compile_tasks(self, batches: Ladder) -> Iterator[CompileTask]:
+    def compile_tasks(self, batches: Ladder, capacities: Ladder) -> Iterator[CompileTask]:
         """At every rung. The stage adds the moves between them."""
-        for capacity in self.capacities:
-            yield from (task for rows in batches for task in self.tasks(rows, capacity))
+        for capacity in capacities:
+            steps = (task for rows in reversed(batches.rungs) for task in self.tasks(rows, capacity))
+            yield from (task if capacity == capacities.rungs[0] else task.later() for task in steps)
             for rows in self.prefill_rows.up_to_fit(batches.top):
                 yield from self.prefill_tasks(rows, capacity)
 

@@ -209,6 +209,13 @@ class DecodeStage(Stage, Generic[Seq]):
             yield from decoder.prefill_tasks(group, capacities[0])
         yield from (task for capacity in capacities for task in decoder.tasks(rows, capacity))
 
+    def tasks_within(self, rows: int, longest: int) -> Iterator[CompileTask]:
+        batches, capacities = self._batches.up_to_fit(rows), self.decoder.capacities.up_to_fit(longest)
+        yield from self.decoder.compile_tasks(Ladder(batches), Ladder(capacities))
+        yield from self._mover.compile_tasks(Ladder(batches), Ladder(capacities), self.decoder.prefill_rows)
+
     def compile_tasks(self) -> Iterator[CompileTask]:
-        yield from self.decoder.compile_tasks(self._batches)
-        yield from self._mover.compile_tasks(self._batches, self.decoder.prefill_rows)
+        yield from self.tasks_within(self._batches.top, self.decoder.capacities.top)
+        if self.decoder.pauses:
+            places = self.decoder.prefill_rows.up_to_fit(self._batches.top)
+            yield from self._mover.single_row_tasks(self._batches, self.decoder.capacities, places)

@@ -6,6 +6,7 @@ import time
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from concurrent.futures import Executor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -43,6 +44,11 @@ class Recipe(ABC):
         """What `jobs` will probably run, or with none, what any one request would. A wrong guess costs only time."""
         return ()
 
+    def reachable_tasks(self, stages: Any, jobs: Sequence[Any]) -> Iterable[CompileTask]:
+        """All that `jobs`, and more of their like, can come to run."""
+        rows, longest = sum(job.rows for job in jobs), max(job.longest for job in jobs)
+        return (task for stage in reversed(stages) for task in stage.tasks_within(rows, longest))
+
     def drop_caches(self) -> None:  # noqa: B027
         """Forget whatever was derived from the weights."""
 
@@ -59,7 +65,7 @@ class Engine:
 
     def __init__(self, recipe: Recipe, batches: Ladder, compiles_ahead: bool = False) -> None:
         """With `compiles_ahead`, its first jobs' programs compile side by side, and not one after another."""
-        self._compiles_ahead = compiles_ahead
+        self._compiles_ahead, self._compilers = compiles_ahead, list[Executor]()
         self.jobs: dict[Job, None] = {}  # those not yet done, oldest first
         self.usage = Usage()
         self._recipe, self._batches = recipe, batches
@@ -106,8 +112,22 @@ class Engine:
                 raise JaxAudioError(f"{refusal} Let them finish, or close their streams.")
             yield
 
-    def end_threads(self) -> None:
+    def compile_for_jobs(self) -> None:
+        """In place of warming up. Start to compile what its jobs need first, and then the rungs that they can reach."""
         with self._lock:
+            if jobs := list(self.jobs):
+                self._compile_ahead(self._recipe.reachable_tasks(self.stages, jobs))
+
+    def _compile_ahead(self, afterwards: Iterable[CompileTask] = ()) -> None:
+        self._compiles_ahead = False
+        first = self._recipe.likely_tasks(self.stages, list(self.jobs)[: self._batches.top])
+        self._compilers.append(compile_ahead([*first, *afterwards]))
+
+    def end_threads(self) -> None:
+        """Compiling that has not begun is dropped."""
+        with self._lock:
+            while self._compilers:
+                self._compilers.pop().shutdown(cancel_futures=True)
             for stage in self.stages:
                 stage.end_threads()
 
@@ -128,8 +148,7 @@ class Engine:
             try:
                 self._drop_abandoned()
                 if self._compiles_ahead and self.jobs:
-                    self._compiles_ahead = False
-                    compile_ahead(self._recipe.likely_tasks(self.stages, list(self.jobs)[: self._batches.top]))
+                    self._compile_ahead()
                 worked = self._begin_segments() | self._step_stages() or self._resume()
                 news = self._collect()
             except BaseException as error:

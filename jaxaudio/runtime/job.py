@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from jaxaudio.runtime.ladder import MAX_RUNG
+
 
 class Usage:
     """For each stage, how much of the work done was real and how much was padding."""
@@ -32,6 +34,7 @@ class Job:
         self.stream = stream
         self.pieces: deque[np.ndarray] = deque()  # samples made and not yet taken; a stream's reader pops them
         self.input_tokens = self.output_tokens = 0
+        self.rows, self.longest = 1, MAX_RUNG  # the most that it decodes at once, and the most positions in one of them
         self.stage = "waiting"
         self.progress = (0, 0)  # within the stage: units done, and the most there can be
         self.segments_begun = 0

@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -194,6 +194,11 @@ class CompileTask:
     program: Program
     arguments: tuple[Any, ...]
     static: dict[str, Hashable]
+    is_later: bool = False
+
+    def later(self) -> "CompileTask":
+        """It has the same products as an earlier task. Once XLA has tuned them for that, it reuses the results."""
+        return replace(self, is_later=True)
 
     def __call__(self) -> Variant:
         return self.program.compile(*self.arguments, **self.static)
@@ -212,7 +217,11 @@ class CompileTask:
 
 
 def distinct(tasks: Iterable[CompileTask]) -> list[CompileTask]:
-    return list({(task.program, _signature(task.arguments, task.static)): task for task in tasks}.values())
+    """Each once, in the order to compile them."""
+    first: dict[Hashable, CompileTask] = {}
+    for task in tasks:
+        first.setdefault((task.program, _signature(task.arguments, task.static)), task)
+    return sorted(first.values(), key=lambda task: task.is_later)
 
 
 def _signature(arguments: tuple[Any, ...], static: dict[str, Hashable]) -> Hashable:
@@ -288,7 +297,7 @@ class Programs:
             program.variants.clear()
 
 
-def compile_ahead(tasks: Iterable[CompileTask]) -> None:
+def compile_ahead(tasks: Iterable[CompileTask]) -> ThreadPoolExecutor:
     """Start compiling, and do not wait. A call that needs one of them waits for it, or meets its error."""
     pool = ThreadPoolExecutor(_COMPILER_THREADS, "compile")
     for task in (tasks := distinct(tasks)):
@@ -296,6 +305,7 @@ def compile_ahead(tasks: Iterable[CompileTask]) -> None:
     for owner in {task.program.owner for task in tasks}:
         owner.compilers.append(pool)
     pool.shutdown(wait=False)
+    return pool
 
 
 def compile_all(tasks: Iterable[CompileTask]) -> None:

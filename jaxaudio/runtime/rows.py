@@ -20,20 +20,27 @@ def _entries(leaf: jax.Array, rows: int, chosen: jax.Array) -> jax.Array:
     return (chosen[:, None] * per_row + jnp.arange(per_row)).reshape(-1)
 
 
+# A state has dozens of leaves of one shape. Under `jax.jit`, they share one trace.
+@functools.partial(jax.jit, static_argnums=0)
+def _take(rows: int, chosen: jax.Array, leaf: jax.Array) -> jax.Array:
+    return jnp.take(leaf, _entries(leaf, rows, chosen), axis=0, mode="clip")
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _put(rows: int, chosen: jax.Array, old: jax.Array, part: jax.Array) -> jax.Array:
+    return old.at[_entries(old, rows, chosen)].set(part, mode="drop", unique_indices=True)
+
+
 def take_rows(state: Any, rows: int, chosen: jax.Array) -> Any:
     """The `chosen` of the `rows` in `state`. An index past the end repeats the last entry."""
-    return jax.tree.map(lambda leaf: jnp.take(leaf, _entries(leaf, rows, chosen), axis=0, mode="clip"), state)
+    return jax.tree.map(functools.partial(_take, rows, chosen), state)
 
 
 def put_rows(state: Any, rows: int, chosen: jax.Array, new: Any) -> Any:
     """`state` with the rows of `new` at `chosen`. A row whose index is past the end is dropped."""
     # A GPU writes 16-bit values one at a time, atomically, unless it knows that no two indices are equal.
     distinct = jnp.where(chosen < rows, chosen, rows + jnp.arange(len(chosen)))
-
-    def put(old: jax.Array, part: jax.Array) -> jax.Array:
-        return old.at[_entries(old, rows, distinct)].set(part, mode="drop", unique_indices=True)
-
-    return jax.tree.map(put, state, new)
+    return jax.tree.map(functools.partial(_put, rows, distinct), state, new)
 
 
 def _resized(state: Any, like: Any) -> Any:
@@ -83,27 +90,27 @@ class RowMover:
         states = self.shapes(rows, capacity), self.shapes(count, capacity)
         return self.place.task(*states, np.zeros(count, np.int32), rows=rows)
 
-    def single_row_tasks(self, sources: Iterable[int], places: Iterable[int]) -> Iterator[CompileTask]:
+    def single_row_tasks(self, sources: Ladder, capacities: Ladder, places: Iterable[int]) -> Iterator[CompileTask]:
         """Taking one row out of states of `sources` rows, resizing it, and putting it in those of `places` rows."""
-        for capacity in self.capacities:
+        for capacity in capacities:
             yield from (self._regroup_task(rows, capacity, 1, capacity) for rows in sources if rows > 1)
-            yield from (self._regroup_task(1, capacity, 1, other) for other in _neighbours(self.capacities, capacity))
+            yield from (self._regroup_task(1, capacity, 1, other) for other in _neighbours(capacities, capacity))
             for rows in places:
                 yield self.blank.task(rows=rows, capacity=capacity)
                 if rows > 1:
                     yield self._place_task(rows, capacity, 1)
 
-    def compile_tasks(self, batches: Ladder, prefill_rows: Ladder) -> Iterator[CompileTask]:
+    def compile_tasks(self, batches: Ladder, capacities: Ladder, prefill_rows: Ladder) -> Iterator[CompileTask]:
         """Every move that a decode stage makes on these ladders, short of keeping a sequence's state."""
         if self.by_row:
-            yield from self.single_row_tasks(batches, batches)
-        for capacity, rows in itertools.product(self.capacities, batches):
+            yield from self.single_row_tasks(batches, capacities, batches)
+        for capacity, rows in itertools.product(capacities, batches):
             yield self.blank.task(rows=rows, capacity=capacity)
             if rows > 1 or prefill_rows.rungs[0] > 1:
                 yield from (self._place_task(rows, capacity, count) for count in prefill_rows.up_to_fit(rows))
             if not self.by_row:
                 moves = [(other, capacity) for other in _neighbours(batches, rows)]
-                moves += [(rows, other) for other in _neighbours(self.capacities, capacity)]
+                moves += [(rows, other) for other in _neighbours(capacities, capacity)]
                 yield from (self._regroup_task(rows, capacity, *move) for move in moves)
 
 

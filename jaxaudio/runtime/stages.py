@@ -39,6 +39,10 @@ class Stage(ABC):
     @abstractmethod
     def compile_tasks(self) -> Iterable[CompileTask]: ...
 
+    def tasks_within(self, rows: int, longest: int) -> Iterable[CompileTask]:
+        """Those of `compile_tasks` that so many `rows` can reach, with up to `longest` positions in their caches."""
+        return self.compile_tasks()
+
     def end_threads(self) -> None:  # noqa: B027
         """Wait for the work that is on the stage's own threads, and end them. More work starts new ones."""
 

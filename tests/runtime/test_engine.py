@@ -10,8 +10,10 @@ import pytest
 
 import jaxaudio
 from jaxaudio import JaxAudioError, JaxAudioWarning, SpeechRequest
+from jaxaudio.models.registry import open_model
 from jaxaudio.runtime.backend import Backend
-from tests.support import PACKS, SENTENCES, assert_equal_to_80_db
+from jaxaudio.runtime.program import _signature, distinct
+from tests.support import PACKS, ROOT, SENTENCES, assert_equal_to_80_db
 
 
 @pytest.fixture(scope="module")
@@ -159,3 +161,19 @@ def test_what_is_compiled_ahead_is_what_a_first_request_runs(monkeypatch):
     count = model.programs.compiled_count
     assert {"prefill", "decode", "codec"} <= while_loading
     assert len({id(task()) for task in asked}) == count == model.programs.compiled_count
+
+
+def test_a_job_compiles_what_it_runs_first_and_then_only_the_rungs_that_it_can_reach(monkeypatch):
+    asked, rungs = [], "batch=1,2,8 capacity=32,64,512 prefill=16 prefill_rows=1 codec_rows=1,8 codec_frames=4"
+    monkeypatch.setattr("jaxaudio.runtime.engine.compile_ahead", lambda tasks: asked.extend(distinct(tasks)))
+    model = open_model(ROOT / "jaxaudio/models/pocket_tts/tiny_pack", rungs=rungs).load()
+    requests = [jaxaudio.SpeechRequest("Go.", voice=model.workload_voice(0, 0.15), force_seconds=s) for s in (0.3, 2)]
+    jobs = [model.engine.add(model.prepare(request)) for request in requests]
+    model.engine.compile_for_jobs()
+    steps = [task.arguments[0].cache[0].keys.shape[1] for task in asked if task.program.name == "decode"]
+    assert steps == [32, 32, 64, 64] and len(asked) < len(model.compile_tasks()) / 2
+    while model.engine.busy:
+        model.engine.step()
+    ran = {(program, key[0]) for program in model.programs for key in program.variants}
+    assert all(job.result for job in jobs)
+    assert ran <= {(task.program, _signature(task.arguments, task.static)) for task in asked}

@@ -276,6 +276,8 @@ def _decode(lm: SpeechLM, state: LMState, inputs: StepInputs) -> tuple[LMState, 
 
 
 class TokenDecoder(Decoder[TokenSequence]):
+    pauses = True  # for more text
+
     def __init__(self, programs: Programs, ladders: dict[str, Ladder]) -> None:
         mover = RowMover(programs, self.blank, ladders["capacity"])
         super().__init__(mover, ladders["prefill_rows"], programs.backend.steps_per_call(ACCELERATOR_STEPS))
@@ -321,8 +323,3 @@ class TokenDecoder(Decoder[TokenSequence]):
         state, counts = self.mover.shapes(rows, capacity), np.zeros(rows, np.int32)
         for piece in self._pieces:
             yield self._feed.task(state, np.zeros((rows, piece), np.int32), counts, state.history)
-
-    def compile_tasks(self, batches: Ladder) -> Iterator[CompileTask]:
-        yield from super().compile_tasks(batches)
-        # For a sequence that pauses for more text.
-        yield from self.mover.single_row_tasks(batches, self.prefill_rows.up_to_fit(batches.top))

@@ -184,6 +184,7 @@ class PocketTTS(SpeechModel):
         segments = Segments(itertools.starmap(utterance, enumerate(chunks)), len(chunks), script)
         job = SpeechJob(request, stream, segments, self.sample_rate, self.is_noise)
         job.input_tokens = sum(len(chunk.tokens) for chunk in chunks)
+        job.longest = voice.length + max((len(chunk.tokens) + chunk.max_frames for chunk in chunks), default=0)
         return job
 
     def _more_compile_tasks(self) -> Iterator[CompileTask]:

@@ -112,11 +112,15 @@ def layer_steps(
     cos = _for_both(rotation.cos, rotation.cos, heads.rope_adjacent)
     positions = {"lengths": lengths, "cos": cos, "sin": _for_both(-rotation.sin, rotation.sin, heads.rope_adjacent)}
     count = jnp.zeros(1, jnp.int32)
-    for block, cache in zip(blocks, caches, strict=True):
+
+    @jax.jit  # so that layers of one storage type are traced and lowered once
+    def step(block: Any, x: jax.Array, positions: Any, cache: KeyValues, count: jax.Array) -> tuple[Any, ...]:
         if len(x) == 1 and _fits_one_launch(block, heads):
-            x, cache, count = _whole_layer(block, x, heads, positions, cache, count)
-        else:
-            x, cache = _attention_alone(block, x, heads, positions, cache)
+            return _whole_layer(block, x, heads, positions, cache, count)
+        return *_attention_alone(block, x, heads, positions, cache), count
+
+    for block, cache in zip(blocks, caches, strict=True):
+        x, cache, count = step(block, x, positions, cache, count)
         yield x, cache
 
 

@@ -124,7 +124,8 @@ class Acoustic:
             self._prefiller.mover.shapes(1, capacity).cache, np.zeros(2, np.int32), x, time, time, x
         )
 
-    def compile_tasks(self) -> Iterator[CompileTask]:
-        for lower, rung in zip((0, *self._frames), self._frames, strict=False):
-            usual = self._capacities.up_to_fit(LONGEST_USUAL_PREFIX + rung - 1)
-            yield from (self.task(rung, capacity) for capacity in usual if capacity >= lower)
+    def compile_tasks(self, prefix: int = LONGEST_USUAL_PREFIX, frames: int = CONTEXT) -> Iterator[CompileTask]:
+        """For songs of up to so many `frames`, after up to so long a `prefix`."""
+        for lower, rung in zip((0, *self._frames), self._frames.up_to_fit(frames + BOUNDARY_ROWS), strict=False):
+            usual = [each for each in self._capacities.up_to_fit(prefix + min(rung - 1, frames + 1)) if each >= lower]
+            yield from (self.task(rung, each).later() if at else self.task(rung, each) for at, each in enumerate(usual))

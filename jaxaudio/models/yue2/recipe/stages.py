@@ -154,3 +154,15 @@ class SongRecipe(Recipe):
         if "latents" in job.song.stages_left and (job.request.force_seconds or job.song.codes is not None):
             capacity = self.prefiller.mover.capacities.fit(job.size.prefix + job.size.frames + 1)
             yield self.acoustic.task(self.acoustic.rung(job.size.frames), capacity)
+
+    def reachable_tasks(self, stages: Stages, jobs: Sequence[SongJob]) -> Iterator[CompileTask]:
+        size, left = (
+            SongSize.together(job.size for job in jobs),
+            {name for job in jobs for name in job.song.stages_left},
+        )
+        if "plan" in left:
+            yield from stages.plan.tasks_within(len(jobs), size.prefix)
+        if "semantic" in left:
+            yield from stages.semantic.tasks_within(size.rows, size.prefix + size.frames + 1)
+        if "latents" in left:
+            yield from self.acoustic.compile_tasks(size.prefix, size.frames)
