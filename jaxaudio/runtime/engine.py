@@ -17,7 +17,7 @@ from jaxaudio.errors import BatchError, JaxAudioError
 from jaxaudio.runtime.guest import own_settings, refuse_fork
 from jaxaudio.runtime.job import Job, Usage
 from jaxaudio.runtime.ladder import Ladder
-from jaxaudio.runtime.program import CompileTask, compile_ahead
+from jaxaudio.runtime.program import CompileTask, compile_ahead, slowest_first
 from jaxaudio.runtime.stages import Stage, Steps, is_own_fault
 
 _INPUT_POLL_SECONDS = 0.002
@@ -121,7 +121,7 @@ class Engine:
     def _compile_ahead(self, afterwards: Iterable[CompileTask] = ()) -> None:
         self._compiles_ahead = False
         first = self._recipe.likely_tasks(self.stages, list(self.jobs)[: self._batches.top])
-        self._compilers.append(compile_ahead([*first, *afterwards]))
+        self._compilers.append(compile_ahead([*first, *slowest_first(afterwards)]))
 
     def end_threads(self) -> None:
         """Compiling that has not begun is dropped."""

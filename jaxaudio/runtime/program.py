@@ -1,7 +1,6 @@
 """Compiled programs: one function, compiled for one device, once for each set of shapes."""
 
 import logging
-import os
 import sys
 import threading
 import time
@@ -26,7 +25,7 @@ from jaxaudio.runtime.shared_lock import device_lock
 from jaxaudio.runtime.weight_store import WeightStore
 
 log = logging.getLogger(__name__)
-_COMPILER_THREADS = min(12, os.cpu_count() or 1)
+_MOST_COMPILERS = 16
 
 # With these, XLA's own fused loop reads narrow weights as stored. They slow matrix-matrix products badly.
 _CPU_MATVEC_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": "", "xla_disable_hlo_passes": "tree_reduction_rewriter"}
@@ -34,9 +33,14 @@ _CPU_MATVEC_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": "", "xla_disable_
 _CPU_ONE_THREAD_OPTIONS = {"xla_disable_hlo_passes": "tree_reduction_rewriter,cpu-parallel-task-assigner"}
 # The ODE stages' products are large. Given them unmerged, cuBLAS adds the bias and the activation at no cost.
 _GPU_ODE_OPTIONS = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_dot_merger_threshold_mb": 0}
-_GPU_UNTUNED_OPTIONS = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_experimental_enable_fusion_autotuner": False}
+# XLA's autotuner times every candidate under one lock for the process, which would take most of a cold start.
+_GPU_TUNED_OPTIONS = {"xla_gpu_autotune_level": 1, "xla_gpu_blas_max_algorithms": 4}
+_GPU_UNTUNED_OPTIONS = {
+    "xla_gpu_autotune_level": 0,
+    "xla_gpu_enable_triton_gemm": False,
+    "xla_gpu_experimental_enable_fusion_autotuner": False,
+}
 
-_flash_loading = threading.Lock()  # programs with cuDNN's attention load one at a time
 _is_counted = ContextVar("is_counted", default=False)  # this thread's programs share one line of progress
 
 
@@ -79,7 +83,7 @@ class Program:
         self.name, self.part = name, part
         self.variants: dict[Hashable, Variant] = {}
         self.owner = owner
-        self._function, self._is_tuned, self._is_overlapped = function, is_tuned, is_overlapped
+        self._function, self.is_tuned, self._is_overlapped = function, is_tuned, is_overlapped
         self._donate = tuple(index + 1 for index in donate)
         self._locks: dict[Hashable, threading.Lock] = {}
         self._namesakes = sum(other.name == name for other in owner)  # alike functions may close over other objects
@@ -122,7 +126,7 @@ class Program:
     @cached_property
     def _identity(self) -> str:
         weights = self._structure, _shapes(self.weight_leaves)
-        settings = self._donate, self._is_tuned, self._is_overlapped
+        settings = self._donate, self.is_tuned, self._is_overlapped
         return digest((self.name, self._namesakes, self._function, weights, settings))
 
     def _cache_key(self, cache: ExecutableCache, shapes: tuple[Any, ...], static: dict[str, Hashable]) -> str | None:
@@ -171,8 +175,8 @@ class Program:
         sharding = jax.sharding.SingleDeviceSharding(device := self.owner.backend.device)
         with jax.default_device(device):
             lowered = self.trace(target, shapes, static, in_shardings=sharding, out_shardings=sharding).lower()
-        options = _compiler_options(target, self._is_tuned, self._is_overlapped)
-        with _flash_loading if target.has_flash_attention else nullcontext(), device_lock.shared():
+        options = _compiler_options(target, self.is_tuned, self._is_overlapped)
+        with device_lock.shared():
             try:
                 compiled, is_new = compile_lowered(lowered, options)
             except jax.errors.JaxRuntimeError as error:
@@ -217,11 +221,15 @@ class CompileTask:
 
 
 def distinct(tasks: Iterable[CompileTask]) -> list[CompileTask]:
-    """Each once, in the order to compile them."""
     first: dict[Hashable, CompileTask] = {}
     for task in tasks:
         first.setdefault((task.program, _signature(task.arguments, task.static)), task)
-    return sorted(first.values(), key=lambda task: task.is_later)
+    return list(first.values())
+
+
+def slowest_first(tasks: Iterable[CompileTask]) -> list[CompileTask]:
+    """So that no thread is left with a slow one at the end. Programs with no weights only move rows."""
+    return sorted(distinct(tasks), key=lambda task: (not task.program.part, task.is_later, not task.program.is_tuned))
 
 
 def _signature(arguments: tuple[Any, ...], static: dict[str, Hashable]) -> Hashable:
@@ -231,7 +239,8 @@ def _signature(arguments: tuple[Any, ...], static: dict[str, Hashable]) -> Hasha
 
 def _compiler_options(target: Target, is_tuned: bool, is_overlapped: bool) -> dict[str, Any]:
     if target.platform == "gpu":
-        return (_GPU_ODE_OPTIONS if target.has_flash_attention else {}) | ({} if is_tuned else _GPU_UNTUNED_OPTIONS)
+        tuning = _GPU_TUNED_OPTIONS if is_tuned else _GPU_UNTUNED_OPTIONS
+        return (_GPU_ODE_OPTIONS if target.has_flash_attention else {}) | tuning
     if target.has_narrow_matmul or not target.has_fused_matvec:
         return {}
     leaves_a_core = is_overlapped and target.fast_loops and host_cpu()[1] <= 2
@@ -299,7 +308,7 @@ class Programs:
 
 def compile_ahead(tasks: Iterable[CompileTask]) -> ThreadPoolExecutor:
     """Start compiling, and do not wait. A call that needs one of them waits for it, or meets its error."""
-    pool = ThreadPoolExecutor(_COMPILER_THREADS, "compile")
+    pool = ThreadPoolExecutor(min(_MOST_COMPILERS, host_cpu()[1]), "compile")
     for task in (tasks := distinct(tasks)):
         pool.submit(task)
     for owner in {task.program.owner for task in tasks}:
@@ -310,8 +319,8 @@ def compile_ahead(tasks: Iterable[CompileTask]) -> ThreadPoolExecutor:
 
 def compile_all(tasks: Iterable[CompileTask]) -> None:
     """With one line of progress: a bar on a terminal, and a count in a log."""
-    with ThreadPoolExecutor(_COMPILER_THREADS, initializer=partial(_is_counted.set, True)) as pool:
-        futures = [pool.submit(task) for task in tasks]
+    with ThreadPoolExecutor(min(_MOST_COMPILERS, host_cpu()[1]), initializer=partial(_is_counted.set, True)) as pool:
+        futures = [pool.submit(task) for task in slowest_first(tasks)]
         line = f"Compiling {len(futures)} programs"
         shows_bar = log.isEnabledFor(logging.INFO) and sys.stderr.isatty()
         if not shows_bar:

@@ -47,7 +47,7 @@ class Acoustic:
         self._prefiller, self._attention, self._device = prefiller, attention, programs.backend.device
         self._frames, self._capacities = ladders["frames"], ladders["capacity"]
         self.latent_dim = programs.weights.shapes["flow"][0].latent_dim
-        self._program = programs.add("latents", self._traced_euler, "flow", is_tuned=True)
+        self._program = programs.add("latents", self._traced_euler, "flow")
 
     def _traced_euler(
         self,
@@ -127,5 +127,5 @@ class Acoustic:
     def compile_tasks(self, prefix: int = LONGEST_USUAL_PREFIX, frames: int = CONTEXT) -> Iterator[CompileTask]:
         """For songs of up to so many `frames`, after up to so long a `prefix`."""
         for lower, rung in zip((0, *self._frames), self._frames.up_to_fit(frames + BOUNDARY_ROWS), strict=False):
-            usual = [each for each in self._capacities.up_to_fit(prefix + min(rung - 1, frames + 1)) if each >= lower]
-            yield from (self.task(rung, each).later() if at else self.task(rung, each) for at, each in enumerate(usual))
+            usual = self._capacities.up_to_fit(prefix + min(rung - 1, frames + 1))
+            yield from (self.task(rung, capacity) for capacity in usual if capacity >= lower)
