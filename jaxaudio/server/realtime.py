@@ -138,7 +138,7 @@ class Realtime(Session):
         call.request = call.request.seeded()
         turn = self.add_turn(call, "none")
         names = {"id": _new_id("resp"), "object": "realtime.response"}
-        self._responses[turn] = response = {
+        self._responses[turn] = {
             **names,
             "output": [],
             "metadata": wanted.metadata,
@@ -146,7 +146,7 @@ class Realtime(Session):
         }
         turn.sentences.take(text)
         turn.sentences.close()
-        await self._event("response.created", response=response | {"status": "in_progress"})
+        await self._event("response.created", response=self._responses[turn] | {"status": "in_progress"})
 
     async def _cancel(self, response_id: str | None) -> None:
         turn = next((turn for turn in self.turns if response_id in (None, self._responses[turn]["id"])), None)

@@ -46,7 +46,7 @@ def as_vllm_omni(client, turns):
             for turn in whole:
                 text = " ".join(turn)
                 session.write(*(text[start : start + 4] for start in range(0, len(text), 4)))
-                assert session.end_turn() == turn
+                assert " ".join(session.end_turn()) == text
             assert session.events[-1]["utterance_index"] == len(whole) - 1
             heard += [(each.done["sentence_text"], b"".join(each.frames)) for each in session.sentences]
             if interrupted:

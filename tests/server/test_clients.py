@@ -3,6 +3,8 @@
 import base64
 import json
 import re
+import shutil
+import subprocess
 from urllib.parse import unquote
 
 import pytest
@@ -13,7 +15,7 @@ from tests.server.conversations import as_pipecat, as_vllm_omni
 from tests.server.serving import POCKET_ID, assert_refused, data_url, recording, seconds_in
 from tests.server.stand_in import PIECE
 from tests.server.test_voices import VOICE_FILE, names
-from tests.support import eventually
+from tests.support import eventually, examples
 
 # As the OpenAI plug-ins of livekit-agents and pipecat-ai send them by default.
 LIVEKIT = {"model": "gpt-4o-mini-tts", "voice": "ash", "response_format": "mp3", "speed": 1.0, "stream_format": "sse"}
@@ -34,6 +36,26 @@ def test_a_voice_agent_holds_five_turns_with_an_interruption(serve_stand_ins, co
     heard = [(text, len(audio) // (2 * len(PIECE))) for text, audio in converse(client, turns)]
     assert heard == [(text, len(text.split())) for turn in turns[:2] + turns[3:] for text in turn]
     eventually(lambda: client.metric("jaxaudio_jobs_total", outcome="cancelled") == 1)
+
+
+def test_the_manuals_examples_run(start, tmp_path, monkeypatch):
+    def on_our_server(language):
+        address = server.url.removeprefix("http://")
+        return [example.replace("127.0.0.1:8000", address) for example in examples("docs/server.md", language)]
+
+    server, variables = start(), {}
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("no_proxy", "*")
+    (tmp_path / "me.wav").write_bytes(recording())
+    for example in on_our_server("python"):
+        exec(example, variables)
+    assert len(variables["samples"]) == 8 * 2 * len(PIECE)  # a piece for each word
+    assert seconds_in((tmp_path / "ferry.mp3").read_bytes())
+    if not shutil.which("curl"):
+        pytest.skip("The other examples need curl.")
+    subprocess.run(["sh", "-ec", "".join(on_our_server("sh"))], check=True, capture_output=True)
+    assert seconds_in((tmp_path / "ferry.wav").read_bytes())
+    assert [song["title"] for song in server.http.get("/v1/songs").json()["data"]] == ["Rain on the road"]
 
 
 def test_open_webui_finds_the_voices_and_the_speech_models(client):

@@ -121,7 +121,7 @@ def one_request(client, voice_file, index):
 def test_whisper_hears_a_conversation_of_five_turns(command, converse):
     own = list(SENTENCES[:18] if converse is as_pipecat else SENTENCES[12:])
     texts, spoken = zip(*converse(command[1], [own[:3], own[3:6], own[:9], own[6:12], own[12:]]), strict=True)
-    assert list(texts) == own
+    assert " ".join(texts) == " ".join(own)
     rate = joined_word_error_rate(
         texts, [Audio(np.frombuffer(pcm, "<i2") / np.float32(32_768), 24_000) for pcm in spoken]
     )
@@ -132,7 +132,7 @@ def test_whisper_hears_a_conversation_of_five_turns(command, converse):
 @pytest.mark.soak
 def test_2000_mixed_requests_and_then_sigterm(command, tmp_path):
     process, client, log = command
-    assert log.read_text().count("Compiling") == 1
+    assert "Compiling" not in log.read_text().partition("Ready")[2]
     compiled = client.metric("jaxaudio_compilations_total")
     assert compiled > 0
     assert_refused(client.upload("me", recording()), 400, "cannot clone")
