@@ -14,7 +14,7 @@ _FAILURES_SHOWN = 5
 
 
 class JaxAudioError(Exception):
-    """A mistake the user can put right. The message names the cause and the remedy."""
+    """A mistake in the input or the settings. The message names the cause and the remedy."""
 
 
 class NothingToSay(JaxAudioError):
@@ -22,7 +22,7 @@ class NothingToSay(JaxAudioError):
 
 
 class BatchError(JaxAudioError):
-    """Some requests of a batch failed. `results` has None for those, and `errors` their exceptions by index."""
+    """Some requests of a batch failed. `results` has None for those, and `errors` maps their indices to exceptions."""
 
     def __init__(self, results: list[Any], errors: dict[int, BaseException]) -> None:
         super().__init__(results, errors)
@@ -35,7 +35,7 @@ class BatchError(JaxAudioError):
 
 
 class JaxAudioWarning(UserWarning):
-    """The work went ahead, but not quite as asked."""
+    """The work was done, but not exactly as asked: a length limit cut the audio short, for example."""
 
 
 def describe(error: BaseException) -> str:

@@ -22,22 +22,26 @@ class Timing:
 
 @dataclass(frozen=True, eq=False)
 class Audio:
+    """Samples, and how they were made. No method changes it in place."""
+
     samples: np.ndarray  # float32, [time] or [time, channels]
-    sample_rate: int
+    sample_rate: int  # in hertz
     truncated: bool = False  # a length limit ended it, not the model
-    seed: int | None = None
+    seed: int | None = None  # pass it to a request to repeat the result
     is_noise: bool = False  # it came from random weights
-    segments: tuple[Timing, ...] = ()
+    segments: tuple[Timing, ...] = ()  # when each chunk of the text is spoken
 
     @property
     def seconds(self) -> float:
+        """The duration."""
         return len(self.samples) / self.sample_rate
 
     def resample(self, sample_rate: int) -> "Audio":
+        """The audio at another sample rate, from 8,000 to 192,000 Hz, with no added delay."""
         return self._shaped(Shaping(sample_rate=sample_rate))
 
     def with_loudness(self, loudness: float) -> "Audio":
-        """At `loudness` LUFS, with peaks limited to 1 dB under full scale. Warns if that falls short."""
+        """The audio at `loudness` LUFS, with peaks limited to 1 dB under full scale. Warns if the target is missed."""
         return self._shaped(Shaping(loudness=loudness))
 
     def _shaped(self, shaping: Shaping) -> "Audio":
@@ -46,6 +50,7 @@ class Audio:
         return replace(self, samples=samples, sample_rate=shaping.rate_for(self.sample_rate))
 
     def encode(self, format: str = "wav", *, sample_rate: int | None = None, loudness: float | None = None) -> bytes:
+        """The bytes of a file in `format`: wav, flac, pcm, mp3, aac, opus, ulaw or alaw."""
         return Shaping(format, sample_rate, loudness).encode(self.samples, self.sample_rate)
 
     def save(
@@ -56,7 +61,7 @@ class Audio:
         sample_rate: int | None = None,
         loudness: float | None = None,
     ) -> None:
-        """Write the file whole or not at all. The format defaults to the name's ending."""
+        """Write the file whole or not at all. The format defaults to the file's extension."""
         write_bytes(path, self.encode(format or format_of(Path(path)), sample_rate=sample_rate, loudness=loudness))
 
 

@@ -69,9 +69,9 @@ def run_batch(
 ) -> Summary:
     """Make every row of `manifest` that the folder `output` lacks. A bad row is recorded, and the others go on.
 
-    `model` is what `load` takes, with its `options`, or what it returned. `settings` are request fields for the rows
-    that leave them out. `shard` is "I/N", counted from 0, and `ray` the address of a cluster. `workers` is how many
-    to ask that cluster for, whether or not it has the machines yet. `manifest` and `output` may be addresses.
+    The keywords are the flags of `jaxaudio batch`, with `settings` for `--set` and `columns` for `--column`. `model` is
+    a loaded model, or what `load` takes with its `options`. `listen` may also be a function from an `Audio` to its
+    transcript. `on_progress` is called with the `Summary` so far. `manifest` and `output` may be URLs.
     """
     check_choice("format", format, FORMATS)
     check_number("seed", seed, 0, MAX_SEED, whole=True)

@@ -9,7 +9,7 @@ ERRORS_KEPT = 100
 
 @dataclass
 class Summary:
-    """Once the job has ended, `rows` is `made` + `skipped` + `failed` + `rejected`.
+    """A batch job's counts. Once it has ended, `rows` is `made` + `skipped` + `failed` + `rejected`.
 
     `made`, `audio_seconds`, `wall_seconds`, `padding` and `workers` describe this run. The other figures cover all of
     the job's rows, whichever run made them. A dry run fills in only rows and failures.
@@ -39,6 +39,7 @@ class Summary:
 
     @property
     def done(self) -> int:
+        """How many rows are made, skipped, failed or rejected."""
         return self.made + self.skipped + self.failed + self.rejected
 
     def count(self, record: Mapping[str, Any], is_new: bool) -> None:

@@ -6,7 +6,7 @@ import logging
 import signal
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Annotated
 
@@ -32,7 +32,7 @@ def _program(
     """Run Pocket TTS, CosyVoice3 and YuE2 in JAX."""
 
 
-def _application(arguments: list[str]) -> typer.Typer:
+def application(arguments: Sequence[str] = ()) -> typer.Typer:
     """Only the command that is asked for is imported, which keeps start-up short."""
     app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
     app.callback()(_program)
@@ -71,7 +71,7 @@ def _cleaning_up_on_signals() -> Iterator[None]:
 
 
 def run() -> None:
-    """The program's entry point. Imports and traces make many objects that last, and are not worth searching."""
+    """The entry point. Imports and tracing make many long-lived objects, which the garbage collector should skip."""
     gc.freeze()
     if sys.argv[1:2] == ["speak"]:  # in a command that serves many requests, garbage would pile up
         gc.set_threshold(50_000)
@@ -91,7 +91,7 @@ def main(arguments: list[str] | None = None) -> None:
         warnings.simplefilter("always", JaxAudioWarning)
         warnings.showwarning = lambda message, *_, **__: err.print(f"Warning: {message}", style="yellow")
         try:
-            _application(arguments)(arguments, prog_name="jaxaudio")
+            application(arguments)(arguments, prog_name="jaxaudio")
         except JaxAudioError as error:
             err.print(f"Error: {error}", style="red")
             sys.exit(2)

@@ -116,39 +116,51 @@ def _report(summary: Summary, dry_run: bool) -> None:
 @with_song_load_flags
 def batch(
     options: LoadOptions,
-    manifest: Annotated[str, typer.Argument(help="JSON Lines, CSV, TSV, Parquet or a list: a file or address.")],
-    output: Annotated[str | None, typer.Option("--output", "-o", help="A folder, or one at s3:// or gs://.")] = None,
+    manifest: Annotated[str, typer.Argument(help="JSON Lines, CSV, TSV, Parquet or a list, as a path or URL.")],
+    output: Annotated[str | None, typer.Option("--output", "-o", help="A folder, or an s3:// or gs:// URL.")] = None,
     model: ModelName = DEFAULT_MODEL,
     format: Annotated[str | None, typer.Option(help=f"{', '.join(FORMATS)}; wav for speech by default.")] = None,
     sample_rate: SampleRate = None,
     loudness: Loudness = None,
-    seed: Annotated[int, typer.Option(help="With a row's id, gives the seed of each row that has none.")] = 0,
+    seed: Annotated[
+        int, typer.Option(help="The job's seed. A row without one derives its own from it and its id.")
+    ] = 0,
     voice: Annotated[str | None, typer.Option(help="The voice of each row that has none.")] = None,
     assignments: Annotated[
-        list[str] | None, typer.Option("--set", metavar="NAME=VALUE", help="A field for each row that lacks it.")
+        list[str] | None,
+        typer.Option(
+            "--set", metavar="NAME=VALUE", help="Set a field in the rows that leave it empty; may be repeated."
+        ),
     ] = None,
     lexicon: LexiconFile = None,
     columns: Annotated[
-        list[str] | None, typer.Option("--column", metavar="FIELD=NAME", help="Take a field from another column.")
+        list[str] | None,
+        typer.Option(
+            "--column", metavar="FIELD=NAME", help="Take a field from a column's name, number or nested path."
+        ),
     ] = None,
     keep: Annotated[
         list[str] | None, typer.Option(metavar="NAMES", help="Columns to carry into the output; NEW=OLD renames one.")
     ] = None,
     voices: Annotated[str | None, typer.Option(metavar="FOLDER", help="A pool of voices for rows with none.")] = None,
-    layout: Annotated[str, typer.Option(help=f"{', '.join(LAYOUTS)}.")] = "files",
-    rows_per_file: Annotated[int | None, typer.Option(help="In each Parquet or tar file; 1,000 by default.")] = None,
+    layout: Annotated[str, typer.Option(help=f"How rows are stored: {', '.join(LAYOUTS)}.")] = "files",
+    rows_per_file: Annotated[int | None, typer.Option(help="Rows in each shard; 1,000 by default.")] = None,
     listen: Annotated[
-        str | None, typer.Option(metavar="MODEL", help="Record each word error, by this Whisper.")
+        str | None,
+        typer.Option(metavar="MODEL", help="Transcribe each row with this Whisper model: a hub id or folder."),
     ] = None,
-    max_wer: Annotated[float | None, typer.Option(help="Reject a take over this; 0.2 with --retries.")] = None,
-    retries: Annotated[int, typer.Option(help="Make a flagged row again up to so often, and keep the best.")] = 0,
-    shard: Annotated[str | None, typer.Option(metavar="I/N", help="Do every Nth row; I counts from 0.")] = None,
+    max_wer: Annotated[
+        float | None,
+        typer.Option(help="With --listen: the highest word error rate that passes, from 0 to 1; 0.2 by default."),
+    ] = None,
+    retries: Annotated[int, typer.Option(help="How often to make a flagged row again, up to 100.")] = 0,
+    shard: Annotated[str | None, typer.Option(metavar="I/N", help="Make every Nth row; I counts from 0.")] = None,
     ray: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run on a Ray cluster: HOST:PORT or auto.")] = None,
-    workers: Annotated[int | None, typer.Option(help="With --ray: ask for this many, so the cluster can grow.")] = None,
+    workers: Annotated[int | None, typer.Option(help="With --ray: how many workers to ask the cluster for.")] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Check every row, and load no weights.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Make every row of a manifest, on all devices. Run it again to finish what is missing."""
+    """Make every row of a manifest, on all devices. Run it again to resume. Exits with 1 if some rows fail."""
     if ray is not None:
         jax.config.update("jax_platforms", "cpu")  # this machine's accelerators are for its actors
     logging.getLogger("gcsfs").setLevel(logging.CRITICAL)  # it logs a traceback for each error that we explain

@@ -62,17 +62,17 @@ def bench(
     batch: Annotated[str, typer.Option(help="How many requests run at once, as in 1,8,64; none for no sweep.")] = "1",
     seconds: Annotated[str | None, typer.Option(help="Seconds of audio in each request, as in 5,20.")] = None,
     even: Annotated[
-        bool | None, typer.Option(help="Measure the workload whose requests are all alike; on unless --texts or --job.")
+        bool | None, typer.Option(help="Time requests that differ only in seed; on unless --texts or --job is given.")
     ] = None,
-    ragged: Annotated[bool, typer.Option(help="Also measure speech of 2 to 20 s in 50 voices.")] = False,
+    ragged: Annotated[bool, typer.Option(help="Also time requests of 2 to 20 s in 50 voices.")] = False,
     job: Annotated[
-        int | None, typer.Option(help="Time a whole batch job of so many rows, of 2 to 14 s in 8 voices, to WAV files.")
+        int | None, typer.Option(help="Time a whole batch job with this many rows, of 2 to 14 s in 8 voices.")
     ] = None,
     layout: Annotated[str, typer.Option(help="For --job: the layouts to time, as in files,parquet.")] = "files",
     steps: Annotated[str | None, typer.Option(help="Steps of the solver, as in 1,2,4.")] = None,
     texts: Annotated[Path | None, typer.Option(help="Speak the sentences of this file, one on each line.")] = None,
     voice: Annotated[str | None, typer.Option(help="For --texts: a voice's name, a recording or a voice file.")] = None,
-    voice_text: Annotated[str | None, typer.Option(help="CosyVoice3: the words of the recording.")] = None,
+    voice_text: Annotated[str | None, typer.Option(help="CosyVoice3: the recording's transcript.")] = None,
     listen: Annotated[
         str | None, typer.Option(help="Add the word error of --texts, by a Whisper model such as openai/whisper-base.")
     ] = None,
@@ -80,25 +80,25 @@ def bench(
     snr: Annotated[
         bool | None, typer.Option(help="Add the SNR against f32; on with --plot, for songs and random weights.")
     ] = None,
-    seeds: Annotated[int, typer.Option(help="How often each sentence is spoken, and the SNR measured.")] = 3,
+    seeds: Annotated[int, typer.Option(help="How many seeds to use for each sentence, and for the SNR.")] = 3,
     start: Annotated[bool, typer.Option(help="Time a fresh process's first request, cold and warm.")] = False,
     warm_up: Annotated[bool, typer.Option(help="With --start, call warm_up before the request, and time it.")] = False,
-    cache: Annotated[Path | None, typer.Option(help="Keep compiled programs here; empty, for --start.")] = None,
+    cache: Annotated[Path | None, typer.Option(help="A folder for compiled programs; empty with --start.")] = None,
     lock: Annotated[
-        Path | None, typer.Option(help="Runs that name this file are timed in turn; by default, all of a user's are.")
+        Path | None, typer.Option(help="Runs that share this lock file are timed in turn; by default all yours are.")
     ] = None,
-    runs: Annotated[int, typer.Option(help="Warm runs behind each median.")] = 3,
+    runs: Annotated[int, typer.Option(help="How many timed runs each median is taken from.")] = 3,
     stages: Annotated[bool, typer.Option(help="Time each stage, in runs of their own.")] = True,
     first_audio: Annotated[bool, typer.Option(help="Time the wait for a stream's first samples.")] = True,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Save the JSON after every point.")] = None,
-    plot: Annotated[Path | None, typer.Option(help="Draw the speed, and any quality, in this folder.")] = None,
+    plot: Annotated[Path | None, typer.Option(help="Draw plots of speed and quality in this folder.")] = None,
     trace: Annotated[
         Path | None, typer.Option(help="Put profiler traces in this folder; list the top kernels.")
     ] = None,
     saved: Annotated[
         list[Path] | None, typer.Option("--from", help="Show or plot a result file, and run nothing; may be repeated.")
     ] = None,
-    compare: Annotated[tuple[Path, Path] | None, typer.Option(help="Two result files: before and after.")] = None,
+    compare: Annotated[tuple[Path, Path] | None, typer.Option(help="Compare two result files: before, after.")] = None,
     as_json: Json = False,
 ) -> None:
     """Measure speed. --weights f32,int8 and --rungs "batch=8|batch=4,8" sweep too. Exits with 1 if a point fails."""

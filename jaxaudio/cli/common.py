@@ -1,4 +1,4 @@
-"""The flags that commands share, and how commands talk."""
+"""The flags that commands share, and their console output."""
 
 import functools
 import inspect
@@ -43,12 +43,12 @@ class _Output(Console):
 out = _Output(markup=False, highlight=False, emoji=False, soft_wrap=True)
 err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
 
-ModelName = Annotated[str, typer.Option("--model", "-m", help="A name (see `info`), hub id, folder or config.")]
+ModelName = Annotated[str, typer.Option("--model", "-m", help="A model's name (see `info`), hub id or path.")]
 Seed = Annotated[int | None, typer.Option(help="Fixes the random draws, on any device and in any batch.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
-SampleRate = Annotated[int | None, typer.Option(metavar="HZ", help="8000 to 192000; ulaw and alaw default to 8000.")]
-Loudness = Annotated[float | None, typer.Option(metavar="LUFS", help="Bring it to this loudness, from -60 to 0.")]
-LexiconFile = Annotated[Path | None, typer.Option(help="A table of terms, and what to say for each.")]
+SampleRate = Annotated[int | None, typer.Option(metavar="HZ", help="8000 to 192000; by default the model's.")]
+Loudness = Annotated[float | None, typer.Option(metavar="LUFS", help="Normalise the loudness, from -60 to 0.")]
+LexiconFile = Annotated[Path | None, typer.Option(help="A CSV file of terms and their spoken forms.")]
 AsPlatform = Annotated[
     str | None,
     typer.Option("--as", metavar="gpu|tpu", help="Use that device's programs and number types, without the device."),
@@ -56,16 +56,16 @@ AsPlatform = Annotated[
 LoadOptions = dict[str, Any]
 
 _LOAD_FLAGS: dict[str, tuple[Any, str]] = {
-    "weights": (str | None, "Storage of the transformers: f32, bf16, f16, int8 or int4."),
-    "codec_weights": (str | None, "Storage of the convolutional codec; f32 with --weights f32."),
-    "override": (list[str] | None, "Storage of single layers, as in 'lm.0=bf16,dit.*=int8'; may be repeated."),
+    "weights": (str | None, "The transformers' storage type: f32, bf16, f16, int8 or int4."),
+    "codec_weights": (str | None, "The convolutional codec's storage type; f32 with --weights f32."),
+    "override": (list[str] | None, "The storage of single layers, as in 'lm.0=bf16,dit.*=int8'; may be repeated."),
     "device": (str | None, "cpu, gpu, tpu, or one of several as in gpu:1; by default JAX's first."),
     "batch_size": (int | None, "The most rows that decode together; by default the highest rung that fits the budget."),
     "memory": (str | None, "A memory budget, such as 8GiB; by default what is free."),
     "rungs": (str | None, 'Your own shape buckets, such as "batch=1,8 capacity=512"; `info` lists the defaults.'),
     "rknn": (str | None, "CosyVoice3: a folder of Rockchip engines, to run the flow estimator on the NPU."),
-    "rknn_budget": (int | None, "MiB of engines kept on the NPU; 0 keeps them all."),
-    "rknn_core_mask": (int | None, "Which of the NPU's cores to use, as a bit mask."),
+    "rknn_budget": (int | None, "CosyVoice3: MiB of engines kept on the NPU, 3900 by default; 0 keeps them all."),
+    "rknn_core_mask": (int | None, "CosyVoice3: the NPU's cores as a bit mask, 7 by default; 0 is any one core."),
 }
 _SONG_LOAD_FLAGS: dict[str, tuple[Any, str]] = {
     "vae": (str | None, "YuE2: another VAE, as a folder or hub id."),
@@ -73,7 +73,7 @@ _SONG_LOAD_FLAGS: dict[str, tuple[Any, str]] = {
     "attention": (str | None, "YuE2: the flow's attention: auto, flash (cuDNN, from Ampere on, not f32) or eager."),
     "attention_tile_rows": (int | None, "YuE2: query rows at a time in eager attention; by default 128 MiB of scores."),
     "packed_projections": (bool | None, "YuE2: one matrix for Q, K and V, and one for gate and up; on by default."),
-    "cache_alignment": (int | None, "YuE2: round cache capacities up to this multiple."),
+    "cache_alignment": (int | None, "YuE2: round KV cache capacities up to a multiple of this."),
     "vae_tile_frames": (int | None, "YuE2: frames that the VAE decodes at a time; 512, or 128 on the CPU."),
     "memory_saver": (bool | None, "YuE2: keep only the running stage's weights on the device; on if a song needs it."),
 }

@@ -20,8 +20,8 @@ from jaxaudio.npu.manifest import read_manifest
 from jaxaudio.npu.test_inputs import MIN_SNR_DB
 
 rknn = typer.Typer(no_args_is_help=True, help="Run CosyVoice3's flow estimator on a Rockchip NPU.")
-Budget = Annotated[int | None, typer.Option("--rknn-budget", help="The NPU's memory in MiB; 0 keeps every rung.")]
-MinSnr = Annotated[float, typer.Option(help="The least agreement with JAX that an engine may have, in dB.")]
+Budget = Annotated[int | None, typer.Option("--rknn-budget", help="MiB of engines on the NPU; 0 has no limit.")]
+MinSnr = Annotated[float, typer.Option(help="The lowest SNR against JAX that an engine may have, in dB.")]
 SETS_SHOWN = 12
 
 
@@ -165,7 +165,7 @@ def check(
     min_snr: MinSnr = MIN_SNR_DB,
     repeats: Annotated[int, typer.Option(help="Timed steps for each rung and backend.")] = 3,
     budget: Budget = None,
-    core_mask: Annotated[int | None, typer.Option("--rknn-core-mask", help="1, 2, 4, 3 or 7; 0 for any one.")] = None,
+    core_mask: Annotated[int | None, typer.Option("--rknn-core-mask", help="The NPU's cores, as a bit mask.")] = None,
     as_json: Json = False,
 ) -> None:
     """On a board: measure each engine's accuracy and speed against XLA. Exits with 1 if one falls short."""

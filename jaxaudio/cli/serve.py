@@ -18,17 +18,17 @@ def serve(
     options: LoadOptions,
     models: Annotated[
         list[str] | None,
-        typer.Option("--model", "-m", help="Repeat it to serve several.", show_default=DEFAULT_MODEL),
+        typer.Option("--model", "-m", help="A model to serve; may be repeated.", show_default=DEFAULT_MODEL),
     ] = None,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = Settings.host,
-    port: Annotated[int, typer.Option(help="0 picks a free port.")] = Settings.port,
+    port: Annotated[int, typer.Option(help="The port to listen on; 0 picks a free one.")] = Settings.port,
     api_key: Annotated[str | None, typer.Option(envvar="JAXAUDIO_API_KEY", help="Require this bearer token.")] = None,
     queue: Annotated[int, typer.Option(help="Requests that may wait for a model, beyond its batch.")] = Settings.queue,
-    max_characters: Annotated[int, typer.Option(help="The longest text.")] = Settings.max_characters,
-    max_upload_mib: Annotated[int, typer.Option(help="The largest upload.")] = Settings.max_upload_mib,
+    max_characters: Annotated[int, typer.Option(help="The longest text, style or lyrics.")] = Settings.max_characters,
+    max_upload_mib: Annotated[int, typer.Option(help="The largest upload, in MiB.")] = Settings.max_upload_mib,
     data: Annotated[
         Path | None,
-        typer.Option(help="Where voices and songs are kept.", show_default="~/.local/share/jaxaudio/server"),
+        typer.Option(help="Where uploaded voices and songs are kept.", show_default="$XDG_DATA_HOME/jaxaudio/server"),
     ] = None,
     lexicon: LexiconFile = None,
 ) -> None:

@@ -34,7 +34,7 @@ def _study_option(text: str) -> Any:
 
 
 def _outside_option(text: str, metavar: str) -> Any:
-    return typer.Option(help=text, metavar=metavar, rich_help_panel="Evidence from outside, with --model")
+    return typer.Option(help=text, metavar=metavar, rich_help_panel="Comparing with upstream and Whisper, with --model")
 
 
 def _faults_when_reduced(result: CaseResult, storages: set[str], min_snr: float | None) -> list[str]:
@@ -137,23 +137,25 @@ def verify(
     options: LoadOptions,
     packs: Annotated[list[Path] | None, typer.Argument(help="Folders of reference packs.")] = None,
     model: Annotated[
-        str | None, typer.Option("--model", "-m", help="Check this model by all the evidence at hand.")
+        str | None, typer.Option("--model", "-m", help="Run every check that is available for this model.")
     ] = None,
-    report: Annotated[Path | None, typer.Option(help="Write a page of errors by stage and layer.")] = None,
+    report: Annotated[Path | None, typer.Option(help="Write an HTML page of errors by stage and layer.")] = None,
     only: Annotated[list[str] | None, typer.Option(help="Run only this case, stage or check; may be repeated.")] = None,
     min_snr: Annotated[float | None, _study_option("Fail a stage that falls under this many dB.")] = None,
     reference: Annotated[str | None, _study_option("Report against this checkpoint of the same model.")] = None,
     reference_device: Annotated[str | None, _study_option("Run the report's float32 reference here.")] = None,
-    seconds: Annotated[float, _study_option("The length of the audio.")] = SECONDS,
-    text: Annotated[str | None, _study_option("What is said or sung.")] = None,
+    seconds: Annotated[float, _study_option("The length of the audio, in seconds.")] = SECONDS,
+    text: Annotated[str | None, _study_option("The text to speak, or the lyrics to sing.")] = None,
     voice: Annotated[str | None, _study_option("A name, a recording or a voice file.")] = None,
-    voice_text: Annotated[str | None, _study_option("The words of the recording.")] = None,
+    voice_text: Annotated[str | None, _study_option("The recording's transcript.")] = None,
     upstream: Annotated[Path | None, _outside_option("A checkout of the model's own code.", "DIR")] = None,
     upstream_python: Annotated[str | None, _outside_option("The Python of upstream's environment.", "EXE")] = None,
-    save_pack: Annotated[Path | None, _outside_option("Keep upstream's outputs here, as a pack.", "DIR")] = None,
+    save_pack: Annotated[
+        Path | None, _outside_option("Save upstream's outputs as a pack in this new folder.", "DIR")
+    ] = None,
     listen: Annotated[str | None, _outside_option("Transcribe with this Whisper: a hub id or folder.", "MODEL")] = None,
     sensitivity: Annotated[
-        bool, typer.Option("--sensitivity", help="Lower one layer at a time to --weights (int4), and rank the harm.")
+        bool, typer.Option("--sensitivity", help="Quantise one layer at a time to --weights (int4), and rank them.")
     ] = False,
     layers: Annotated[
         list[str] | None, typer.Option(help="With --sensitivity: only the layers that match, as in 'lm.*'.")

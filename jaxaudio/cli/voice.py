@@ -18,7 +18,7 @@ def voice(
     clip: Annotated[str, typer.Argument(help="A recording of the speaker, with their consent.")],
     output: Annotated[Path, typer.Option("--output", "-o", help="The voice file, such as me.safetensors.")],
     model: ModelName = DEFAULT_MODEL,
-    voice_text: Annotated[str | None, typer.Option(help="CosyVoice3: what the recording says.")] = None,
+    voice_text: Annotated[str | None, typer.Option(help="CosyVoice3: the recording's transcript.")] = None,
     as_json: Json = False,
 ) -> None:
     """Clone a voice and save it, so that later runs skip the encoder. It is made in float32 unless --weights is set."""

@@ -73,7 +73,7 @@ class Model(ABC):
 
     @abstractmethod
     def workload(self, seed: int, seconds: float | None = None) -> Any:
-        """The benchmark's request, of a forced length."""
+        """The request that `jaxaudio bench` times. It makes exactly `seconds` of audio: 10 by default, 60 in a song."""
 
     @property
     def family(self) -> str:
@@ -89,7 +89,7 @@ class Model(ABC):
 
     @property
     def overridden(self) -> dict[str, str]:
-        """The storage of each layer that `override` names."""
+        """The storage type of each layer that `override` names."""
         return self.loader.overridden
 
     def why_no_words(self) -> str | None:
@@ -180,7 +180,7 @@ class Model(ABC):
         return distinct([*(task for stage in stages for task in stage.compile_tasks()), *self._more_compile_tasks()])
 
     def warm_up(self, batch_size: int | None = None) -> None:
-        """Compile every program on the ladders now, on several threads, and not on first use."""
+        """Compile the programs for every shape bucket now, on several threads, instead of on first use."""
         compile_all(self.compile_tasks(batch_size))
 
     def _drop_caches(self) -> None:

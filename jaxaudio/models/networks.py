@@ -21,7 +21,7 @@ class Origin(NamedTuple):
 def load_networks(
     model: PathLike = DEFAULT_MODEL, *, rngs: nnx.Rngs | None = None, lora: Any = None, vae: PathLike | None = None
 ) -> Any:
-    """An `nnx.Module` with each published tensor as a float32 `nnx.Param`, on JAX's default device.
+    """Load an `nnx.Module` with each published tensor as a float32 `nnx.Param`, on JAX's default device.
 
     With `rngs`, the values are drawn afresh. `lora` and `vae` are YuE2's options of `load`.
     """
@@ -32,7 +32,10 @@ def load_networks(
 
 
 def save_networks(networks: Any, folder: PathLike, model: PathLike | None = None) -> None:
-    """Write a new folder for `load` and `--model`. All else is copied from `model`, by default their source."""
+    """Save `networks`, or a part of them, as a checkpoint for `load` and `--model`, in a new or empty folder.
+
+    The config, tokenizer, voices and missing tensors are copied from `model`, by default the networks' own source.
+    """
     origin = getattr(networks, "origin", None) if model is None else Origin(absolute_name(model), None)
     if origin is None:
         raise JaxAudioError("These networks do not say where they came from. Name their source with model=.")

@@ -147,9 +147,8 @@ def load(model: PathLike, *, networks: Any = None, **options: Any) -> "SpeechMod
 def load(model: PathLike = DEFAULT_MODEL, *, networks: Any = None, **options: Any) -> Model:
     """Load a model by name, hub id, folder or config. Each option is the loading flag of the same name.
 
-    Every model takes `weights`, `codec_weights`, `override`, `device`, `batch_size`, `memory` and `rungs`. The weights
-    in `networks`, from `load_networks`, take the place of the checkpoint's. The result is a `SpeechModel`, or `YuE2`
-    for songs. Leaving a `with` block calls its `release`.
+    The weights in `networks`, from `load_networks`, take the place of the checkpoint's. The result is a `SpeechModel`,
+    or `YuE2` for songs. Leaving a `with` block calls its `release`.
     """
     loaded = open_model(model, **options).load(networks)
     loaded.warn_if_noise()

@@ -21,7 +21,7 @@ _LANGUAGE_CONTEXT = 1000  # characters
 
 @dataclass
 class Script:
-    """Streamed text adds to it from another thread, so nothing is ever taken out."""
+    """The chunks and pauses that a text is spoken as. With streamed text, it grows as the text arrives."""
 
     chunks: list[str] = field(default_factory=list)
     pauses: list[tuple[int, float]] = field(default_factory=list)  # how many chunks come before each, and its seconds

@@ -39,7 +39,8 @@ class Voice(ABC):
     """A speaker, ready for one model to use."""
 
     @abstractmethod
-    def save(self, path: PathLike) -> None: ...
+    def save(self, path: PathLike) -> None:
+        """Write a safetensors voice file, which `voice=` and `--voice` take."""
 
 
 class _OnlyVoice(Voice):
@@ -48,6 +49,8 @@ class _OnlyVoice(Voice):
 
 
 class SpeechModel(Model):
+    """A text-to-speech model, as `load` returns it. Several threads may use it at once."""
+
     request_type = SpeechRequest
     settings: ClassVar[frozenset[str]] = frozenset()  # the family's own fields of a request
     voices_need_weights: ClassVar[bool] = True
@@ -71,7 +74,7 @@ class SpeechModel(Model):
         return f"{self.name} has random weights, so there are no words to hear." if self.is_noise else None
 
     def voice_names(self) -> list[str]:
-        """The voices that come with the model, the default first. A model of one speaker keeps these four methods."""
+        """The names of the voices that come with the model, the default first."""
         return ["default"]
 
     def named_voice(self, name: str | None) -> Voice:
@@ -154,7 +157,7 @@ class SpeechModel(Model):
         return audio
 
     def generate_pieces(self, text: str | Iterable[str] | SpeechRequest = "", **settings: Any) -> Iterator[Audio]:
-        """The audio of `generate`, as fast, yielded in order as its segments end. A book needs no more memory."""
+        """Yield the audio of `generate` in order, as its chunks finish. Memory does not grow with the text."""
         job = self.prepare(_as_request(text, settings))
         job.in_pieces = True
         return self._pieces(job)

@@ -17,14 +17,14 @@ MAX_SEED = 2**63 - 1
 
 @dataclass(frozen=True)
 class SpeechRequest:
-    """None leaves a setting at the model's default. A model refuses a setting that it does not have.
+    """A text and how to speak it. None leaves a setting at its default. A model refuses a setting that it lacks.
 
     - `text`: a string or, for CosyVoice3, pieces that arrive over time.
     - `voice`: a name, the path or `hf://` URL of a recording or voice file, or what `voice()` returned.
     - `seed`: fixes the random draws. Without one, the result's `seed` says what was drawn.
     - `speed`: from 0.25 to 4, at the same pitch.
     - `split`: "default", "sentences" for a timing of each, or "upstream" for the original package's rule.
-    - `force_seconds`: turns the stop rule off and fixes the length, up to 300 s.
+    - `force_seconds`: makes exactly this many seconds, up to 300, whether or not the speech has ended.
     - `steps`: of Pocket TTS's sampler for each frame (1), or of CosyVoice3's flow (10), up to 256. Pocket TTS's
       drifting and pointwise heads have only one.
     - `normalize`: read markup, numbers and symbols as a person would.
@@ -40,7 +40,7 @@ class SpeechRequest:
 
     CosyVoice3:
 
-    - `voice_text`: what the voice's recording says.
+    - `voice_text`: the transcript of the voice's recording.
     - `instruct`: how to say the text.
     - `source`: a recording to convert to the voice, in place of a text.
     - `guidance`: the strength of the flow's classifier-free guidance, from 0 to 10; the config's, or 0.7.

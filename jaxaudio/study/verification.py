@@ -102,7 +102,7 @@ def verify(
     as_: str | None = None,
     **options: Any,
 ) -> Verdict:
-    """`jaxaudio verify --model`, whose flags these are. `options` are those of `load`.
+    """Check a model as `jaxaudio verify --model` does. The keywords are its flags, and `options` are those of `load`.
 
     `listen` is a Whisper model's name, or any callable from an `Audio` to its words. `as_` is `--as`.
     """

@@ -38,7 +38,7 @@ FULL_SONG = SongSize(rows=2, prefix=5000, frames=9000)  # six minutes, with guid
 
 
 class YuE2(Model):
-    """Songs start from a request, its JSON form, or an earlier result. `settings` are a request's fields."""
+    """The song model. A song starts from a request, its JSON form or an earlier result. `settings` replace fields."""
 
     request_type = SongRequest
     text_field, other_keys, characters_per_second = "lyrics", OTHER_KEYS, 6
@@ -136,38 +136,39 @@ class YuE2(Model):
         return replace(request, abc=("1234567890" * spare)[:spare])
 
     def run(self, start: Start = None, **settings: Any) -> SongResult:
-        """Every stage that is not finished yet, as far as the request's `stop_after`."""
+        """Run every stage that is not finished yet, as far as the request's `stop_after`."""
         return _warned(self.engine.run([self._job(start, settings)]))[0]
 
     def run_batch(self, starts: Iterable[Start], **settings: Any) -> list[SongResult]:
-        """Many songs together, with `settings` applied to each. Results come in the same order.
+        """Make many songs together, with `settings` applied to each. Results come in the same order.
 
         If some fail, the rest still finish, and the `BatchError` holds their results.
         """
         return _warned(self.engine.run_each(starts, lambda start: self._job(start, settings)))
 
     def plan(self, start: Start = None, **settings: Any) -> SongResult:
-        """The score: the result's `abc`."""
+        """Run the first stage only. The result's `abc` is the score."""
         return self.run(start, **settings | {"stop_after": "plan"})
 
     def generate_semantic(self, plan: Start = None, **settings: Any) -> SongResult:
-        """The semantic codes: the result's `codes`."""
+        """Run as far as the second stage. The result's `codes` are the semantic codes."""
         return self.run(plan, **settings | {"stop_after": "semantic"})
 
     def synthesize_latents(self, semantic: Start = None, **settings: Any) -> np.ndarray:
-        """The latents, float32 [frames, 64]."""
+        """Run as far as the third stage, and return its latents: float32 [frames, 64]."""
         latents = self.run(semantic, **settings | {"stop_after": "latents"}).latents
         assert latents is not None
         return latents
 
     def decode_audio(self, latents: np.ndarray) -> Audio:
+        """Turn latents [frames, 64] into 48 kHz stereo audio with the VAE."""
         latents = np.asarray(latents)
         check_latents(latents, self.vae_config.latent_dim)
         samples = completed(self.recipe.codec.decode(latents))
         return Audio(np.clip(samples, -1, 1, out=samples), self.sample_rate, is_noise=self.is_noise)
 
     def encode_audio(self, audio: Audio | np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The mean and the standard deviation of the latents of stereo samples [time, 2]. The mean decodes as it is."""
+        """Encode 48 kHz samples [time, 2] as the latents' mean and standard deviation. Decode the mean to hear it."""
         rate, samples = (audio.sample_rate, audio.samples) if isinstance(audio, Audio) else (self.sample_rate, audio)
         samples, config = np.asarray(samples), self.vae_config
         fits = samples.shape[1:] == (config.audio_channels,) and len(samples) >= config.frame_samples

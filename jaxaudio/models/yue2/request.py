@@ -69,7 +69,7 @@ class Sampling:
 
 @dataclass(frozen=True)
 class SongRequest:
-    """None leaves a setting at the model's default.
+    """A style, lyrics, and how to sing them. None leaves a setting at the model's default.
 
     - `cot`: plan a score with chords ("full"), one with the "melody" only, or none ("off").
     - `abc`: your own score, in place of a planned one.
@@ -78,7 +78,7 @@ class SongRequest:
     - `abc_sampling`, `semantic_sampling`: only the sampling settings that you change.
     - `steps`: midpoint steps of the acoustic solver; 32.
     - `stop_after`: "plan", "semantic" or "latents".
-    - `force_seconds`: turns the stop rule off and fixes the length.
+    - `force_seconds`: makes exactly this many seconds, whether or not the song has ended.
     """
 
     style: str
@@ -131,7 +131,7 @@ class SongRequest:
 
     @classmethod
     def from_json(cls, mapping: Any, base: Path | None) -> "SongRequest":
-        """Upstream's keys and this class's fields. `abc_path` is relative to `base`, and is refused without one."""
+        """Read upstream's keys and these fields. `abc_path` is relative to `base`, and is refused without one."""
         if not isinstance(mapping, Mapping):
             raise JaxAudioError('A song request is a JSON object, such as {"style": "folk", "lyrics": "..."}.')
         known = [*(entry.name for entry in fields(cls)), *_ALIASES]
@@ -155,6 +155,7 @@ class SongRequest:
         return request
 
     def to_json(self) -> dict[str, Any]:
+        """The fields as a dictionary that `from_json` reads."""
         return asdict(self)
 
 

@@ -37,10 +37,7 @@ _UPSTREAM_KEYS = ("style", "lyrics", "cot", "seed", "abc", "cfg_scale", "id")
 
 @dataclass(frozen=True, eq=False)
 class SongResult:
-    """`abc`, `codes`, `latents` and `audio` are None until their stage has run; `stages` lists the finished ones.
-
-    `abc_truncated` and `semantic_truncated` say that `max_tokens` ended that stage, and `truncated` that either did.
-    """
+    """A song, as far as it has been made. `abc`, `codes`, `latents` and `audio` are None until their stage has run."""
 
     request: SongRequest  # with the model's defaults filled in
     abc: str | None = None  # the score's text; there is none with cot="off"
@@ -57,11 +54,12 @@ class SongResult:
 
     @property
     def truncated(self) -> bool:
+        """Whether `max_tokens` ended the score or the codes."""
         return self.abc_truncated or self.semantic_truncated
 
     @property
     def stages(self) -> tuple[str, ...]:
-        """Those that are finished."""
+        """The finished stages, from "plan", "semantic", "latents" and "audio", in that order."""
         missing = [made is None for made in (self.prefix, self.codes, self.latents, self.audio)]
         return STAGES[: [*missing, True].index(True)]
 
@@ -76,7 +74,7 @@ class SongResult:
 
     @classmethod
     def load(cls, folder: PathLike) -> "SongResult":
-        """A plan, a part-made song or a whole one, saved by jaxaudio or by upstream."""
+        """Read a plan, a partly made song or a whole one, saved by jaxaudio or by upstream."""
         return cls(**_read(Path(folder)))
 
 

@@ -45,11 +45,11 @@ def _as_check(comparison: Comparison) -> Check:
 
 @dataclass
 class Verdict:
-    """`str` of it is one line."""
+    """What `verify` found. It is true if it passed, and `str` gives the command's last line."""
 
-    checks: list[Check] = field(default_factory=list)  # with one for each of `precision`
-    precision: list[Comparison] = field(default_factory=list)
-    commands: Mapping[str, str] = field(default_factory=dict)  # for each check that the model can be given
+    checks: list[Check] = field(default_factory=list)  # every check, with its `snr_db` and `faults`
+    precision: list[Comparison] = field(default_factory=list)  # the details of the checks of storage types
+    commands: Mapping[str, str] = field(default_factory=dict)  # the command that runs each available check
 
     def add(self, result: Check | Comparison) -> None:
         if isinstance(result, Comparison):
@@ -63,11 +63,12 @@ class Verdict:
 
     @property
     def exit_code(self) -> int:
+        """0 if every check passed, 1 if one failed, and 2 if none ran."""
         return 2 if not self.counted else 0 if all(check.passed for check in self.counted) else 1
 
     @property
     def passed(self) -> bool:
-        """Something ran, and all of it passed."""
+        """Whether at least one check ran, and all of them passed."""
         return self.exit_code == 0
 
     def __bool__(self) -> bool:
@@ -121,4 +122,5 @@ class Verdict:
         return " ".join([f"Verdict: {outcome}.", *parts])
 
     def to_json(self) -> dict[str, Any]:
+        """The line, the exit code, and the checks under each of the line's headings."""
         return {"line": str(self), "exit_code": self.exit_code, **self.summary()}
