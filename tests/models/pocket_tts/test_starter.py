@@ -35,4 +35,4 @@ def test_the_waveform_matches_the_official_package(starter, tmp_path, record_pro
         assert len(ours) == len(theirs)
         ratios.append(snr_db(theirs, ours))
     record_property("snr_db", np.round(ratios, 1).tolist())
-    assert min(ratios) >= 50
+    assert min(ratios) >= 70  # rounding is fed back with each latent, so the worst varies by 3 dB between processors
