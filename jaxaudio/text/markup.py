@@ -43,7 +43,7 @@ NAMED_TAG = re.compile(
     r"|(?<=[A-Za-z,] )<(?![bh]r>)\w+>(?=[.,?]| [a-z])"
 )
 _VENDOR_TAG = re.compile(rf"</?(?:amazon|google|mstts|o):[\w-]++{_ATTRIBUTES}")  # CommonMark has no colons in tags
-_UNSEEN = re.compile(r"(?<!`)<(?:!--|(script|style|head)(?:\s[^<>]*+)?>)", re.I)
+_UNSEEN = re.compile(r"<(?<!`<)(?:!--|(script|style|head)(?:\s[^<>]*+)?>)", re.I)
 _SENTENCE_TAGS = re.compile(r"</s>\s*+<s>")
 _RAISED = re.compile(r"(?<=\w)<sup>(-?[0-9]{1,3}|st|nd|rd|th)</sup>")
 _SUPERSCRIPTS = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
@@ -106,7 +106,7 @@ def unseen_spans(text: str) -> Iterator[tuple[int, int | None]]:
         closer = f"</{opening[1].lower()}>" if opening[1] else "-->"
         if opening.start() < position or closer in unclosed:
             continue
-        if closing := re.compile(closer, re.I).search(text, opening.end()):
+        if closing := re.compile(closer, re.I if opening[1] else 0).search(text, opening.end()):
             position = closing.end()
         else:
             unclosed.add(closer)

@@ -79,16 +79,17 @@ def _without(edits: list[Edit], text: str, find: Callable[[str], list[int]]) -> 
 
 def _in_what_is_read(text: str, find: Callable[[str], list[int]]) -> list[int]:
     """The places that `find` gives when it sees no comment or pause, and nothing after a comment that is still open."""
-    spans = list(unseen_spans(text))
-    url = _OPEN_URL.search(text)
-    stop = min([start for start, end in spans if end is None] + [url.start() if url else len(text)])
+    unseen, stop = [], url.start() if (url := _OPEN_URL.search(text)) else len(text)
+    for start, end in unseen_spans(text):
+        if end is None or start > stop:
+            stop = min(start, stop)
+            break
+        unseen.append((start, end, ""))
     if len(text) - stop > MAX_UNSEEN:
         raise JaxAudioError(f"A comment, script or URL in streamed text is still open after {MAX_UNSEEN:,} characters.")
-    if stop < len(text):
-        stop = min(stop, MAX_HELD - 1)  # no last resort may cut it from what leads up to it
-    unseen = [(start, end, "") for start, end in spans if end and start < stop]
-    text = text[: max([stop, *(end for _, end, _ in unseen)])]
-    return _without(unseen, text, lambda seen: _without(list(pause_edits(seen)), seen, find))
+    most = MAX_HELD if stop < len(text) else None  # so that no last resort cuts "[text" from its open URL
+    text = text[:stop]
+    return _without(unseen, text, lambda seen: _without(list(pause_edits(seen[:most])), seen[:most], find))
 
 
 def safe_end(text: str, lexicon: Lexicon | None = None) -> int:

@@ -1,6 +1,5 @@
 """From a user's text to the token ids of each chunk."""
 
-import functools
 import itertools
 import math
 import re
@@ -109,7 +108,12 @@ class Chunker:
 
     def read(self, text: str, request: SpeechRequest) -> tuple[Script, list[Chunk]]:
         """With the settings of `request`."""
-        budget, chunk = request.max_tokens or DEFAULT_MAX_TOKENS, functools.lru_cache(_KEPT_CHUNKS)(self._chunk)
+        budget, kept = request.max_tokens or DEFAULT_MAX_TOKENS, dict[str, Chunk]()
+
+        def chunk(part: str) -> Chunk:
+            if len(kept) > _KEPT_CHUNKS:
+                kept.clear()
+            return kept.get(part) or kept.setdefault(part, self._chunk(part))
 
         def cut(passage: str) -> list[str]:
             if request.split == "upstream":
