@@ -10,7 +10,8 @@ from packaging.requirements import Requirement
 
 from tests.support import ROOT, examples
 
-PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+PYPROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))
+PROJECT = PYPROJECT["project"]
 
 
 def _run(*command, **settings):
@@ -40,6 +41,12 @@ def test_no_jax_or_flax_is_allowed_past_the_newest_pair_that_works():
 @pytest.mark.parametrize(("extra", "plug_in"), [("cuda", "cuda13"), ("cuda12", "cuda12"), ("cuda13", "cuda13")])
 def test_each_cuda_release_has_an_extra(extra, plug_in):
     assert [(requirement.name, requirement.extras) for requirement in _requirements(extra)] == [("jax", {plug_in})]
+
+
+@pytest.mark.parametrize("name", ["test", "lint"])
+def test_a_dependency_group_has_the_tools_of_its_extra(name):
+    tools = [line for line in PROJECT["optional-dependencies"][name] if not line.startswith("jaxaudio[")]
+    assert PYPROJECT["dependency-groups"][name] == tools
 
 
 @pytest.mark.soak
