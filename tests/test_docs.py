@@ -185,6 +185,8 @@ def scaled_down(arguments, stand_ins):
 def test_every_example_runs(page, folder, users_files, stand_ins, monkeypatch):
     resolve, variables, done = registry.resolve, {}, set()
     monkeypatch.setattr(registry, "resolve", lambda name: resolve(stand_ins(name)))
+    monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)  # or it reports each load to the hub
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", folder / "cache")
     for block in (token for token in parsed(page) if token.type == "fence"):
         if block.info == "python" and page not in RUN_ELSEWHERE:
             exec(block.content, variables)
