@@ -99,7 +99,7 @@ def run_batch(
     inputs = [(path, "the job's own recording, score or lexicon") for path in maker.shared_files()]
     inputs += [(str(file), "a file of the model") for file in model_files(opened) if location]
     wanted = replace(wanted, format=shaping.format, song_file=song_file(shaping), is_noise=opened.is_noise)
-    order = Order(table, maker, wanted, rules, inputs)
+    order = Order(table, maker, replace(wanted, has_local_speech=facts.is_speech and ray is None), rules, inputs)
 
     def start_workers(stack: ExitStack, rows: int, staging: Path | None, dispatcher: Dispatcher) -> None:
         setup, reports = Setup(staging, shaping, rules.listen), dispatcher.reports
@@ -112,9 +112,9 @@ def run_batch(
             return
         assert not isinstance(model, Model)
         weights = Weights(facts.fingerprint, chosen_files(opened))
-        assignment = Assignment(model, options, rows, setup, os.getcwd(), weights)
+        assignment = Assignment(model, options, setup, os.getcwd(), weights)
         need = opened.plan_for(opened.options.batch_size or opened.ladders["batch"].top).peak
-        stack.enter_context(cluster.staffed(connection, assignment, need, workers, reports))
+        stack.enter_context(cluster.staffed(connection, assignment, need, workers, rows, reports))
 
     with ExitStack() as stack:
         if ray is None and _deserves_a_process(order, voices):

@@ -7,14 +7,13 @@ import hashlib
 import itertools
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 
-from jaxaudio.asr import Transcriber
 from jaxaudio.audio.sound import Audio
 from jaxaudio.batch.input.rows import Row
 from jaxaudio.batch.output.encode import Attempt, Outcome
@@ -118,7 +117,7 @@ def song_flags(audio: Audio | None, truncated: bool) -> tuple[str, ...]:
 class TakeRules:
     """Checked when it is made. With neither `max_wer` nor `retries`, flags only inform."""
 
-    listen: Transcriber | str | None = None
+    listen: Callable[[Audio], str] | str | None = None
     max_wer: float | None = None
     retries: int = 0
 

@@ -1,6 +1,7 @@
 """The job's side that reads the manifest and writes the output. It needs no JAX, so it can run in another process."""
 
 import math
+import sys
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -101,11 +102,10 @@ class _RemoteSupply:
 @contextmanager
 def in_own_process(order: Order) -> Iterator[Any]:
     """A stand-in for the `Supply`."""
-    import fsspec.config
-
+    storage = sys.modules.get("fsspec.config")  # the user's program may have set options there
     process = Process(ONE_THREAD)
     try:
-        process.build(_with_storage_options, order, fsspec.config.conf)
+        process.build(_with_storage_options, order, storage.conf if storage else {})
         yield _RemoteSupply(process)
     finally:
         process.close()

@@ -75,8 +75,17 @@ def packed(arrays: Iterable[np.ndarray], shape: tuple[int, ...], dtype: Any = np
     """The same where there may be no arrays, so that the `shape` and type have to be given."""
     result = np.full(shape, fill, dtype) if fill else np.zeros(shape, dtype)
     for row, array in zip(result, arrays, strict=False):
-        row[: len(array)] = array
+        copy_into(row[: len(array)], np.asarray(array))
     return result
+
+
+def copy_into(target: np.ndarray, source: np.ndarray) -> None:
+    """For many small copies. NumPy releases the interpreter's lock for each, and must then wait for other threads."""
+    is_alike = (source.shape, source.dtype) == (target.shape, target.dtype) and source.dtype.kind in "fi"
+    if is_alike and target.size and source.flags.c_contiguous:
+        target.data.cast("B")[:] = source.data.cast("B")
+    else:
+        target[...] = source
 
 
 def column(values: Iterable[int], rows: int, dtype: Any = np.int32) -> np.ndarray:

@@ -81,10 +81,10 @@ def test_workers_beyond_the_machines_wait_and_hold_up_no_rows(ray, run_on_ray, c
 
 
 def test_gpu_workers_can_be_asked_of_a_cluster_that_has_none_yet(ray, tmp_path):
-    assignment = cluster.Assignment(TINY, {"device": "gpu"}, 9, Setup(tmp_path, Shaping()), ".")
+    assignment = cluster.Assignment(TINY, {"device": "gpu"}, Setup(tmp_path, Shaping()), ".")
     with pytest.raises(JaxAudioError, match="--workers"):
-        cluster.Cluster(ray, assignment, 0, None, SimpleQueue())
-    cluster.Cluster(ray, assignment, 0, 2, reports := SimpleQueue())
+        cluster.Cluster(ray, assignment, 0, None, 9, SimpleQueue())
+    cluster.Cluster(ray, assignment, 0, 2, 9, reports := SimpleQueue())
     while not reports.empty():
         reports.get().worker.stop()
     assert [needs["num_gpus"] for needs in ray.asked] == [1, 1]

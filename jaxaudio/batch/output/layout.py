@@ -35,6 +35,7 @@ class OutputSettings:
     is_noise: bool = False
     manifest: str = ""  # its path or address
     manifest_rows: int | None = None  # about how many it has
+    has_local_speech: bool = False  # workers on this machine make it, so they can leave it in any staging folder
 
     def __post_init__(self) -> None:
         check_choice("--layout", self.layout or "", LAYOUTS)

@@ -107,9 +107,10 @@ class Output:
                 stack.enter_context(store.opened(settings.share, settings.layout))
                 if settings.layout == "files":
                     self._layout = FilesLayout(settings, self._rules, store, self._index)
-                    self.staging = store.staging if store.folder else None
                 else:
                     self._layout = ShardLayout(settings, self._rules, store, self._index, self._kept_types)
+                if settings.has_local_speech or (store.folder and settings.layout == "files"):
+                    self.staging = store.staging
                 stack.enter_context(closing(self._layout)).open()
                 self.summary.results = store.where(self._layout.results)
             self._stack = stack.pop_all()
@@ -282,7 +283,7 @@ class Output:
             warn(f"Line {row.line}: {outcome.warning}")
         record = records.made_record(row, outcome, self._settings.is_noise, self._rules.key, self._settings.layout)
         content = {"": self.staging / outcome.staged} if self.staging and outcome.staged else outcome.files
-        return Result(record, row, content, self._index.record(row.id, row.path))
+        return Result(record, row, content, self._index.record(row.id, row.path), size=outcome.size)
 
     def _record_transcript(self, row: "Row", outcome: "Outcome") -> None:
         assert self._layout

@@ -10,6 +10,7 @@ import pickle
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from jaxaudio.batch.output.collection import Collection, Gone
@@ -182,6 +183,9 @@ class ShardLayout(Layout):
         for result in results:
             record, row = result.record, result.row
             audio = result.content.get("", result.content.get(self.settings.song_file))
+            if isinstance(staged := audio, Path):
+                audio = staged.read_bytes()
+                staged.unlink()
             if isinstance(audio, bytes) and "" not in result.content:  # of a song's audio, not of its other files
                 record |= {"bytes": len(audio), "sha256": hashlib.sha256(audio).hexdigest()}
             if not (row and result.content and record["status"] == "ok"):

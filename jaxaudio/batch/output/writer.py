@@ -42,6 +42,7 @@ class Result:
     line: str = ""  # the record as JSON, once it is final
     digest: str = ""  # of the columns that a shard holds for it
     is_counted: bool = False  # in the summary
+    size: int = 0  # of its content
 
 
 class Commit(NamedTuple):
@@ -167,5 +168,4 @@ class Writer:
 
 
 def _size(results: list[Result]) -> int:
-    contents = (part for result in results for part in result.content.values())
-    return _ROW_BYTES * len(results) + sum(len(part) for part in contents if isinstance(part, bytes))
+    return sum(_ROW_BYTES + result.size for result in results)

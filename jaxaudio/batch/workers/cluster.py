@@ -57,9 +57,15 @@ class _ActorLink:
 
 class Cluster:
     def __init__(
-        self, ray: Any, assignment: Assignment, model_bytes: int, workers: int | None, reports: "SimpleQueue[Report]"
+        self,
+        ray: Any,
+        assignment: Assignment,
+        model_bytes: int,
+        workers: int | None,
+        rows: int,
+        reports: "SimpleQueue[Report]",
     ) -> None:
-        self._workers = workers
+        self._workers, self._rows = workers, rows
         self.ray, self.reports = ray, reports
         present = ray.cluster_resources()
         kind = assignment.options.get("device") or next((k for k in ("gpu", "tpu") if present.get(k.upper())), "cpu")
@@ -103,7 +109,7 @@ class Cluster:
     def fill_places(self) -> None:
         """Ray's autoscaler adds machines for actors that wait, and not for those that are busy."""
         places = self._workers or self._places()
-        while self._places_filled < min(places, self.assignment.rows):
+        while self._places_filled < min(places, self._rows):
             self._places_filled += 1
             self.hire()
 
@@ -149,10 +155,10 @@ def connected(address: str) -> Iterator[Any]:
 
 @contextmanager
 def staffed(
-    ray: Any, assignment: Assignment, model_bytes: int, workers: int | None, reports: "SimpleQueue[Report]"
+    ray: Any, assignment: Assignment, model_bytes: int, workers: int | None, rows: int, reports: "SimpleQueue[Report]"
 ) -> Iterator[None]:
     """While this lasts, there are so many `workers`, or else one for every place on the cluster."""
-    cluster = Cluster(ray, assignment, model_bytes, workers, reports)
+    cluster = Cluster(ray, assignment, model_bytes, workers, rows, reports)
     threading.Thread(target=cluster.watch, daemon=True).start()
     try:
         yield

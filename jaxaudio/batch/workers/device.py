@@ -65,12 +65,9 @@ def _is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or "resource_exhausted" in message or "out of memory" in message
 
 
-def load_for_job(model: Model, rows: int) -> None:
-    """A job that fills the batch will pass through most rungs, and they compile faster side by side."""
+def load_for_job(model: Model) -> None:
     try:
         model.load()
-        if model.backend.is_accelerator and rows >= model.batch_size:
-            model.warm_up()
     except Exception as error:
         if _is_out_of_memory(error):
             raise JaxAudioError(
@@ -142,7 +139,7 @@ class DeviceWorker:
             for loop in loops:
                 (thread := threading.Thread(target=self._guarded, args=[loop], daemon=True)).start()
                 stack.callback(thread.join)
-            stack.callback(vars(self).pop, "_engine", None)  # its slots and threads go with it
+            stack.callback(self._end_engine)
             stack.callback(self.stop)
             self._guarded(self._drive, load)
 
@@ -152,14 +149,22 @@ class DeviceWorker:
         self._reports.put(Report(self))
         while not self._stopping:
             self._admit()
+            if self._compiles_ahead and len(self._running) > 1:  # these rows show which rungs the job will reach
+                self._compiles_ahead = False
+                self._engine.compile_for_jobs()
             if self._running:
                 self._step()
 
     def _start_engine(self, batch_size: int) -> None:
-        self._batch_size = batch_size
+        self._end_engine()
+        self._batch_size, self._compiles_ahead = batch_size, self._model.backend.compiles_ahead
         self._engine = self._model.new_engine(batch_size)
         self.usages.append(self._engine.usage)
         self.depth = (_BATCHES_IN_ENGINE + 1) * batch_size + _UNFINISHED + _UNHEARD * (self._setup.listen is not None)
+
+    def _end_engine(self) -> None:
+        if engine := vars(self).pop("_engine", None):
+            engine.end_threads()
 
     def _prepare_lane(self, lane: "SimpleQueue[tuple[Sequence[Row], Future] | None]") -> None:
         while (group := lane.get()) and not self._stopping:

@@ -76,11 +76,10 @@ def start_workers(
     if isinstance(model, Model):
         DeviceWorker(_name_of(model.device), model, lambda: None, setup, reports)
         return
-    share = rows // len(devices)
     for device in devices:
         if len(devices) > 1 and cores and device.platform != "tpu" and not callable(setup.listen):
-            link = _ProcessLink(device, Assignment(model, options, share, setup, os.getcwd()))
+            link = _ProcessLink(device, Assignment(model, options, setup, os.getcwd()))
             RemoteWorker(_name_of(device), link, True, reports)
         else:
             opened = open_model(model, **options | {"device": device})
-            DeviceWorker(_name_of(device), opened, partial(load_for_job, opened, share), setup, reports)
+            DeviceWorker(_name_of(device), opened, partial(load_for_job, opened), setup, reports)

@@ -53,7 +53,6 @@ class Assignment:
 
     model: PathLike
     options: dict[str, Any]
-    rows: int  # that it is likely to make
     setup: Setup
     working_folder: str
     weights: Weights | None = None  # to check, on another machine
@@ -86,7 +85,7 @@ class BatchActor:
         model = open_model(job.model, **job.options)
         if job.weights:
             _check_weights(model, job.weights)
-        return DeviceWorker(self._name, model, partial(load_for_job, model, job.rows), job.setup, self._reports)
+        return DeviceWorker(self._name, model, partial(load_for_job, model), job.setup, self._reports)
 
     def exchange(self, rows: list[Row]) -> News:
         try:

@@ -15,7 +15,7 @@ from jaxaudio.nn.attention import KeyValues
 from jaxaudio.nn.target import target
 from jaxaudio.nn.transformer import Cache
 from jaxaudio.runtime.decoder import Decoder, Sequence
-from jaxaudio.runtime.ladder import Ladder, padded, stacked
+from jaxaudio.runtime.ladder import Ladder, copy_into, padded, stacked
 from jaxaudio.runtime.program import CompileTask, Programs
 from jaxaudio.runtime.rows import RowMover
 
@@ -29,31 +29,34 @@ def at_temperature(standard: np.ndarray, temperature: float) -> np.ndarray:
     return standard * math.sqrt(temperature)
 
 
-def seeded_noise(seed: int, chunk: int, width: int, temperature: float, clamp: float | None) -> Noise:
+class SeededNoise:
     """Normal with variance `temperature`, truncated (not clipped) to ±`clamp`.
 
     It is drawn on the host, so that a seed means the same draws on every device and in any batch.
     """
-    scale, drawn = math.sqrt(temperature), np.zeros((0, width), np.float32)
-    generator = None  # slow to make, so that waits until the device is busy
 
-    def more(frames: int) -> np.ndarray:
-        nonlocal generator
-        generator = generator or np.random.default_rng([seed, chunk])
-        if clamp is None or scale == 0:
-            return at_temperature(generator.standard_normal((frames, width), np.float32), temperature)
+    def __init__(self, seed: int, chunk: int, width: int, temperature: float, clamp: float | None) -> None:
+        self._seeds, self._temperature, self._clamp = (seed, chunk), temperature, clamp
+        self._drawn = np.empty((0, width), np.float32)
+        self._generator: np.random.Generator | None = None  # slow to make, so that waits until the device is busy
+
+    def _standard(self, shape: tuple[int, int]) -> np.ndarray:
+        self._generator = self._generator or np.random.default_rng(self._seeds)
+        if self._clamp is None or self._temperature == 0:
+            return self._generator.standard_normal(shape, np.float32)
         from scipy.special import ndtr, ndtri
 
-        tail = max(ndtr(-clamp / scale), 1e-16)
-        return at_temperature(ndtri(generator.uniform(tail, 1 - tail, (frames, width))), temperature)
+        tail = max(ndtr(-self._clamp / math.sqrt(self._temperature)), 1e-16)
+        return ndtri(self._generator.uniform(tail, 1 - tail, shape))
 
-    def draw(frames: int) -> np.ndarray:
-        nonlocal drawn
-        if frames > len(drawn):
-            drawn = np.concatenate([drawn, more(frames - len(drawn))])
-        return drawn[:frames]
-
-    return draw
+    def __call__(self, frames: int) -> np.ndarray:
+        earlier, width = self._drawn.shape
+        if frames > earlier:
+            drawn = np.empty((frames, width), np.float32)
+            copy_into(drawn[:earlier], self._drawn)
+            copy_into(drawn[earlier:], at_temperature(self._standard((frames - earlier, width)), self._temperature))
+            self._drawn = drawn
+        return self._drawn[:frames]
 
 
 class Rules(NamedTuple):
@@ -116,7 +119,7 @@ class Utterance(Sequence):
         self.is_urgent = False
         start, limit = self.frames, int(outputs.max_frames)
         self.frames = min(limit, start + len(outputs.latents))
-        self.latents[start : self.frames] = outputs.latents[: self.frames - start]
+        copy_into(self.latents[start : self.frames], outputs.latents[: self.frames - start])
         self.eos_logits[start : self.frames] = outputs.eos_logits[: self.frames - start]
         self.eos_frame = int(outputs.eos_frame)
         return self.frames == limit
@@ -223,10 +226,11 @@ class PocketDecoder(Decoder[Utterance]):
         return self._language.head.takes_steps and (steps > 1 or not self._backend.is_accelerator)
 
     def decode(self, state: RowState, sequences: list[Utterance], rows: int) -> tuple[RowState, Frames]:
-        noise = np.zeros((self.steps_per_call, rows, self._latent_width), np.float32)
+        noise = np.zeros((rows, self.steps_per_call, self._latent_width), np.float32)
         for sequence in sequences:
             upcoming = sequence.upcoming_draws(self.steps_per_call)
-            noise[: len(upcoming), sequence.slots[0]] = upcoming
+            copy_into(noise[sequence.slots[0], : len(upcoming)], upcoming)
+        noise = noise.swapaxes(0, 1).copy()
         return self.speak(state, noise, looped=self.is_looped(max(sequence.rules.steps for sequence in sequences)))
 
     def tasks(self, rows: int, capacity: int) -> Iterator[CompileTask]:

@@ -13,7 +13,7 @@ from jaxaudio.errors import JaxAudioError, warn
 from jaxaudio.files import read_bytes
 from jaxaudio.models.options import Options
 from jaxaudio.models.pocket_tts import config, voices
-from jaxaudio.models.pocket_tts.decoding import Noise, Rules, Utterance, seeded_noise
+from jaxaudio.models.pocket_tts.decoding import Noise, Rules, SeededNoise, Utterance
 from jaxaudio.models.pocket_tts.loader import PocketLoader
 from jaxaudio.models.pocket_tts.recipe import PocketRecipe
 from jaxaudio.models.pocket_tts.text import Chunk, Chunker, read_tokenizer, stand_in_tokenizer
@@ -178,7 +178,7 @@ class PocketTTS(SpeechModel):
             rules = Rules(chunk.max_frames, tail, threshold, request.steps or 1)
             if noise:
                 return Utterance(voice, chunk.tokens, rules, noise(index, temperature))
-            draws = seeded_noise(request.seed or 0, index, width, temperature, request.noise_clamp)
+            draws = SeededNoise(request.seed or 0, index, width, temperature, request.noise_clamp)
             return Utterance(voice, chunk.tokens, rules, draws)
 
         segments = Segments(itertools.starmap(utterance, enumerate(chunks)), len(chunks), script)

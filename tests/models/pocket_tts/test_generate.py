@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import jaxaudio
 from jaxaudio import JaxAudioError, JaxAudioWarning, SpeechRequest
 from jaxaudio.models.pocket_tts.config import read_config
-from jaxaudio.models.pocket_tts.decoding import seeded_noise
+from jaxaudio.models.pocket_tts.decoding import SeededNoise
 from jaxaudio.models.pocket_tts.voices import PocketVoice
 from jaxaudio.models.registry import open_model
 from jaxaudio.study.packs import open_pack
@@ -104,10 +104,10 @@ def test_an_unseeded_result_says_how_to_repeat_it(tiny):
 
 
 def test_noise_is_truncated_and_not_clipped():
-    noise = seeded_noise(1, 0, 32, temperature=4.0, clamp=1.0)(500)
+    noise = SeededNoise(1, 0, 32, temperature=4.0, clamp=1.0)(500)
     assert 0.99 < np.abs(noise).max() < 1
     assert (np.abs(noise) > 0.99).mean() < 0.02
-    assert seeded_noise(1, 0, 32, temperature=4.0, clamp=None)(500).std() == pytest.approx(2, rel=0.03)
+    assert SeededNoise(1, 0, 32, temperature=4.0, clamp=None)(500).std() == pytest.approx(2, rel=0.03)
 
 
 @pytest.mark.parametrize("speed", [0.25, 0.8, 4])
