@@ -44,6 +44,6 @@ def arguments():
 def job(layout, store, arguments, tmp_path, out, request, monkeypatch):
     monkeypatch.setattr(writer, "GATHER_SECONDS", 0)
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
-    address = request.getfixturevalue("s3_address") if store == "s3" else "memory://bucket/out"
+    address = request.getfixturevalue("s3_address") if store == "s3" else f"memory://bucket{os.getpid()}/out"
     yield Job(layout, out if store == "disk" else address, tmp_path, **arguments)
     MemoryFileSystem.store.clear()
