@@ -291,7 +291,7 @@ def test_a_slow_store_holds_up_the_job_only_when_the_disk_has_its_share(run, out
 
     def noted_wait(writer, unfinished=0):
         if len(writer._commits) > unfinished and not may_store.is_set():
-            waiting.append(len(list(out.glob(".*.partial/*"))))
+            waiting.append(len(list(out.glob(".*.partial/spooled-*"))))
             may_store.set()
         wait(writer, unfinished)
 
