@@ -23,7 +23,7 @@ class Job:
         self.layout, self.address, self.scratch = layout, str(address), scratch
         self.arguments = {"model": Speller(), "layout": layout, **kills.ARGUMENTS, **arguments}
         self._files, self._root = fsspec.url_to_fs(self.address, skip_instance_cache=True, use_listings_cache=False)
-        self._copies = itertools.count()
+        self._copies, self._downloads = itertools.count(), {}
 
     def run(self, rows, rows_per_file=4, **how):
         """`rows` may also be a manifest."""
@@ -49,7 +49,13 @@ class Job:
 
     def objects(self):
         """Without the files that workers are still writing."""
-        return {name: self.read(name) for name in self.names() if ".partial/" not in name}
+        objects = {}
+        for path, facts in self._files.find(self._root, detail=True).items():
+            if ".partial/" not in (name := path[len(self._root) + 1 :]):
+                known = self._downloads.get(facts.get("ETag"))  # only S3 gives one, and only its reads are slow
+                objects[name] = self.read(name) if known is None else known
+                self._downloads[facts.get("ETag", "")] = objects[name]
+        return objects
 
     def restore(self, objects):
         present = self.objects()

@@ -16,6 +16,10 @@ pytestmark = pytest.mark.filterwarnings("ignore:Ignoring the column")
 ROWS = kills.numbered_rows(6)
 NEW_ROWS = [row | {"sentence": f"Now row {row['number']}."} for row in ROWS]
 STORED = ROOT / "tests" / "stored" / "batch_089a3b6"
+# For rules that the format of a shard and the kind of bucket have no part in.
+some_outputs = pytest.mark.parametrize(
+    ("layout", "store"), [("files", "disk"), ("files", "memory"), ("parquet", "disk"), ("webdataset", "memory")]
+)
 
 
 def only(*layouts):
@@ -81,6 +85,7 @@ def test_after_a_kill_at_any_store_call_the_next_run_ends_with_each_id_once(job)
 
 
 @pytest.mark.parametrize("calls", [0, 1, 2])
+@some_outputs
 def test_a_store_that_fills_up_stops_the_job_with_one_message(job, calls):
     room = iter(range(calls))
 
@@ -94,6 +99,7 @@ def test_a_store_that_fills_up_stops_the_job_with_one_message(job, calls):
     job.assert_holds(ROWS)
 
 
+@some_outputs
 def test_an_interrupted_job_stores_what_is_finished(job):
     summaries = []
 
@@ -122,21 +128,19 @@ def test_missing_and_cut_objects_are_made_again(job):
     assert not [name for name in job.names() if ".kept-" in name]
 
 
-@pytest.mark.parametrize("edit", ["longer", "audio", "text"])
+@pytest.mark.parametrize("edit", ["longer", "same size"])
 def test_an_edit_is_never_lost(job, edit):
     job.run(ROWS[:1])
     [name] = audio_names(job)
-    content, h, e = job.read(name), (104 * 64).to_bytes(2, "little"), (101 * 64).to_bytes(2, "little")
-    edited = {"longer": content + b"more", "audio": content.replace(h, e), "text": content.replace(b"hallo", b"hello")}
-    if edited[edit] == content:
-        pytest.skip("a row's own file has no text")
-    job.write(name, edited[edit])
+    content, audio = job.read(name), job.rows()[0]["audio"]
+    edited = content + b"more" if edit == "longer" else content.replace(audio, audio[:-4] + b"edit")
+    job.write(name, edited)
     if job.layout != "files" and edit != "longer":  # only reading the shard shows it
         with pytest.raises(JaxAudioError, match="has changed since it was made"):
             job.run(NEW_ROWS[:1])
     job.run(NEW_ROWS[:1])
     job.assert_holds(NEW_ROWS[:1])
-    assert job.read(f"{name}.kept-1") == edited[edit]
+    assert job.read(f"{name}.kept-1") == edited
 
 
 @only("files")
@@ -159,6 +163,7 @@ def test_a_row_does_not_replace_a_recording_that_a_later_window_names(job, monke
     assert "line 6's own recording" in summary.errors[0] and job.read("r0.wav") == b"my voice"
 
 
+@some_outputs
 def test_rows_that_leave_the_manifest_are_not_made_again(job):
     job.run(ROWS)
     job.run(ROWS[:2])
@@ -172,6 +177,7 @@ def test_the_number_of_shards_can_change(job):
     kills.assert_same_rows(job.rows(), ROWS)
 
 
+@some_outputs
 def test_a_shard_after_a_whole_job_lists_no_old_text(job):
     for shard in ("0/2", "1/2"):
         job.run(ROWS, shard=shard)
@@ -180,6 +186,7 @@ def test_a_shard_after_a_whole_job_lists_no_old_text(job):
     kills.assert_same_rows(job.rows(), NEW_ROWS)
 
 
+@some_outputs
 def test_every_results_file_names_the_place_that_has_the_row(job):
     job.run(ROWS)
     rows = NEW_ROWS[:2] + ROWS[2:]
@@ -215,6 +222,7 @@ def test_a_second_job_runs_only_beside_one_with_other_rows_and_the_same_layout(j
         job.run(manifest, **other)
 
 
+@some_outputs
 def test_another_list_does_not_replace_a_chapter_but_an_edit_does(job):
     one, two = job.scratch / "ch1.txt", job.scratch / "ch2.txt"
     one.write_text("One begins.\nOne ends.\n")
@@ -232,11 +240,13 @@ def test_another_list_does_not_replace_a_chapter_but_an_edit_does(job):
     assert sorted(text_in(row["audio"]) for row in job.rows()) == ["One begins.", "One goes on."]
 
 
+@some_outputs
 def test_a_refused_row_has_its_text_in_its_record(job):
     assert job.run([ROWS[0] | {"id": "../out"}, ROWS[1], ROWS[1], ROWS[2] | {"id": "\ud800"}]).failed == 3
     assert [record["text"] for record in job.records()] == [ROWS[number]["sentence"] for number in (0, 1, 1, 2)]
 
 
+@some_outputs
 def test_the_summary_covers_rows_of_earlier_runs(job):
     rows = changed(ROWS, {0: {"sentence": "aaa"}})  # its samples are all alike, which is silence
     job.run(rows[:3], retries=1)
@@ -255,6 +265,7 @@ def test_the_summary_covers_rows_of_earlier_runs(job):
         ("bucket_journal", "files", 2),
     ],
 )
+@pytest.mark.parametrize("store", ["disk", "memory"])
 def test_the_output_of_089a3b6_resumes_with_no_row_made_again(job, store, case, made):
     folder = STORED / case / "out"
     stored = {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}

@@ -168,6 +168,16 @@ def test_an_edited_shard_is_kept(run, out):
     assert (out / f"{shard.name}.kept-1").read_bytes() == edited
 
 
+@both_layouts
+def test_an_edit_of_a_text_that_keeps_the_size_is_not_lost(run, out):
+    run(ROWS[:1])
+    [shard] = shards_in(out)
+    shard.write_bytes(edited := shard.read_bytes().replace(b"hallo", b"hello"))
+    with pytest.raises(JaxAudioError, match="has changed since it was made"):
+        run(changed(ROWS[:1], {0: {"number": -1}}))
+    assert (out / f"{shard.name}.kept-1").read_bytes() == edited
+
+
 def test_a_shard_that_was_copied_without_its_ledger_is_refused(run, out):
     run(ROWS)
     next(out.glob(".parquet-*")).unlink()
