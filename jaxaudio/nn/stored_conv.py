@@ -37,6 +37,7 @@ class ConvBase(nnx.Module):
 
     def _convolved(self, x: jax.Array, kernel: jax.Array, axes: str, padding: tuple[int, int]) -> jax.Array:
         """`axes` is the kernel's order of outputs, inputs and taps, as in "OIW"."""
+        target().has_convolution = True
         return jax.lax.conv_general_dilated(
             x,
             kernel,

@@ -36,6 +36,7 @@ class Target:
     fast_loops: bool = False  # see `Backend.fast_loops`
     is_plain: bool = False  # no program of ours: the caller's own code is running a plain network
     # Set while tracing. On the CPU the two forms of product over narrow weights need opposite compiler options.
+    has_convolution: bool = False
     has_fused_matvec: bool = False
     has_narrow_matmul: bool = False
     has_flash_attention: bool = False

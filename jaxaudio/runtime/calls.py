@@ -12,6 +12,7 @@ import jax
 
 from jaxaudio.runtime.guest import own_settings
 from jaxaudio.runtime.job import Usage
+from jaxaudio.runtime.shared_lock import device_put
 from jaxaudio.runtime.stages import Out, Pending, Stage
 
 Item = TypeVar("Item")
@@ -114,7 +115,7 @@ def _toward_host(start: Callable[[], Any]) -> Any:
     [device] = jax.tree.leaves(outputs)[0].devices()
     if device.platform != "gpu":
         return outputs
-    return jax.device_put(outputs, jax.sharding.SingleDeviceSharding(device, memory_kind="pinned_host"))
+    return device_put(outputs, jax.sharding.SingleDeviceSharding(device, memory_kind="pinned_host"))
 
 
 @own_settings()

@@ -21,11 +21,11 @@ from jaxaudio.runtime.compilation_cache import ExecutableCache, compile_lowered
 from jaxaudio.runtime.describe import Indescribable, digest
 from jaxaudio.runtime.devices import host_cpu
 from jaxaudio.runtime.guest import own_settings
-from jaxaudio.runtime.shared_lock import device_lock
+from jaxaudio.runtime.shared_lock import device_lock, device_to_itself
 from jaxaudio.runtime.weight_store import WeightStore
 
 log = logging.getLogger(__name__)
-_MOST_COMPILERS = 16
+_MOST_COMPILERS = 32
 
 # With these, XLA's own fused loop reads narrow weights as stored. They slow matrix-matrix products badly.
 _CPU_MATVEC_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": "", "xla_disable_hlo_passes": "tree_reduction_rewriter"}
@@ -40,7 +40,11 @@ _GPU_UNTUNED_OPTIONS = {
     "xla_gpu_enable_triton_gemm": False,
     "xla_gpu_experimental_enable_fusion_autotuner": False,
 }
+# Without a search, cuDNN's first algorithm for a convolution may be one of its slowest.
+_GPU_CONVOLUTION_OPTIONS = _GPU_UNTUNED_OPTIONS | _GPU_TUNED_OPTIONS
 
+# Tracing holds the interpreter's lock. Side by side, no program would reach the compiler before the last was traced.
+_tracing = threading.RLock()
 _is_counted = ContextVar("is_counted", default=False)  # this thread's programs share one line of progress
 
 
@@ -58,7 +62,7 @@ class Variant:
         if not self.must_run_alone:
             with device_lock.shared():
                 return self.compiled(*arguments)
-        with device_lock.alone():
+        with device_to_itself():
             results = jax.block_until_ready(self.compiled(*arguments))
         self.must_run_alone = False
         return results
@@ -173,7 +177,7 @@ class Program:
         self, target: Target, shapes: tuple[Any, ...], static: dict[str, Hashable]
     ) -> tuple[jax.stages.Compiled, Target, bool]:
         sharding = jax.sharding.SingleDeviceSharding(device := self.owner.backend.device)
-        with jax.default_device(device):
+        with _tracing, jax.default_device(device):
             lowered = self.trace(target, shapes, static, in_shardings=sharding, out_shardings=sharding).lower()
         options = _compiler_options(target, self.is_tuned, self._is_overlapped)
         with device_lock.shared():
@@ -239,7 +243,8 @@ def _signature(arguments: tuple[Any, ...], static: dict[str, Hashable]) -> Hasha
 
 def _compiler_options(target: Target, is_tuned: bool, is_overlapped: bool) -> dict[str, Any]:
     if target.platform == "gpu":
-        tuning = _GPU_TUNED_OPTIONS if is_tuned else _GPU_UNTUNED_OPTIONS
+        untuned = _GPU_CONVOLUTION_OPTIONS if target.has_convolution else _GPU_UNTUNED_OPTIONS
+        tuning = _GPU_TUNED_OPTIONS if is_tuned else untuned
         return (_GPU_ODE_OPTIONS if target.has_flash_attention else {}) | tuning
     if target.has_narrow_matmul or not target.has_fused_matvec:
         return {}
@@ -306,9 +311,14 @@ class Programs:
             program.variants.clear()
 
 
+def _compiler_count() -> int:
+    """More than the cores, since most wait for their turn to trace or to tune."""
+    return min(_MOST_COMPILERS, 2 * host_cpu()[1] - 1)
+
+
 def compile_ahead(tasks: Iterable[CompileTask]) -> ThreadPoolExecutor:
     """Start compiling, and do not wait. A call that needs one of them waits for it, or meets its error."""
-    pool = ThreadPoolExecutor(min(_MOST_COMPILERS, host_cpu()[1]), "compile")
+    pool = ThreadPoolExecutor(_compiler_count(), "compile")
     for task in (tasks := distinct(tasks)):
         pool.submit(task)
     for owner in {task.program.owner for task in tasks}:
@@ -319,7 +329,7 @@ def compile_ahead(tasks: Iterable[CompileTask]) -> ThreadPoolExecutor:
 
 def compile_all(tasks: Iterable[CompileTask]) -> None:
     """With one line of progress: a bar on a terminal, and a count in a log."""
-    with ThreadPoolExecutor(min(_MOST_COMPILERS, host_cpu()[1]), initializer=partial(_is_counted.set, True)) as pool:
+    with ThreadPoolExecutor(_compiler_count(), initializer=partial(_is_counted.set, True)) as pool:
         futures = [pool.submit(task) for task in slowest_first(tasks)]
         line = f"Compiling {len(futures)} programs"
         shows_bar = log.isEnabledFor(logging.INFO) and sys.stderr.isatty()

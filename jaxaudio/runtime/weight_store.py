@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from jaxaudio.runtime.guest import own_settings
-from jaxaudio.runtime.shared_lock import device_lock
+from jaxaudio.runtime.shared_lock import device_lock, device_put
 
 Builder = Callable[[], Any]  # reads one part onto the default device
 
@@ -55,7 +55,7 @@ class WeightStore:
         for other in list(self.on_device) if self._one_at_a_time else ():
             self._evict(other)
         if part in self._on_host:
-            weights = jax.device_put(self._on_host[part], self._device)
+            weights = device_put(self._on_host[part], self._device)
         else:
             with jax.default_device(self._device), device_lock.shared():
                 weights = self._builders[part]()

@@ -18,6 +18,7 @@ from jaxaudio.runtime.decoder import Decoder, Sequence
 from jaxaudio.runtime.ladder import Ladder, copy_into, padded, stacked
 from jaxaudio.runtime.program import CompileTask, Programs
 from jaxaudio.runtime.rows import RowMover
+from jaxaudio.runtime.shared_lock import device_put
 
 Noise = Callable[[int], np.ndarray]  # the first so many frames' noise, [frames, latent]
 _ACCELERATOR_STEPS = 16  # per call
@@ -206,7 +207,7 @@ class PocketDecoder(Decoder[Utterance]):
         layers, _, length, kv_heads, width = cache.shape
         flat = self._backend.flat_cache
         cache = cache.reshape(layers, 2, 1, length, kv_heads * width) if flat else cache.swapaxes(2, 3)
-        return jax.device_put(padded(cache, positions, axis=3), self._backend.device)
+        return device_put(padded(cache, positions, axis=3), self._backend.device)
 
     def prefill(self, prompts: list[Utterance], rows: int, capacity: int) -> RowState:
         filled = prompts + prompts[:1] * (rows - len(prompts))

@@ -20,6 +20,7 @@ from jaxaudio.runtime.ladder import Ladder, padded
 from jaxaudio.runtime.program import CompileTask, Programs
 from jaxaudio.runtime.rows import RowMover
 from jaxaudio.runtime.sampling import best, nucleus, pick, top_k
+from jaxaudio.runtime.shared_lock import device_put
 
 _LARGEST_PENALTY = 1e20  # compounded; keeps scores finite
 _CLOSING_STEPS = 2  # one feeds the last token, and one the end
@@ -169,7 +170,7 @@ class TokenDecoder(Decoder[Tokens]):
 
     def prefill(self, prompts: list[np.ndarray], rows: int, capacity: int) -> Slots:
         (prompt,) = prompts
-        length, pending = jax.device_put((np.array([len(prompt) - 1], np.int32), prompt[-1:]), self._device)
+        length, pending = device_put((np.array([len(prompt) - 1], np.int32), prompt[-1:]), self._device)
         return self._prefiller(prompt[:-1], capacity)._replace(length=length, pending=pending)
 
     def top_k_rung(self, top_k: int) -> int:

@@ -18,6 +18,7 @@ from jaxaudio.nn.transformer import Cache
 from jaxaudio.runtime.ladder import Ladder
 from jaxaudio.runtime.ode import euler_step, midpoint_step
 from jaxaudio.runtime.program import CompileTask, Programs
+from jaxaudio.runtime.shared_lock import device_put
 from jaxaudio.runtime.stages import Work
 
 _SCORE_BYTES = 128 << 20
@@ -81,7 +82,7 @@ class Acoustic:
 
     def _on_rung(self, latents: np.ndarray) -> jax.Array:
         rows = np.pad(latents, ((1, self.rung(len(latents)) - len(latents) - 1), (0, 0)))
-        return jax.device_put(rows.astype(np.float32), self._device)
+        return device_put(rows.astype(np.float32), self._device)
 
     def velocity(self, prefix: np.ndarray, codes: np.ndarray, latents: np.ndarray, time: float) -> np.ndarray:
         moved = self._conditioned(prefix, codes, None)(self._on_rung(0 * latents), time, 1.0, self._on_rung(latents))
