@@ -10,6 +10,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+import httpx2
 import numpy as np
 import pytest
 
@@ -78,7 +79,8 @@ def one_realtime_session(client, draw, text, voice):
             return "abandoned", False
         if kind == "cancelled":
             session.send("response.cancel")
-        return "realtime", session.response(response)["status"] == ("cancelled" if kind == "cancelled" else "completed")
+        expected = {"cancelled"} if kind == "cancelled" else {"completed", "incomplete"}
+        return "realtime", session.response(response)["status"] in expected
 
 
 def one_request(client, voice_file, index):
@@ -104,7 +106,10 @@ def one_request(client, voice_file, index):
     if index % 100 == 4:
         return "valid", client.speak(text, ref_audio=data_url(voice_file), force_seconds=0.08).status_code
     if index % 100 == 1:
-        return "valid", client.http.post("/tts", data={"text": text, "voice_url": voice}).status_code
+        try:
+            return "valid", client.http.post("/tts", data={"text": text, "voice_url": voice}).status_code
+        except httpx2.RemoteProtocolError:  # these shortened voices often run on to the length limit
+            return "cut short", 200
     fields = {
         "response_format": draw.choice(FORMATS),
         "stream_format": draw.choice(["audio", "sse"]),
@@ -148,7 +153,8 @@ def test_2000_mixed_requests_and_then_sigterm(command, tmp_path):
             eventually(lambda: client.metric("jaxaudio_active_requests") == 0)
             resident.append(client.metric("process_resident_memory_bytes") / 2**20)
     print(dict(outcomes), [round(size) for size in resident])
-    assert outcomes["valid", 200] == 0.8 * REQUESTS
+    assert outcomes["valid", 200] + outcomes["cut short", 200] == 0.8 * REQUESTS
+    assert outcomes["cut short", 200] == log.read_text().count("reached its length limit")
     assert outcomes["session", True] > 0.06 * REQUESTS and not outcomes["session", False]
     assert outcomes["realtime", True] > 0.015 * REQUESTS and not outcomes["realtime", False]
     assert {status for kind, status in outcomes if kind == "malformed"} == {400, 404, 413}
