@@ -32,7 +32,11 @@ def serve(
     ] = None,
     lexicon: LexiconFile = None,
 ) -> None:
-    """Serve models over HTTP: OpenAI's speech protocol, songs as jobs, and a page to try them."""
+    """Serve speech over OpenAI's Speech and Realtime protocols, songs as jobs, and a page to try them.
+
+    The first speech model and the first song model are the defaults. The lexicon is read at the start and applies to
+    all speech; a request cannot bring its own. If XDG_DATA_HOME is unset, the data folder is under ~/.local/share.
+    """
     settings = Settings(
         host=host,
         port=port,
