@@ -33,11 +33,13 @@ class Loader(ABC):
     family: ClassVar[str]  # the name of its folder
     parts: ClassVar[tuple[str, ...]] = ("lm", "codec")  # of the weights; each goes to the device whole
     lazy_parts: ClassVar[tuple[str, ...]] = ()  # more of them, which are read on first use
+    fits_float16: ClassVar[bool] = True  # its activations do, so that can be the default on a card without bfloat16
     config: Any = None  # all that it reads from the checkpoint's small files; compiled programs are kept by this
 
     def __init__(self, checkpoint: Checkpoint, options: Options, backend: Backend, defaults: Defaults) -> None:
         self.checkpoint, self.name, self.options, self.backend = checkpoint, checkpoint.label, options, backend
-        self.weights = options.weights or defaults.weights
+        takes_float16 = backend.lacks_bfloat16 and self.fits_float16 and defaults.weights == "bf16"
+        self.weights = options.weights or ("f16" if takes_float16 else defaults.weights)
         self.codec_weights = options.codec_weights or ("f32" if options.weights == "f32" else defaults.codec_weights)
         self.edits: Edits = {}  # the weights that take the place of the checkpoint's
         self._switches = False

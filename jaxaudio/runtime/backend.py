@@ -11,7 +11,7 @@ from jaxaudio.errors import check_choice, warn
 from jaxaudio.nn.attention import fits_flash
 from jaxaudio.nn.storage import compute_type
 from jaxaudio.nn.target import ProbeSink, Target
-from jaxaudio.runtime.devices import host_cpu, is_ampere_or_later, is_shared_by_mps, kernels_available
+from jaxaudio.runtime.devices import host_cpu, is_ampere_or_later, is_before_ampere, is_shared_by_mps, kernels_available
 
 T = TypeVar("T")
 
@@ -23,6 +23,7 @@ class Backend:
     kernels: Literal["compiled", "interpreted"] | None = None  # whether the Pallas kernels serve decode steps
     flash_attention: bool = False
     multiprocessors: int = 132  # that a kernel is sure to have to itself
+    lacks_bfloat16: bool = False  # NVIDIA's cards before Ampere multiply it no faster than float32
 
     @classmethod
     def of(cls, device: jax.Device | None, like: str | None = None) -> "Backend":
@@ -31,7 +32,9 @@ class Backend:
         if device is None or like not in (None, device.platform):
             return cls(device, like or "cpu")
         if not kernels_available(device):
-            return cls(device, device.platform, None, is_ampere_or_later(device))
+            return cls(
+                device, device.platform, None, is_ampere_or_later(device), lacks_bfloat16=is_before_ampere(device)
+            )
         if is_shared := is_shared_by_mps():  # two launches could each get part of their grid, and wait for the rest
             warn("This GPU is shared through MPS, so a single request decodes on slower kernels that need no barriers.")
         return cls(device, device.platform, "compiled", True, 0 if is_shared else device.core_count)

@@ -64,10 +64,18 @@ def find_device(name: "str | jax.Device | None" = None) -> jax.Device:
     raise JaxAudioError(f"There is no device {name!r}; JAX sees {present}. A GPU needs the `cuda` extra, a TPU `tpu`.")
 
 
+def _is_nvidia(device: jax.Device) -> bool:
+    return device.platform == "gpu" and "cuda" in device.client.platform_version
+
+
 def is_ampere_or_later(device: jax.Device) -> bool:
     """Whether it is an NVIDIA card that cuDNN's fused attention runs on."""
-    is_nvidia = device.platform == "gpu" and "cuda" in device.client.platform_version
-    return is_nvidia and float(device.compute_capability) >= 8
+    return _is_nvidia(device) and float(device.compute_capability) >= 8
+
+
+def is_before_ampere(device: jax.Device) -> bool:
+    """Whether it is a card such as the T4 or V100, whose matrix units take float16 and not bfloat16."""
+    return _is_nvidia(device) and 7 <= float(device.compute_capability) < 8
 
 
 def kernels_available(device: jax.Device) -> bool:

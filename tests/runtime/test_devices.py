@@ -155,3 +155,19 @@ def test_a_kernel_that_does_not_compile_gives_way_to_xla_with_one_warning():
     with pytest.warns(JaxAudioWarning, match=r"did not compile.*ptxas gave up") as caught:
         assert [programs.add("doubled", doubled)(np.ones(size)).sum() for size in (1, 2)] == [2, 4]
     assert len(caught) == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "card", "weights", "expected"),
+    [
+        ("pocket-tts", _card("7.5"), None, "f16"),
+        ("cosyvoice3", _card("7.0"), None, "f16"),
+        ("yue2", _card("7.5"), None, "bf16"),
+        ("pocket-tts", _card("7.5"), "bf16", "bf16"),
+        ("pocket-tts", _card("8.0"), None, "bf16"),
+        ("pocket-tts", _card("gfx942", "rocm 60400"), None, "bf16"),
+    ],
+)
+def test_speech_is_float16_by_default_on_a_card_without_bfloat16(name, card, weights, expected, monkeypatch):
+    monkeypatch.setenv("JAXAUDIO_KERNELS", "0")
+    assert open_model(f"synthetic:{name}", device=Backend.of(card), weights=weights, memory="16GiB").weights == expected

@@ -222,7 +222,8 @@ class TokenDecoder(Decoder[Tokens]):
         state, draws = self.mover.shapes(rows, capacity), np.zeros((self.steps_per_call, rows), np.float32)
         is_usual = self.phase is not PLAN or capacity <= self.capacities.fit(LONGEST_USUAL_PREFIX)
         for rung in self._top_ks if is_usual else ():
-            yield self._decode.task(state, Rules.idle(rows), draws, rung=min(rung, self.phase.size + 1))
+            task = self._decode.task(state, Rules.idle(rows), draws, rung=min(rung, self.phase.size + 1))
+            yield task.later() if self.phase is PLAN else task
 
     def prefill_tasks(self, rows: int, capacity: int) -> Iterator[CompileTask]:
         return self._prefiller.tasks(capacity)
