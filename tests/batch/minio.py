@@ -79,7 +79,9 @@ def server(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def s3(server):
-    return fsspec.filesystem("s3", skip_instance_cache=True, use_listings_cache=False)
+    files = fsspec.filesystem("s3", skip_instance_cache=True, use_listings_cache=False)
+    files.connect()  # now, since a test may change the key
+    return files
 
 
 @pytest.fixture
