@@ -146,11 +146,10 @@ def stand_ins(tmp_path_factory):
     (pocket / "embeddings").mkdir()
     shutil.copy(pocket / "voice.safetensors", pocket / "embeddings" / "marius.safetensors")
     yue = shutil.copytree(PACKS / "yue2" / "tiny", folder / "yue")
-    (file,) = yue.rglob("yue2_generation_config.json")
-    settings = json.loads(file.read_text())
+    pipeline = json.loads((yue / "checkpoint" / "pipeline.json").read_text())
     for stage in ("abc", "semantic"):
-        settings[stage] |= {"min_tokens": 8, "max_tokens": 8}
-    file.write_text(json.dumps(settings))
+        pipeline["generation_config"][stage] |= {"min_tokens": 8, "max_tokens": 8}
+    (yue / "checkpoint" / "pipeline.json").write_text(json.dumps(pipeline))
     models = {"pocket-tts": pocket, "cosyvoice3": PACKS / "cosyvoice3" / "tiny", "yue2": yue}
     return lambda name: str(models.get(str(name).removeprefix("synthetic:").partition(":")[0], name))
 
@@ -165,7 +164,7 @@ def users_files(folder, starter, stand_ins):
     for name in ("chapter.txt", "lines.txt", "lyrics.txt"):
         (folder / name).write_text("Rain on the road.\n")
     (folder / "rows.csv").write_text("id,text\ngate,Shut the gate.\n")
-    (folder / "request.json").write_text(json.dumps({"id": "rain", "style": "folk", "lyrics": "Rain on the road"}))
+    (folder / "request.json").write_text(json.dumps({"style": "folk", "lyrics": "Rain on the road"}))
     (folder / "my-conversion").symlink_to(stand_ins("pocket-tts"))
 
 
