@@ -48,7 +48,7 @@ _extra = functools.partial(import_extra, extra="listen")
 
 
 def words_of(text: str) -> list[str]:
-    """Without case or punctuation. A Chinese character counts as a word."""
+    """Split a text into words, without case or punctuation. A Chinese character counts as a word."""
     return _UNIT.findall(unicodedata.normalize("NFKC", text).casefold().replace("’", "'"))
 
 
@@ -94,7 +94,7 @@ def _quiet() -> Iterator[None]:
 
 
 @contextmanager
-def _reading(name: str) -> Iterator[None]:
+def _explaining_load_errors(name: str) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError) as error:
@@ -105,7 +105,7 @@ def _reading(name: str) -> Iterator[None]:
 
 def _check_whisper(name: str) -> None:
     _extra("torch")
-    with _reading(name):
+    with _explaining_load_errors(name):
         if (kind := _extra("transformers").WhisperConfig.get_config_dict(name)[0].get("model_type")) != "whisper":
             raise ValueError(f"its model_type is {kind}")
 
@@ -122,7 +122,7 @@ def _load_whisper(name: str, on_gpu: bool) -> tuple[Any, Any]:
     _check_whisper(name)
     torch, transformers = _extra("torch"), _extra("transformers")
     device, dtype = ("cuda", torch.float16) if on_gpu and torch.cuda.is_available() else ("cpu", torch.float32)
-    with _reading(name):
+    with _explaining_load_errors(name):
         # Named classes, safetensors and a built-in attention: nothing in the repository can choose code to run.
         network = transformers.WhisperForConditionalGeneration.from_pretrained(
             name, trust_remote_code=False, use_safetensors=True, attn_implementation="sdpa", dtype=dtype
@@ -147,7 +147,7 @@ class Whisper:
         return options
 
     def transcribe(self, audios: Sequence[Audio], language: str | None = None) -> list[str]:
-        """With no `language` (such as "de"), it detects each recording's."""
+        """Transcribe the recordings. Without a `language` such as "de", Whisper detects that of each."""
         window = self._processor.feature_extractor.chunk_length
         audible = [audio for audio in audios if audio.samples.any()]  # Whisper makes words up for silence
         short = [audio for audio in audible if audio.seconds <= window]
@@ -181,7 +181,7 @@ class Whisper:
 
 
 def whisper(name: str, language: str | None = None) -> Transcriber:
-    """One recording at a time, on the CPU."""
+    """Return a transcriber that runs Whisper on the CPU, one recording at a time."""
     recogniser = Whisper(name)
     recogniser.options_for(language)  # an unknown language is refused before any audio is made
     return lambda audio: recogniser.transcribe([audio], language)[0]

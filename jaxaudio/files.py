@@ -1,4 +1,4 @@
-"""Reading text, and writing files whole without harm to the user's others, with errors a user can act on."""
+"""Reading text, and writing files atomically without replacing the user's inputs."""
 
 import hashlib
 import json
@@ -48,7 +48,7 @@ def is_stream(path: PathLike) -> bool:
 
 
 class Inputs:
-    """What a command reads, and so must not replace. A folder stands for the files that are in it already."""
+    """What a command reads, and so must not replace. A folder means the files that are already in it."""
 
     def __init__(self, paths: Iterable[PathLike | None] = ()) -> None:
         self._names: dict[Hashable, PathLike] = {}

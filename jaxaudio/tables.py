@@ -124,7 +124,7 @@ def _is_row(header: Header, lines: Sequence[str], known: int, earlier: Header | 
 
 
 def whole_number(cell: str) -> int | None:
-    """Also as pandas and R write one: 7.0 and 1e+05."""
+    """Parse a whole number, also as pandas and R write one: 7.0 and 1e+05."""
     if _POWER_OF_TEN.fullmatch(cell) and (exact := Decimal(cell.replace(",", "."))) == int(exact):
         return int(exact)
     return int(whole[1]) if (whole := _WHOLE_NUMBER.fullmatch(cell)) else None

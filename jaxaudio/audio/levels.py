@@ -31,7 +31,7 @@ def _decibels(amplitudes: np.ndarray) -> np.ndarray:
     return 20 * np.log10(amplitudes + 1e-12)
 
 
-def _lasting(levels: np.ndarray) -> np.ndarray:
+def _without_clicks(levels: np.ndarray) -> np.ndarray:
     """The levels without knocks and clicks."""
     from scipy.ndimage import median_filter
 
@@ -42,7 +42,7 @@ def _lasting(levels: np.ndarray) -> np.ndarray:
 def speech_end(windows: np.ndarray) -> int:
     """How many of the windows come before the closing silence."""
     levels = _decibels(np.sqrt((windows**2).mean(axis=1)))
-    lasting = _lasting(levels)
+    lasting = _without_clicks(levels)
     is_knock = levels > lasting.max() + _KNOCK_DB
     if is_knock.any() and np.sum(lasting > _SILENCE_DB) >= _LASTING_WINDOWS:  # else the short sound is all there is
         levels = np.minimum(levels, lasting)
@@ -50,32 +50,32 @@ def speech_end(windows: np.ndarray) -> int:
 
 
 class Levels:
-    """Of a recording of at least one window. An offset does not count as sound."""
+    """The levels of a recording that lasts at least one window. A DC offset does not count as sound."""
 
     def __init__(self, samples: np.ndarray, rate: int) -> None:
         windows = windows_of(samples, rate)
         self._window = windows.shape[1]
         self._levels = _decibels(windows.std(axis=1))
-        self._lasting = _lasting(self._levels)
+        self._without_clicks = _without_clicks(self._levels)
 
     @property
     def is_steady(self) -> bool:
         """Like silence, hiss or hum, and unlike speech."""
-        return bool(self._lasting.max() < np.median(self._lasting) + _STEADY_DB)
+        return bool(self._without_clicks.max() < np.median(self._without_clicks) + _STEADY_DB)
 
     @property
     def is_faint(self) -> bool:
-        return bool(self._lasting.max() < _FAINT_DB)
+        return bool(self._without_clicks.max() < _FAINT_DB)
 
     @property
     def long_lead(self) -> int:
         """The samples of silence before the speech, or 0 if there are no more than is usual."""
-        background, speech = np.percentile(self._levels[:_USUAL_LEAD_WINDOWS], 10), self._lasting.max()
+        background, speech = np.percentile(self._levels[:_USUAL_LEAD_WINDOWS], 10), self._without_clicks.max()
         if speech < max(background + _CLEAR_DB, _SILENCE_DB):
             return 0
         threshold = max(background + _ONSET_DB, speech - _SPEECH_RANGE_DB)
         # A short first word is not a lasting sound, so look for one in the second before.
-        earliest = max(0, int(np.argmax(self._lasting > threshold)) - _WINDOWS_PER_SECOND)
+        earliest = max(0, int(np.argmax(self._without_clicks > threshold)) - _WINDOWS_PER_SECOND)
         onset = earliest + int(np.argmax(self._levels[earliest:] > threshold))
         return (onset - _MARGIN_WINDOWS) * self._window if onset > _USUAL_LEAD_WINDOWS else 0
 

@@ -37,7 +37,7 @@ def _cue(number: int, timing: Timing, format: str) -> str:
 
 
 def save_subtitles(segments: Iterable[Timing], path: PathLike) -> None:
-    """Write a cue for each of an `Audio`'s segments, as SRT or WebVTT by the name's ending, whole or not at all."""
+    """Write a cue for each of an `Audio`'s segments, as SRT or WebVTT by the extension, whole or not at all."""
     format = format_of(path)
     cues = (_cue(number, timing, format) for number, timing in enumerate(segments, 1))
     write_bytes(path, ("WEBVTT\n\n" * (format == "vtt") + "".join(cues)).encode(errors="replace"))

@@ -100,7 +100,7 @@ def _kinds(error: BaseException) -> set[str]:
     return {kind.__name__ for cause in _causes(error) for kind in type(cause).__mro__}
 
 
-def _answer_in(error: BaseException) -> tuple[int | None, str]:
+def _http_status_of(error: BaseException) -> tuple[int | None, str]:
     """The HTTP status behind an error, and S3's code for it."""
     for cause in _causes(error):
         if isinstance(response := getattr(cause, "response", None), dict):
@@ -110,20 +110,20 @@ def _answer_in(error: BaseException) -> tuple[int | None, str]:
     return (403 if str(error).startswith("Forbidden") else None), ""  # gcsfs gives that one as text alone
 
 
-def _may_pass(error: BaseException) -> bool:
+def _is_transient(error: BaseException) -> bool:
     """Whether the same request may succeed later."""
-    status, code = _answer_in(error)
+    status, code = _http_status_of(error)
     return status in _BUSY_STATUSES or code in _BUSY_CODES or bool(_kinds(error) & _NO_ANSWER)
 
 
 def _reason(error: BaseException, address: str) -> str:
     """The cause and the remedy, as the end of a sentence."""
     extra = EXTRAS.get(protocol_of(address) or "", "")
-    status, code = _answer_in(error)
+    status, code = _http_status_of(error)
     said = " ".join(shown(error).split()).rstrip(".")[:300] or type(error).__name__
     if code == "NoSuchBucket":
         return "there is no such bucket. Check its name, or create it."
-    if _may_pass(error):
+    if _is_transient(error):
         endpoint = os.environ.get("AWS_ENDPOINT_URL") if extra == "s3" else None
         setting = f" and AWS_ENDPOINT_URL ({shown(endpoint)})" if endpoint else ""
         return f"the server is not answering ({said}). Check the network{setting}."
@@ -208,7 +208,7 @@ class BucketStore(Store):
         import tenacity
 
         retrying = tenacity.Retrying(
-            retry=tenacity.retry_if_exception(_may_pass),
+            retry=tenacity.retry_if_exception(_is_transient),
             stop=tenacity.stop_after_delay(PATIENCE_SECONDS if self._has_answered else FIRST_PATIENCE_SECONDS)
             | tenacity.stop_when_event_set(self._abandoned),
             wait=tenacity.wait_exponential(multiplier=0.1, max=2),
@@ -218,7 +218,7 @@ class BucketStore(Store):
         try:
             return retrying(request)
         except Exception as error:
-            status, code = _answer_in(error)
+            status, code = _http_status_of(error)
             if status == 412 and FileExistsError in passed:
                 raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST)) from error
             if isinstance(error, passed) and code != "NoSuchBucket":
@@ -303,7 +303,7 @@ class BucketStore(Store):
             if tries == 1 or self._digest(name) != sha256_of(source if isinstance(source, Path) else BytesIO(source)):
                 raise
         except CannotWrite as error:
-            if _answer_in(error)[0] != 501 or not was_conditional:
+            if _http_status_of(error)[0] != 501 or not was_conditional:
                 raise
             self._can_create = False  # some servers that speak S3 have no conditional writes
             self._create(name, source)

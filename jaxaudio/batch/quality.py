@@ -51,7 +51,7 @@ _EDGE_SECONDS = 1.5  # of silence around the words
 
 @dataclass(frozen=True)
 class Passages:
-    """What a model was told to say: one text for each of the audio's timings, with its numbers spelt."""
+    """The model's input: one passage for each of the audio's timings, with its numbers spelt."""
 
     texts: tuple[str, ...] = ()
     has_pauses: bool = False
@@ -108,7 +108,7 @@ def speech_flags(audio: Audio, passages: Passages, speed: float = 1.0, is_forced
 
 
 def song_flags(audio: Audio | None, truncated: bool) -> tuple[str, ...]:
-    """Lyrics do not tell a song's length. A song that stops at an earlier stage has no audio."""
+    """Lyrics do not predict a length, so that gets no flag. A song that stops at an earlier stage has no audio."""
     found = _level_flags(audio.samples, audio.sample_rate, _MOST_CLIPPED_IN_A_SONG) if audio else set()
     return _in_order(found | {CUT_SHORT} if truncated else found)
 

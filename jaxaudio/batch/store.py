@@ -1,4 +1,4 @@
-"""The store that holds a job's output, and how paths and addresses such as s3://bucket/name are told apart."""
+"""The store that holds a job's output, at a path or at a URL such as s3://bucket/name."""
 
 import errno
 import math
@@ -35,12 +35,12 @@ def is_address(text: object) -> bool:
 
 
 def shown(text: object) -> str:
-    """Without the password or signature that an address in it may have."""
+    """Return the text without the passwords and signatures of its URLs."""
     return _QUERY.sub(r"\1", _PASSWORD.sub("", str(text)))
 
 
 def plain_form(address: str) -> str:
-    """Equal for the ways to write one object's address, such as gs:// and gcs://, or behind a cache."""
+    """Normalise a URL, so that gs:// and gcs://, or a cached and a direct URL, compare equal."""
     protocol, _, path = shown(address).rpartition("::")[2].partition("://")
     return f"{EXTRAS.get(protocol.lower(), protocol.lower())}://{path.strip('/')}"
 
@@ -113,7 +113,7 @@ class Store(ABC):
 
     @abstractmethod
     def where(self, name: str = "") -> str:
-        """The full path or address, to show to the user."""
+        """The full path or URL, to show to the user."""
 
     @abstractmethod
     def opened(self, share: Share, layout: str) -> AbstractContextManager[None]:

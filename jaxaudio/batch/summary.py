@@ -1,4 +1,4 @@
-"""How a batch job stands."""
+"""A batch job's counts and errors."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field

@@ -57,7 +57,7 @@ class FrontEnd:
     """Reads the stretches of one request's text, in order."""
 
     def __init__(self, request: SpeechRequest, language: str | None, tags: Tags = None) -> None:
-        """With no `language`, each sentence is spelt in its own. `tags` finds the model's own, which pass."""
+        """Without a `language`, that of each sentence is detected. `tags` matches the model's tags, which are kept."""
         self.normalize = request.split != "upstream" if request.normalize is None else request.normalize
         self.lexicon = None if request.lexicon is None else Lexicon.of(request.lexicon)
         self._split, self._language, self._tags = request.split, language, tags
@@ -70,7 +70,7 @@ class FrontEnd:
         return self.lexicon.apply(text, self._tags) if self.lexicon else text
 
     def _spelt(self, parts: list[str]) -> list[str]:
-        """They are spelt as one text, so that the cuts between them change no word."""
+        """Spell out the parts as one text, so that the cuts between them change no word."""
         text = self._with_lexicon(CUT.join(parts))
         if self.normalize:
             before, self._before = self._before, (self._before + text.replace(CUT, ""))[-_LANGUAGE_CONTEXT:]
@@ -93,7 +93,7 @@ class FrontEnd:
         return awaits_language(self._with_lexicon("".join(self._passages(text)[0])), self._tags, self._before)
 
     def script(self, text: str, cut: Callable[[str], list[str]]) -> Script:
-        """Of a whole text. `cut` is the model's rule for making chunks of a passage."""
+        """Make the script of a whole text. `cut` is the model's rule for making chunks of a passage."""
         script = Script()
         passages, pauses = self._passages(text)
         by_sentence = self._split == "sentences"

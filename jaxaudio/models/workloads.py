@@ -19,7 +19,7 @@ _JOB_WORDS = ("so", "we", "go", "on", "to", "it", "as", "do")
 
 
 class Workloads:
-    """As it stands, it serves any speech model. A family's own has texts and voices of known lengths."""
+    """The benchmark's requests for any speech model. A family's subclass gives texts and voices of known lengths."""
 
     job_words_per_second = 2.5
     job_settings: Mapping[str, Any] = {}

@@ -50,7 +50,7 @@ class _Overview:
         return json_reply({"object": "list", "data": list(map(self._describe, self._pool.models.values()))})
 
     async def speech_models(self) -> Response:
-        """In the shape that Open WebUI reads."""
+        """List the speech models, in the shape that Open WebUI reads."""
         models = [served for served in self._pool.models.values() if served.kind == "speech"]
         return json_reply({"models": list(map(self._describe, models))})
 

@@ -71,9 +71,9 @@ class Server(uvicorn.Server):
 
     def run_until_stopped(self) -> None:
         with self._lock:
-            asyncio.run(self._live())
+            asyncio.run(self._serve_until_stopped())
 
-    async def _live(self) -> None:
+    async def _serve_until_stopped(self) -> None:
         serving = asyncio.create_task(self.serve([self._listener]))
         log.info("Listening on %s", self.url)
         try:

@@ -31,7 +31,7 @@ class Sentence:
         self._pieces.put(None)
 
     def pieces(self) -> Iterator[str]:
-        """For a thread of its own: it waits for each."""
+        """Iterate over the pieces. This blocks for each, so call it on another thread."""
         return iter(self._pieces.get, None)
 
 

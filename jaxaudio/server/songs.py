@@ -147,14 +147,14 @@ class Songs:
             try:
                 await song.planned.wait()
                 if song.planned_score:
-                    await self._save_unmade(song, _INTERRUPTED)
+                    await self._save_without_audio(song, _INTERRUPTED)
                 await asyncio.wait([song.making])
                 if song.making.cancelled():
-                    await self._save_unmade(song, {"status": "cancelled"})
+                    await self._save_without_audio(song, {"status": "cancelled"})
                 else:
                     await long_work(self._save, song.record, song.making.result())
             except Exception as error:
-                await self._save_unmade(song, {"status": "failed", **as_api_error(error).body})
+                await self._save_without_audio(song, {"status": "failed", **as_api_error(error).body})
             finally:
                 del self._unfinished[song.record["id"]]
 
@@ -169,7 +169,7 @@ class Songs:
         facts = {"seconds": audio.seconds, "has_score": bool(result.abc), "truncated": result.truncated}
         self._store.put(record | {"status": "completed", **facts}, write_files)
 
-    async def _save_unmade(self, song: _Unfinished, outcome: Record) -> None:
+    async def _save_without_audio(self, song: _Unfinished, outcome: Record) -> None:
         """Store a song that has no audio. Its score stays: a song is often cancelled so that it can be edited."""
         record, score = song.record | outcome, song.planned_score
 
@@ -243,7 +243,7 @@ class Songs:
 
 
 def _captions(wanted: SongRequest) -> Record:
-    """Enough to tell songs apart in a list. The title is the first line that is sung, without tags such as [Verse]."""
+    """A song's title and style, for lists. The title is the first sung line, without tags such as [Verse]."""
     sung = re.sub(r"\[[^][]*\]", "", wanted.lyrics).strip().partition("\n")[0]
     title, style = (text.strip()[:_CAPTION_CHARACTERS] for text in (sung, wanted.style))
     return {"title": title, "style": style, "score_given": wanted.abc is not None}

@@ -82,7 +82,7 @@ class Store:
         self.remember(record)
 
     def write(self, record: Record, write_files: Callable[[Path], None] = lambda folder: None) -> None:
-        """What the next process will find. The record goes last, so an earlier one stands until the files are whole."""
+        """Store the files and then the record, so that the earlier record is valid until the files are whole."""
         place = self._folder / record["id"]
         try:
             with nullcontext(place) if place.exists() else written_whole(place) as folder:

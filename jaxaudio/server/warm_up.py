@@ -46,7 +46,7 @@ def rehearse(model: SpeechModel, worker: Worker) -> None:
 
 
 def _run(worker: Worker, jobs: list[Job], first: int) -> None:
-    """Start the `first` jobs, and the rest once those are heard."""
+    """Start the `first` jobs, and the rest once those have given audio."""
     news = threading.Condition()
 
     def notify() -> None:

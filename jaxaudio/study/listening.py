@@ -33,7 +33,7 @@ class Hearing:
 
 
 def languages_of(model: SpeechModel) -> list[str]:
-    """Those that the model is tried in."""
+    """The languages that the model is tested in."""
     return [code for code in model.languages if code in SENTENCES] or ["en"]
 
 
@@ -48,7 +48,7 @@ def check_audible(model: Model, voice: Any) -> None:
 def judges_for(
     texts: Sequence[str], languages: Sequence[str | None], transcriber: Transcriber | str
 ) -> list[Transcriber]:
-    """One for each text, ready to listen in its language."""
+    """Return a transcriber for each text, set to its language."""
     error_rate(texts, texts)  # bad texts and a missing extra are refused before any audio is made
     spoken = [
         code or ("zh" if re.search(f"[{HAN}]", text) else None) for text, code in zip(texts, languages, strict=True)
@@ -66,10 +66,10 @@ def hear(
     max_error_rate: float = MAX_ERROR_RATE,
 ) -> Hearing:
     """Judge audio that is already made, one for each text. `transcriber` may be the name of a Whisper model."""
-    return _heard(texts, [language] * len(texts), audios, transcriber, max_error_rate)
+    return _transcribe_and_score(texts, [language] * len(texts), audios, transcriber, max_error_rate)
 
 
-def _heard(
+def _transcribe_and_score(
     texts: Sequence[str],
     languages: Sequence[str | None],
     audios: Iterable[Audio],
@@ -103,4 +103,4 @@ def listen(
     else:
         languages = [language or model.only_language] * len(texts)
     audios = (model.generate(text, **{"seed": seed, **settings}) for seed, text in enumerate(texts))
-    return _heard(texts, languages, audios, transcriber, max_error_rate)
+    return _transcribe_and_score(texts, languages, audios, transcriber, max_error_rate)

@@ -64,7 +64,7 @@ class Recorder:
             values.setdefault(name, []).extend(self._reduce(np.concatenate(each, axis=1)) for each in tracks.values())
         return values
 
-    def _for(self, shares: list[_Share], work: Callable[..., Any], *arguments: Any) -> Any:
+    def _run_as(self, shares: list[_Share], work: Callable[..., Any], *arguments: Any) -> Any:
         earlier, self._thread.shares = getattr(self._thread, "shares", []), shares
         try:
             return work(*arguments)
@@ -74,7 +74,7 @@ class Recorder:
     def _steps_for(self, pieces: Pieces, steps: Generator[Any, None, Any]) -> Generator[Any, None, Any]:
         try:
             while True:
-                yield self._for([_Share(pieces)], next, steps)
+                yield self._run_as([_Share(pieces)], next, steps)
         except StopIteration as stop:
             return stop.value
         finally:
@@ -84,7 +84,7 @@ class Recorder:
         self._jobs.setdefault(job, []).append(pieces := Pieces())
         return self._steps_for(pieces, steps)
 
-    def _own(self, work: Any) -> Any:
+    def _note_owner(self, work: Any) -> Any:
         """Note that it belongs to the segment whose recipe is running."""
         self._owners[work] = self._thread.shares[0].pieces
         return work
@@ -105,10 +105,10 @@ class Recorder:
     def _watch_calls(self, stage: Any) -> None:
         def noted(call: Any) -> Any:
             shares = [_Share(self._owners.pop(entry.pending), entry.item) for entry in call.group]
-            return call._replace(start=partial(self._for, shares, call.start))
+            return call._replace(start=partial(self._run_as, shares, call.start))
 
         submit, next_calls = stage.submit, stage._next_calls
-        stage.submit = lambda *item, **settings: self._own(submit(*item, **settings))
+        stage.submit = lambda *item, **settings: self._note_owner(submit(*item, **settings))
         stage._next_calls = lambda more_coming: list(map(noted, next_calls(more_coming)))
 
     def _watch_decoding(self, stage: Any) -> None:
@@ -116,17 +116,17 @@ class Recorder:
         decoder, open_sequence, by_prompt = stage.decoder, stage.open, dict[int, _Share]()
 
         def opened(sequence: Any) -> Any:
-            for branch, prompt in enumerate(self._own(sequence).prompts):
+            for branch, prompt in enumerate(self._note_owner(sequence).prompts):
                 by_prompt[id(prompt)] = _Share(self._owners[sequence], prompt, (sequence, branch))
             return open_sequence(sequence)
 
         def prefill(prompts: list[Any], *sizes: int) -> Any:
-            return self._for([by_prompt[id(prompt)] for prompt in prompts], decoder.prefill, prompts, *sizes)
+            return self._run_as([by_prompt[id(prompt)] for prompt in prompts], decoder.prefill, prompts, *sizes)
 
         def decode(state: Any, sequences: list[Any], rows: int) -> Any:
             pairs = (pair for each in sequences for pair in zip(each.prompts, each.slots, strict=True))
             shares = [by_prompt[id(prompt)]._replace(item=slot) for prompt, slot in pairs]
-            return self._for(shares, decoder.decode, state, sequences, rows)
+            return self._run_as(shares, decoder.decode, state, sequences, rows)
 
         stage.open, stage.decoder = opened, copy.copy(decoder)
         stage.decoder.prefill, stage.decoder.decode = prefill, decode

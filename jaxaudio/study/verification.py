@@ -1,4 +1,4 @@
-"""Checking a model by all the evidence at hand."""
+"""Running every check that is available for a model."""
 
 import shlex
 from collections.abc import Collection, Iterator

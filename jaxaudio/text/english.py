@@ -116,7 +116,7 @@ def _is_range(match: Match) -> bool:
 
 
 def _is_adjective(match: Match) -> bool:
-    """As in "a $5 bill" and "a 10 km walk", where the unit is singular."""
+    """Whether an amount is an adjective, as in "a $5 bill" and "a 10 km walk", where the unit is singular."""
     after = word_after(match)
     return word_before(match) in ("a", "an") and bool(after) and not _NOT_A_NOUN.fullmatch(after)
 

@@ -86,7 +86,7 @@ class Lexicon:
         return root
 
     def _longest(self, units: list[str], keys: list[str], start: int) -> tuple[int, str]:
-        """Where the longest term from `start` on ends, and its spelling. With none, the unit stands for itself."""
+        """Return the end and spelling of the longest term at `start`. With no term, the unit is its own spelling."""
         found, node, end = (start + 1, units[start]), self._tree, start
         while end < len(keys) and keys[end] in node:
             node, end = node[keys[end]], end + 1

@@ -83,7 +83,7 @@ def _parser() -> "MarkdownIt":
         return True
 
     def definition(state: "StateBlock", start: int, end: int, silent: bool) -> bool:
-        """Only of an address: "[Ann]: Hello" is a line of a play."""
+        """Accept a link definition only if it has a URL: "[Ann]: Hello" is a line of a play."""
         line = state.src[state.bMarks[start] + state.tShift[start] : state.eMarks[start]]
         return bool(_DEFINITION.match(line)) and rules_block.reference(state, start, end, silent)
 
@@ -113,8 +113,8 @@ def unseen_spans(text: str) -> Iterator[tuple[int, int | None]]:
         yield opening.start(), closing and position
 
 
-def _without_unseen(text: str) -> str:
-    """What is never closed stays, as it would take the whole text with it."""
+def _without_hidden(text: str) -> str:
+    """Remove comments, scripts and styles. An unclosed one stays, or it would hide the rest of the text."""
     return edited(text, lambda _: ((start, end, "") for start, end in unseen_spans(text) if end))
 
 
@@ -202,7 +202,7 @@ def without_markup(text: str, keep: Tags = None) -> str:
     before, after = text[: len(text) - len(text.lstrip())], text[len(text.rstrip()) :]
     source = source.replace("\r\n", "\n").replace("\r", "\n").replace("\0", "")
     if "<" in source:
-        source = _SENTENCE_TAGS.sub(_END, _VENDOR_TAG.sub("", _without_unseen(source)))
+        source = _SENTENCE_TAGS.sub(_END, _VENDOR_TAG.sub("", _without_hidden(source)))
         source = _RAISED.sub(lambda raised: raised[1].translate(_SUPERSCRIPTS), source)
     source = _BULLET.sub(r"\1- ", _QUOTE_MARKS.sub("", source))
     return before + _END.join(filter(None, _blocks(source, keep))) + after

@@ -21,7 +21,7 @@ _WORD_FOLLOWS = re.compile(r"\s+\w")
 _NAME_FOLLOWS = re.compile(r"\. [A-Z]")
 
 
-def _is_sure(match: re.Match[str]) -> bool:
+def _is_unambiguous(match: re.Match[str]) -> bool:
     """One letter may be the pronoun, an initial or a label, and XL may be a size."""
     numeral, part = match.group("numeral", "part")
     if not numeral.isascii() or (len(numeral) > 1 and (part or "L" not in numeral)):
@@ -36,7 +36,7 @@ def _is_sure(match: re.Match[str]) -> bool:
 
 
 def spelt(match: re.Match[str]) -> str:
-    if not _is_sure(match):
+    if not _is_unambiguous(match):
         return match[0]
     values = [_VALUES[letter] for letter in unicodedata.normalize("NFKC", match["numeral"])]
     number = sum(-value if value < after else value for value, after in zip(values, [*values[1:], 0], strict=True))

@@ -46,8 +46,8 @@ _TABLE_OR_ITEM_NUMBER = re.compile(r"(?:^[ \t]*+\|[^\n]*+\n?)++[^\n]?|^[ \t#]*+[
 _BLOCK_END = re.compile(r"\n(?=[ \t]*+(?:[-+*•]|#{1,6}|[0-9]++[.)]) )|^#{1,6} [^\n]*+\n", re.MULTILINE)
 
 
-def _safe(places: Iterable[int], text: str, lines: re.Pattern[str], lexicon: Lexicon | None) -> Iterator[int]:
-    """Those of `places` that lie inside nothing that is read in one go, as `lines` are."""
+def _safe_cuts(places: Iterable[int], text: str, lines: re.Pattern[str], lexicon: Lexicon | None) -> Iterator[int]:
+    """Yield the `places` that are outside every span that must be read whole, such as `lines`."""
     is_held = bytearray(len(text) + 1)
     for pattern in (*_WHOLE, lines):
         for span in pattern.finditer(text):
@@ -64,7 +64,7 @@ def _safe(places: Iterable[int], text: str, lines: re.Pattern[str], lexicon: Lex
 def _last_place(text: str, lexicon: Lexicon | None) -> int:
     places = reversed([place.end() for place in _PLACE.finditer(text)])
     last_resort = 0 if len(text) <= MAX_HELD else text.rfind(" ", MAX_HELD // 2) + 1 or len(text)
-    return next(_safe(places, text, _MARKED_LINES, lexicon), last_resort)
+    return next(_safe_cuts(places, text, _MARKED_LINES, lexicon), last_resort)
 
 
 def _without(edits: list[Edit], text: str, find: Callable[[str], list[int]]) -> list[int]:
@@ -77,7 +77,7 @@ def _without(edits: list[Edit], text: str, find: Callable[[str], list[int]]) -> 
     return [place + shifts[bisect.bisect_left(starts, place)] for place in places]
 
 
-def _in_what_is_read(text: str, find: Callable[[str], list[int]]) -> list[int]:
+def _find_in_visible_text(text: str, find: Callable[[str], list[int]]) -> list[int]:
     """The places that `find` gives when it sees no comment or pause, and nothing after a comment that is still open."""
     unseen, stop = [], url.start() if (url := _OPEN_URL.search(text)) else len(text)
     for start, end in unseen_spans(text):
@@ -94,7 +94,7 @@ def _in_what_is_read(text: str, find: Callable[[str], list[int]]) -> list[int]:
 
 def safe_end(text: str, lexicon: Lexicon | None = None) -> int:
     """How much of `text` can be read now, whatever follows it."""
-    return _in_what_is_read(text, lambda read: [_last_place(read, lexicon)])[0]
+    return _find_in_visible_text(text, lambda read: [_last_place(read, lexicon)])[0]
 
 
 def safe_sentence_ends(text: str, lexicon: Lexicon | None = None) -> list[int]:
@@ -102,8 +102,8 @@ def safe_sentence_ends(text: str, lexicon: Lexicon | None = None) -> list[int]:
 
     def find(read: str) -> list[int]:
         places = sentence_ends(read) | {block.end() for block in _BLOCK_END.finditer(read)}
-        ends = list(_safe(sorted(places), read, _TABLE_OR_ITEM_NUMBER, lexicon))
+        ends = list(_safe_cuts(sorted(places), read, _TABLE_OR_ITEM_NUMBER, lexicon))
         start = max(ends, default=0)
         return ends if len(read) - start <= MAX_HELD else [*ends, start + _last_place(read[start:], lexicon)]
 
-    return _in_what_is_read(text, find)
+    return _find_in_visible_text(text, find)

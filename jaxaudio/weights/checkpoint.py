@@ -33,7 +33,7 @@ class Checkpoint(ABC):
     def _locate(self, name: str) -> Path | None: ...
 
     def find(self, name: str) -> Path | None:
-        """A file by its published name, or by a hub address; None if the checkpoint has no such file."""
+        """A file by its published name, or by an hf:// URL; None if the checkpoint has no such file."""
         try:
             return hub.fetch(name) if hub.is_address(name) else self._locate(name)
         except hub.NotOnHub:
@@ -48,7 +48,7 @@ class Checkpoint(ABC):
         return "Is the download or copy complete?"
 
     def is_local(self, name: str) -> bool:
-        """Whether the file, or the hub address, can be read without a download. Makes no request."""
+        """Whether the file, or the hf:// URL, can be read without a download. Makes no request."""
         try:
             return bool(hub.cached(name) if hub.is_address(name) else self._locate(name))
         except hub.NotOnHub:
@@ -87,7 +87,7 @@ class Folder(Checkpoint):
 
 
 class Hub(Checkpoint):
-    """One repository; files are downloaded when first asked for. With no `repo`, only full addresses resolve."""
+    """One repository; files are downloaded when first asked for. With no `repo`, only hf:// URLs resolve."""
 
     def __init__(
         self, label: str, repo: str | None, revision: str | None = None, variant: str | None = None, folder: str = ""

@@ -44,6 +44,6 @@ class Fingerprint:
 
     @property
     def value(self) -> str | None:
-        """None until every tensor has been read."""
+        """The fingerprint, or None until every tensor has been read."""
         digests = list(self._digests.values())
         return hashlib.sha256(b"".join(digests)).hexdigest()[:16] if digests and all(digests) else None

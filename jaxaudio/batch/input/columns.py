@@ -96,8 +96,8 @@ def kept_columns(keep: Names | None) -> dict[str, str]:
 
 
 @functools.lru_cache(256)
-def _steps(name: str) -> list[str]:
-    """Of a path into nested values, such as supervisions[0].text."""
+def _path_keys(name: str) -> list[str]:
+    """Split a path into nested values, such as supervisions[0].text."""
     return re.findall(r"[^.\[\]]+", name) or [name]
 
 
@@ -130,10 +130,10 @@ class Columns:
         unmapped = {field: field for field in fields if field not in mapped.values()}
         self.of_field = {field: name for field, name in (unmapped | dict(mapped)).items() if name}
         self.named = [name for name in dict.fromkeys([*mapped.values(), *kept.values()]) if name]  # must be there
-        self.used = {*self.of_field.values(), *self.named, *(_steps(name)[0] for name in self.named)}
+        self.used = {*self.of_field.values(), *self.named, *(_path_keys(name)[0] for name in self.named)}
         self.needed = {self.of_field[field] for field in _NEEDED_FIELDS if field in self.of_field}
         self.main_field = "text" if "text" in fields else "lyrics"
-        self._paths = [name for name in self.named if _steps(name) != [name]]
+        self._paths = [name for name in self.named if _path_keys(name) != [name]]
         self._unseen = list(self.named)
         self._lacks_text = not any(map(fields.get, _NEEDED_FIELDS)) and self.needed.isdisjoint(self.named)
         self._seen: dict[str, None] = {}
@@ -147,7 +147,7 @@ class Columns:
     def entry(self, line: int, cells: dict[str, Any], problem: str | None = None) -> Entry:
         """From a row's cells, by the manifest's names."""
         for path in self._paths:
-            if path not in cells and (value := _nested(cells, _steps(path))) is not _ABSENT:
+            if path not in cells and (value := _nested(cells, _path_keys(path))) is not _ABSENT:
                 cells[path] = value
                 self._unseen = [name for name in self._unseen if name != path]
         values = {field: cells[name] for field, name in self.of_field.items() if name in cells}
@@ -174,7 +174,7 @@ class Columns:
 
     def see_header(self, names: Sequence[str]) -> None:
         problem = self.see(names)
-        self._check_found([name for name in self._unseen if _steps(name)[0] not in names])
+        self._check_found([name for name in self._unseen if _path_keys(name)[0] not in names])
         if problem:
             raise JaxAudioError(f"{self.source} {problem}")
 

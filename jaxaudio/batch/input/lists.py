@@ -116,7 +116,7 @@ def _starts_with_names(rows: Rows, separator: str) -> bool:
 
 
 def _layout(columns: Columns, ending: str, head: list[str], rows: Rows, separator: str) -> tuple[str, ...] | None:
-    """None for prose that only holds bars or tabs."""
+    """Return the field of each column, or None for prose that happens to hold bars or tabs."""
     width = min(statistics.multimode(map(len, rows)))
     rows = [cells for cells in rows if len(cells) == width]
     kinds = [_kind_at(place, rows) for place in range(min(width, 99))]
@@ -128,7 +128,7 @@ def _layout(columns: Columns, ending: str, head: list[str], rows: Rows, separato
     is_numbered = _mostly(lambda cells: re.search(r"\d", cells[0]) or _kind(cells[0]) == _FILE, rows)
     layout = None
     if has_ids and (is_declared or (is_numbered and not is_spaced)):
-        layout = _of_three(columns, ending, rows, kinds) if width == 3 else None
+        layout = _three_column_layout(columns, ending, rows, kinds) if width == 3 else None
         layout = _ID_AND_TEXT if width == 2 and kinds[1] != _FILE else layout
     elif not is_declared and (len(head) == 1 or is_spaced or _mostly(lambda cells: _MARKER.fullmatch(cells[0]), rows)):
         if len(head) > 1:
@@ -155,7 +155,7 @@ def _is_seed_tts(rows: Rows, kinds: list[int], ending: str) -> bool:
     return has_voices and kinds[3] >= min(kinds[1], _WORDS)
 
 
-def _of_three(columns: Columns, ending: str, rows: Rows, kinds: list[int]) -> tuple[str, ...] | None:
+def _three_column_layout(columns: Columns, ending: str, rows: Rows, kinds: list[int]) -> tuple[str, ...] | None:
     """The text is the column that looks more like speech, and repeats itself no more than the other."""
     varies = {place: 2 * len({cells[place] for cells in rows}) > len(rows) for place in (1, 2)}
     if _mostly(_is_spelt, rows) and varies[2] >= varies[1]:

@@ -1,4 +1,4 @@
-"""Where a job's inputs are: an absolute path on this machine, or an fsspec address."""
+"""Where a job's inputs are: an absolute path on this machine, or an fsspec URL."""
 
 import io
 import os
@@ -33,7 +33,7 @@ def location_of(given: PathLike) -> str:
 
 
 def _split(address: str) -> tuple[str, str, str]:
-    """The path that an address names, between the rest: ("cache::zip://", "a/b.csv", "::s3://c/d.zip")."""
+    """Split a URL into its prefix, path and suffix: ("cache::zip://", "a/b.csv", "::s3://c/d.zip")."""
     protocols, marker, rest = address.partition("://")
     path, joint, later = rest.partition("::")
     return protocols + marker, path, joint + later
@@ -59,7 +59,7 @@ def folder_of(location: str) -> str:
 
 
 def joined(folder: PathLike, name: str) -> str:
-    """`name` is a path, however much it looks like an address."""
+    """`name` is a path, even if it looks like a URL."""
     if not is_address(folder) or os.path.isabs(name):
         return os.path.join(folder, name)
     before, path, after = _split(str(folder))
@@ -72,7 +72,7 @@ def joined(folder: PathLike, name: str) -> str:
 
 
 def named_in_cell(folder: PathLike, written: str) -> str:
-    """A manifest may be a stranger's, so it can name fewer kinds of address than the command can."""
+    """A manifest may be untrusted, so its cells can use fewer URL protocols than the command line can."""
     if not is_address(written):
         return joined(folder, written.replace("\\", "/"))
     if not all("://" in link and link.partition("://")[0].lower() in _IN_CELLS for link in written.split("::")):
@@ -84,7 +84,7 @@ def named_in_cell(folder: PathLike, written: str) -> str:
 
 
 def is_streamed(location: str) -> bool:
-    """Not every web server can send a part of a file."""
+    """Whether the file must be read in order. Not every web server supports range requests."""
     return is_address(location) and _reader_of(location) in _WEB
 
 

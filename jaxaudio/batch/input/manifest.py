@@ -1,4 +1,4 @@
-"""A manifest in any of its formats, from a disk or an address."""
+"""A manifest in any of its formats, from a disk or a URL."""
 
 import functools
 import gzip
@@ -157,7 +157,7 @@ def _temporary_space() -> Iterator[None]:
 
 
 def _text_entries(file: IO[str], ending: str, columns: Columns) -> Iterator[Entry]:
-    """The name's ending tells the format. For any other ending, the first lines do."""
+    """The extension decides the format. With an unknown extension, the first lines decide."""
     file.seek(0)
     lines = itertools.dropwhile(lambda line: line[1].isspace(), enumerate(file, 1))
     head = list(itertools.islice(lines, _HEAD_LINES))

@@ -306,7 +306,7 @@ class RowMaker:
         return location_of(value) if is_address(value) else named_in_cell(Path.cwd(), os.fspath(value))
 
     def _request(self, values: Mapping[str, Any]) -> tuple[Any, dict[str, str]]:
-        """The request, and the digests that stand in its fingerprint for its recordings and its lexicon."""
+        """Return the request, and the digests of its recordings and lexicon, for its fingerprint."""
         kind: Any = self._model.request_type
         given = dict(self._settings)
         if not self._model.is_speech:

@@ -84,7 +84,7 @@ def _rows(table: Table, columns: Columns, lines: Iterator[Line]) -> Iterator[tup
         taken = [first]
         cells: list[str] | BadQuotes
         try:
-            cells = split_row(first[1], table.separator, _taking(lines, taken))
+            cells = split_row(first[1], table.separator, _recording_lines(lines, taken))
         except BadQuotes as error:
             cells = error
         is_bad, texts = isinstance(cells, BadQuotes), [text for _, text in taken if text.strip()]
@@ -109,7 +109,7 @@ def _rows(table: Table, columns: Columns, lines: Iterator[Line]) -> Iterator[tup
         yield first[0], cells
 
 
-def _taking(lines: Iterator[Line], taken: list[Line]) -> Iterator[str]:
+def _recording_lines(lines: Iterator[Line], taken: list[Line]) -> Iterator[str]:
     length = 0
     while length < MAX_LINE and (line := next(lines, None)):
         taken.append(line)

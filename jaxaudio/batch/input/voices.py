@@ -49,7 +49,7 @@ def _fetch(address: str) -> tuple[str, bytes]:
 
 @dataclass(frozen=True, slots=True)
 class Recording:
-    """Stands in a request for a recording that is no local file, until the row is prepared on some machine."""
+    """A placeholder for a remote or embedded recording, which is read where the row is prepared."""
 
     digest: str
     source: str | bytes = field(repr=False)  # its address, or its content if the manifest holds it
@@ -67,7 +67,7 @@ class Recording:
 
 
 class Recordings:
-    """One job's. Each file or address is read once for its digest, and one that fails is not tried for every row."""
+    """A job's recordings. Each file or URL is read once for its digest, and a failure is remembered."""
 
     def __init__(self) -> None:
         self._found: LRUCache[str, tuple[str | Recording, str | None] | JaxAudioError] = LRUCache(REMEMBERED)
@@ -75,7 +75,7 @@ class Recordings:
         self._embedded: LRUCache[str, Recording] = LRUCache(64)
 
     def of(self, source: str | bytes) -> tuple[str | Recording, str | None]:
-        """What stands in a request for a location or for content, and its digest, or None if there is no such file."""
+        """Return the value that a request holds for `source`, and its digest, which is None for a missing file."""
         if isinstance(source, bytes):  # rows that hold the same recording share one copy
             digest = hashlib.sha256(source).hexdigest()
             return self._embedded.setdefault(digest, Recording(digest, source)), digest
@@ -98,7 +98,7 @@ class Recordings:
             return JaxAudioError(str(error))  # without the traceback, which holds what was read
 
 
-def _composed(name: str) -> str:
+def _nfc(name: str) -> str:
     """macOS may list a name with its accents apart."""
     return unicodedata.normalize("NFC", name)
 
@@ -107,7 +107,7 @@ def _key(text: str) -> int:
     return int.from_bytes(hashlib.sha256(text.encode(errors="surrogatepass")).digest()[:8], "big")
 
 
-def _mixed(keys: np.ndarray) -> np.ndarray:
+def _splitmix64(keys: np.ndarray) -> np.ndarray:
     """SplitMix64's last step, on [voices] of uint64."""
     keys = (keys ^ (keys >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
     keys = (keys ^ (keys >> 27)) * np.uint64(0x94D049BB133111EB)
@@ -131,19 +131,19 @@ class VoicePool:
                 f"The output is inside {shown(folder)}, so what the job makes would join the voices. "
                 "Give --voices a folder that holds only voices."
             )
-        files = [(name, *posixpath.splitext(name)) for name in sorted(files_under(self._folder), key=_composed)]
+        files = [(name, *posixpath.splitext(name)) for name in sorted(files_under(self._folder), key=_nfc)]
         self.names = [name for name, _, ending in files if ending.lower() in VOICE_ENDINGS]
         if not self.names:
             raise JaxAudioError(
                 f"{shown(folder)} holds no recordings. Give --voices a folder of WAV, FLAC or MP3 files."
             )
         self._transcripts = {stem: name for name, stem, ending in files if ending.lower() == ".txt"}
-        self._keys = np.array([_key(_composed(name)) for name in self.names], np.uint64)
+        self._keys = np.array([_key(_nfc(name)) for name in self.names], np.uint64)
         self._texts: LRUCache[str, str | None] = LRUCache(REMEMBERED)
 
     def draw(self, seed: int, id: str) -> str:
         """Rendezvous hashing: each voice scores the row by itself, so a new voice takes only the rows that it wins."""
-        return self.names[int(np.argmax(_mixed(self._keys ^ np.uint64(_key(f"voice:{seed}:{id}")))))]
+        return self.names[int(np.argmax(_splitmix64(self._keys ^ np.uint64(_key(f"voice:{seed}:{id}")))))]
 
     def location(self, name: str) -> str:
         return joined(self._folder, name)

@@ -16,7 +16,7 @@ from jaxaudio.models.yue2.song import LOCK
 
 
 class Attempt(NamedTuple):
-    """One take of a row."""
+    """One attempt at making a row."""
 
     seed: int | None
     flags: tuple[str, ...]

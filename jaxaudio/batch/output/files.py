@@ -30,7 +30,7 @@ def _digest_of(digests: Mapping[str, str]) -> str:
     return digests.get("") or hashlib.sha256(ascii(sorted(digests.items())).encode()).hexdigest()
 
 
-def _describes(record: Record, digests: Mapping[str, str]) -> bool:
+def _matches_record(record: Record, digests: Mapping[str, str]) -> bool:
     """Whether the objects are the record's own, or the part of them that a kill has left."""
     return _digest_of(digests) == record.get("sha256") or digests.items() <= record.get("file_digests", {}).items()
 
@@ -169,8 +169,8 @@ class FilesLayout(Layout):
     def _clear(self, path: str, result: Result) -> None:
         """Delete what has the name `path` if a job wrote it, and otherwise move it aside."""
         digests, where = self._digests(path), self.store.where(path)
-        is_ours = _describes(result.earlier, digests) or _describes(result.record, digests)
-        if not is_ours and digests.get("") and self._is_cut_short(path, result.earlier.get("bytes", 0)):
+        is_ours = _matches_record(result.earlier, digests) or _matches_record(result.record, digests)
+        if not is_ours and digests.get("") and self._is_truncated_wav(path, result.earlier.get("bytes", 0)):
             log.warning("%s was cut short, and has been made again.", where)
         elif not is_ours:
             names = (f"{path}.kept-{number}" for number in itertools.count(1))
@@ -183,8 +183,8 @@ class FilesLayout(Layout):
         for name in digests:
             self.store.delete(inside(path, name))
 
-    def _is_cut_short(self, path: str, recorded_size: int) -> bool:
-        """An editor would have put the new length in a WAV file's header. Other formats cannot be told from an edit."""
+    def _is_truncated_wav(self, path: str, recorded_size: int) -> bool:
+        """Whether a WAV file is shorter than its header says. In other formats, truncation looks like an edit."""
         if (self.store.sizes(path) or {}).get("", recorded_size) >= recorded_size:
             return False
         with self.store.open(path) as file:

@@ -161,7 +161,7 @@ class _ParquetFile:
         if rows:
             columns = [pa.array([row.get(column.name) for row in rows], column.type) for column in list(schema)[:-1]]
             paths = pa.array([f"{row['id']}.{self._audio_format}" for row in rows], pa.string())
-            contents = (_uncopied(audio) for audio in self._audio)
+            contents = (_zero_copy_array(audio) for audio in self._audio)
             fields = list(schema[-1].type)
             audio = [
                 pa.StructArray.from_arrays([one, paths[n : n + 1]], fields=fields) for n, one in enumerate(contents)
@@ -175,7 +175,7 @@ class _ParquetFile:
         return self._digest()
 
 
-def _uncopied(content: bytes) -> Any:
+def _zero_copy_array(content: bytes) -> Any:
     """A pyarrow array of one value, which shares its memory."""
     import pyarrow as pa
 
@@ -198,7 +198,7 @@ class WebDataset(Format):
         return _TarFile(path, self._audio_format)
 
     def _members(self, shard: BinaryIO) -> Iterator[tuple[str, str, bytes]]:
-        """Each one's id, name and content."""
+        """Yield the id, name and content of each member."""
         shard.seek(0)
         with tarfile.open(fileobj=shard, mode="r:") as archive:
             while member := archive.next():

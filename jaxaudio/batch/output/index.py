@@ -74,9 +74,9 @@ class Index:
         return dict(self.database.execute(query, (*path.rpartition("/")[::2], path))) or None
 
     def add_records(self, records: Iterable[tuple[str, Record, str]], log: str, is_ours: bool) -> None:
-        """Each comes with its place and its line. The highest revision stands, whichever log holds it.
+        """Add records, each with its place and its line. The highest revision wins, whichever log holds it.
 
-        A later run can add a digest or a transcript to a record, so within one revision the fuller record stands.
+        A later run can add a digest or a transcript to a record, so within one revision the fuller record wins.
         """
 
         def rank(record: Record) -> int:

@@ -1,4 +1,4 @@
-"""What all layouts share: the results files, and the rule for when an earlier run's row still stands."""
+"""What all layouts share: the results files, and the rule for when an earlier run's row is still valid."""
 
 import itertools
 import re
@@ -75,7 +75,7 @@ class Layout(ABC):
 
     @abstractmethod
     def look_up(self, row: "Row") -> tuple[Record, bool]:
-        """The row's earlier record, if any, and whether it stands. This sets the row's `revision` and `replaces`."""
+        """The row's earlier record, if any, and whether it is valid. This sets the row's `revision` and `replaces`."""
 
     @abstractmethod
     def after_reading(self, has_held_rows: bool) -> None:

@@ -65,7 +65,7 @@ def _row_fields(row: "Row") -> Record:
 
 
 def own_fields(record: Mapping[str, Any]) -> Record:
-    """Without the kept columns."""
+    """Return the record without its kept columns."""
     return {name: value for name, value in record.items() if name in RESERVED}
 
 
@@ -87,7 +87,7 @@ def transcript_fields(outcome: "Outcome") -> Record:
 
 
 def made_record(row: "Row", outcome: "Outcome", is_noise: bool, checks: str, layout: str) -> Record:
-    """The record of a row that was made, whether or not it passed. `checks` stands for the settings that judged it."""
+    """The record of a row that was made, whether or not it passed. `checks` identifies the settings that judged it."""
     record = {
         "version": VERSION,
         "id": row.id,

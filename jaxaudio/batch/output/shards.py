@@ -174,7 +174,7 @@ class ShardLayout(Layout):
         )
 
     def _digest(self, record: Record, columns: Mapping[str, Any]) -> str:
-        """Stands for all that a shard holds of a row besides its id, text and audio."""
+        """A digest of what a shard stores for a row, apart from its id, text and audio."""
         held = [self._format.schema, columns, *(record.get(name) for name in self._facts)]
         return hashlib.sha256(_encode(held).encode()).hexdigest()[:32]
 

@@ -83,7 +83,7 @@ def _batched(model: Model, subject: Subject, first: Sample) -> Iterator[Check]:
 def check_against_itself(
     subject: Subject, wanted: Collection[str], min_snr: float | None = None
 ) -> Iterator[Check | Comparison]:
-    """Those of SELF_CHECKS that are in `wanted`."""
+    """Run the checks of SELF_CHECKS that are in `wanted`."""
     study, model = subject.study, subject.load_reference(rungs=subject.batching_rungs())
     reference = Reference.record(model, study, subject.request())
     alone = [[reference.sample]]

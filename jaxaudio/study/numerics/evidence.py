@@ -56,7 +56,7 @@ def _cases(name: str, model: Model, cases: list[dict[str, Any]]) -> Iterator[Che
 
 
 def check_tiny_pack(subject: Subject, only: Collection[str] = ()) -> Iterator[Check]:
-    """In float32, on the user's device and rungs."""
+    """Run the family's tiny pack in float32, on the user's device and rungs."""
     if not (folder := tiny_pack_of(subject.unloaded)).is_dir():
         yield Check("pack", "cases", skipped=f"{subject.unloaded.family} ships with no pack")
         return
@@ -112,7 +112,7 @@ def check_public_values(subject: Subject) -> Iterator[Check]:
 
 
 def check_by_listening(subject: Subject, transcriber: Transcriber | str) -> Iterator[Check]:
-    """In the storage that the user would speak with."""
+    """Measure the word error, with the storage types that the user would load."""
     settings = {name: value for name, value in subject.settings.items() if name != "text"}
     for weights, codec_weights in subject.storages:
         model = subject.load(weights=weights, codec_weights=codec_weights)

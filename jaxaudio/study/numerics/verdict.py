@@ -1,4 +1,4 @@
-"""What the checks come to: what agreed with upstream, what only with itself, and what was not checked."""
+"""The result of the checks: what agreed with upstream, what only with itself, and what was not checked."""
 
 import math
 from collections.abc import Collection, Iterable, Mapping
