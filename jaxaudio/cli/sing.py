@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated, Any
 
+import numpy as np
 import typer
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
@@ -25,13 +26,15 @@ from jaxaudio.cli.common import (
     with_song_load_flags,
 )
 from jaxaudio.cli.song_folders import SongFolder, check_replaceable, new_takes, record, saved_takes, write_shaped
-from jaxaudio.errors import JaxAudioError, warn
+from jaxaudio.errors import JaxAudioError, check_number, warn
 from jaxaudio.files import Inputs, PathLike, read_json, read_text
 from jaxaudio.models.registry import open_model
 from jaxaudio.models.yue2.model import TRUNCATED, YuE2
 from jaxaudio.models.yue2.recipe.stages import SongJob
 from jaxaudio.models.yue2.request import SongRequest
+from jaxaudio.models.yue2.song import SongResult
 
+_CODES_PER_SECOND = 25
 _SAMPLING_HELP = "such as temperature=0.8,top_k=50."
 
 
@@ -65,6 +68,19 @@ def _overridden(mapping: Any, flags: dict[str, Any], base: Path | None) -> SongR
 def _score_file(request: Path | None, mapping: Any) -> Path | None:
     name = mapping.get("abc_path")
     return request.parent / name.replace("\\", "/") if request and isinstance(name, str) else None
+
+
+def _opening(folder: Path | None, seconds: float | None) -> tuple[SongResult | None, np.ndarray | None]:
+    """The song to continue from, and the codes that are kept of it."""
+    if folder is None:
+        if seconds is not None:
+            raise JaxAudioError("--keep-seconds goes with --continue-from.")
+        return None, None
+    song = SongResult.load(folder)
+    if song.codes is None:
+        raise JaxAudioError(f"The song in {folder} has no codes yet. Finish it with --resume.")
+    check_number("--keep-seconds", seconds, 0, len(song.codes) / _CODES_PER_SECOND)
+    return song, song.codes if seconds is None else song.codes[: round(seconds * _CODES_PER_SECOND)]
 
 
 def _make(model: YuE2, takes: dict[SongJob, SongFolder]) -> None:
@@ -111,6 +127,12 @@ def sing(
     count: Annotated[int, typer.Option(help="Make this many takes as one batch, with consecutive seeds.")] = 1,
     stop_after: Annotated[str | None, typer.Option(help="The last stage to run: plan, semantic or latents.")] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Continue what the output folder holds.")] = False,
+    continue_from: Annotated[
+        Path | None, typer.Option(help="A saved song's folder: make a new song that begins with its score and codes.")
+    ] = None,
+    keep_seconds: Annotated[
+        float | None, typer.Option(help="For --continue-from: how much of that song to keep; by default all of it.")
+    ] = None,
     format: Annotated[str, typer.Option(help=f"{', '.join(FORMATS)}; written beside audio.flac.")] = "flac",
     sample_rate: SampleRate = None,
     loudness: Loudness = None,
@@ -135,6 +157,11 @@ def sing(
     }
     flags = {name: value for name, value in flags.items() if value not in (None, {})}
     given = read_json(request) if request else {}
+    if continue_from and (request or resume):
+        raise JaxAudioError("--continue-from has the saved song's request. Leave out the request file and --resume.")
+    source, codes = _opening(continue_from, keep_seconds)
+    if source:
+        given = source.request.to_json()
     with ExitStack() as locks:
         if resume and request is None and not {"style", "lyrics"} <= flags.keys():
             flags.pop("id", None)
@@ -145,12 +172,14 @@ def sing(
         singer = open_model(model, **options)
         if not isinstance(singer, YuE2):
             raise JaxAudioError(f"{singer.name} makes speech, not songs. Use `jaxaudio speak`.")
-        jobs = {singer.prepare(take.request, earlier=take.earlier): take for take in takes}
+        jobs = {singer.prepare(take.request, earlier=take.earlier or source, codes=codes): take for take in takes}
         read: list[PathLike | None] = [request, _score_file(request, given), lyrics, lyrics_file, abc]
         check_replaceable(jobs, Inputs(path for path in read if path and os.path.isfile(path)))
         if any(job.song.stages_left for job in jobs):
             singer.load()
             singer.warn_if_noise()
+        for job, take in jobs.items() if source else ():  # or --resume, after a kill, would plan another score
+            job.song.save(take.path)
         _make(singer, jobs)
         for job, take in jobs.items():
             if job.song.audio:

@@ -11,7 +11,7 @@ import numpy as np
 from jaxaudio.audio.sound import not_finite
 from jaxaudio.models.yue2.networks import TokenStack
 from jaxaudio.models.yue2.request import MAX_PENALTY_WINDOW, Sampling, SongRequest
-from jaxaudio.models.yue2.text import PLAN, Phase
+from jaxaudio.models.yue2.text import PLAN, SEMANTIC, Phase, joined
 from jaxaudio.nn.norms import RMSNorm
 from jaxaudio.nn.stored_linear import StoredLinear
 from jaxaudio.nn.transformer import Cache
@@ -105,11 +105,22 @@ class Tokens(Sequence):
     it again on every step. So a finished row's cache holds its prompt, its tokens and the end: what the flow reads.
     """
 
-    def __init__(self, phase: Phase, prompts: list[np.ndarray], sampling: Sampling, request: SongRequest) -> None:
-        super().__init__(max(map(len, prompts)) - 1, sampling.max_tokens + _CLOSING_STEPS)
+    def __init__(
+        self,
+        phase: Phase,
+        prompts: list[np.ndarray],
+        sampling: Sampling,
+        request: SongRequest,
+        given: np.ndarray | None = None,
+    ) -> None:
+        """The `given` choices are read with the prompts. Later ones get the draws of a pass that made them all."""
+        self.choices: list[int] = [] if given is None else given.tolist()
+        self.prompt_length = len(prompts[0])
+        prompts = prompts if given is None else [joined(prompt, given + phase.first) for prompt in prompts]
+        most_steps = sampling.max_tokens + _CLOSING_STEPS
+        super().__init__(max(map(len, prompts)) - 1, most_steps - len(self.choices))
         self.phase, self._prompts, self.sampling, self.request = phase, prompts, sampling, request
-        self.draws = np.random.default_rng([request.seed, phase.first]).random(self.steps_left, np.float32)
-        self.choices: list[int] = []
+        self.draws = np.random.default_rng([request.seed, phase.first]).random(most_steps, np.float32)
         self._ends_seen = 0
 
     @property
@@ -133,7 +144,7 @@ class Prefiller:
     """Runs a prompt through the token stack in pieces. Both phases and the acoustic stage share its programs."""
 
     def __init__(self, programs: Programs, ladders: Mapping[str, Ladder]) -> None:
-        self._pieces, self._transformer = ladders["prefill"], programs.weights.shapes["tokens"]["stack"].transformer
+        self.pieces, self._transformer = ladders["prefill"], programs.weights.shapes["tokens"]["stack"].transformer
         self._feed = programs.add("prefill", _feed, "tokens", lambda part: part["stack"], donate=[0])
         # A row is hundreds of megabytes and moves seldom, so the calls cost nothing beside the programs they save.
         self.mover = RowMover(programs, self._blank, ladders["capacity"], by_row=True)
@@ -145,13 +156,13 @@ class Prefiller:
     def __call__(self, ids: np.ndarray, capacity: int) -> Slots:
         """Padding is written too, after the real positions, where nothing reads it before it is overwritten."""
         state = self.mover.blank(rows=1, capacity=capacity)
-        for start, count, rung in self._pieces.pieces(len(ids)):
+        for start, count, rung in self.pieces.pieces(len(ids)):
             piece = padded(ids[start : start + count], rung)
             state = state._replace(cache=self._feed(state.cache, piece, np.int32(start)))
         return state
 
     def tasks(self, capacity: int) -> Iterator[CompileTask]:
-        for rung in self._pieces:
+        for rung in self.pieces:
             yield self._feed.task(self.mover.shapes(1, capacity).cache, np.zeros(rung, np.int32), np.int32(0))
 
 
@@ -159,7 +170,7 @@ class TokenDecoder(Decoder[Tokens]):
     def __init__(self, phase: Phase, programs: Programs, prefiller: Prefiller, top_ks: Ladder) -> None:
         # Prefill takes a row at a time: a prompt is long enough to fill the device.
         super().__init__(prefiller.mover, Ladder([1]), programs.backend.steps_per_call(_ACCELERATOR_STEPS), "tokens")
-        self.phase = phase
+        self.phase, self.prefill_lengths = phase, prefiller.pieces
         self._prefiller, self._top_ks, self._device = prefiller, top_ks, programs.backend.device
 
         def networks(part: dict) -> Networks:
@@ -168,10 +179,20 @@ class TokenDecoder(Decoder[Tokens]):
         self._decode = programs.add(phase.name, self._steps, "tokens", networks, donate=[0], is_tuned=True)
         self.predict = programs.add(f"{phase.name}_logits", self._predict, "tokens", networks, donate=[0])
 
+    def prompt_length(self, prompt: np.ndarray) -> int:
+        return len(prompt) - 1  # the first step feeds its last token
+
     def prefill(self, prompts: list[np.ndarray], rows: int, capacity: int) -> Slots:
         (prompt,) = prompts
         length, pending = device_put((np.array([len(prompt) - 1], np.int32), prompt[-1:]), self._device)
-        return self._prefiller(prompt[:-1], capacity)._replace(length=length, pending=pending)
+        state = self._prefiller(prompt[:-1], capacity)._replace(length=length, pending=pending)
+        if prompt[-1] < SEMANTIC.first:
+            return state
+        # The prompt ends in given codes, which count towards the limits and the repetition penalty.
+        given = prompt[prompt >= SEMANTIC.first] - SEMANTIC.first
+        history = padded(given[::-1][:MAX_PENALTY_WINDOW], MAX_PENALTY_WINDOW)[None]
+        drawn, history = device_put((np.array([len(given)], np.int32), history), self._device)
+        return state._replace(drawn=drawn, history=history)
 
     def top_k_rung(self, top_k: int) -> int:
         """With room for scores that tie with the k-th, as 16-bit logits often do."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Self
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from jaxaudio.audio.sound import Audio
 from jaxaudio.errors import JaxAudioError, warn
 from jaxaudio.models.base import Model
+from jaxaudio.models.stage_arrays import as_array, checked_frames, one_or_many
 from jaxaudio.models.yue2.config import (
     DEFAULTS,
     TILE_FRAMES,
@@ -19,7 +20,7 @@ from jaxaudio.models.yue2.config import (
 from jaxaudio.models.yue2.loader import SongLoader
 from jaxaudio.models.yue2.recipe.acoustic import Attention
 from jaxaudio.models.yue2.recipe.memory import MemoryEstimate, SongSize
-from jaxaudio.models.yue2.recipe.prompts import Prompts, check_latents
+from jaxaudio.models.yue2.recipe.prompts import Prompts
 from jaxaudio.models.yue2.recipe.stages import SongJob, SongRecipe
 from jaxaudio.models.yue2.recipe.tiles import Codec
 from jaxaudio.models.yue2.request import OTHER_KEYS, SongRequest
@@ -111,14 +112,16 @@ class YuE2(Model):
     def check(self, request: SongRequest) -> None:
         self.prepare(request)
 
-    def prepare(self, request: SongRequest, stream: bool = False, earlier: SongResult | None = None) -> SongJob:
-        """`earlier` holds stages that are finished already."""
+    def prepare(
+        self, request: SongRequest, stream: bool = False, earlier: SongResult | None = None, codes: Any = None
+    ) -> SongJob:
+        """`earlier` holds stages that are finished already, and `codes` are as in `generate_semantic`."""
         if stream:
             raise JaxAudioError("A song cannot be streamed: its audio is made last, from all its codes.")
         if not isinstance(request, SongRequest):
             raise JaxAudioError(f"{self.name} makes songs, so it takes a SongRequest, not {type(request).__name__}.")
         request = self.prompts.with_defaults(request)
-        song = self.prompts.begun(request) if earlier is None else self.prompts.continued(earlier, request)
+        song = self.prompts.song(request, earlier, codes)
         size, input_tokens = self.prompts.size(song)
         self.plan_for_size(size).require(
             self.budget,
@@ -150,9 +153,14 @@ class YuE2(Model):
         """Run the first stage only. The result's `abc` is the score."""
         return self.run(start, **settings | {"stop_after": "plan"})
 
-    def generate_semantic(self, plan: Start = None, **settings: Any) -> SongResult:
-        """Run as far as the second stage. The result's `codes` are the semantic codes."""
-        return self.run(plan, **settings | {"stop_after": "semantic"})
+    def generate_semantic(self, plan: Start = None, *, codes: Any = None, **settings: Any) -> SongResult:
+        """Run as far as the second stage. The result's `codes` are the semantic codes.
+
+        With `codes`, whole numbers from 0 to 32767, the song begins with those and the model continues it. They count
+        towards `force_seconds`, `min_tokens` and `max_tokens`. Only the plan of an earlier result is then kept, and
+        another `seed` gives another continuation. `run` and `run_batch` take `codes` too.
+        """
+        return self.run(plan, **settings | {"codes": codes, "stop_after": "semantic"})
 
     def synthesize_latents(self, semantic: Start = None, **settings: Any) -> np.ndarray:
         """Run as far as the third stage, and return its latents: float32 [frames, 64]."""
@@ -160,23 +168,34 @@ class YuE2(Model):
         assert latents is not None
         return latents
 
-    def decode_audio(self, latents: np.ndarray) -> Audio:
-        """Turn latents [frames, 64] into 48 kHz stereo audio with the VAE."""
-        latents = np.asarray(latents)
-        check_latents(latents, self.vae_config.latent_dim)
+    def decode_audio(self, latents: Any) -> Any:
+        """Turn latents [frames, 64] into 48 kHz stereo `Audio` with the VAE. A list of them gives a list."""
+        check = partial(checked_frames, "latents", width=self.vae_config.latent_dim)
+        return one_or_many(latents, check, partial(map, self._decoded))
+
+    def _decoded(self, latents: np.ndarray) -> Audio:
         samples = completed(self.recipe.codec.decode(latents))
         return Audio(np.clip(samples, -1, 1, out=samples), self.sample_rate, is_noise=self.is_noise)
 
-    def encode_audio(self, audio: Audio | np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Encode 48 kHz samples [time, 2] as the latents' mean and standard deviation. Decode the mean to hear it."""
+    def encode_audio(self, audio: Any) -> Any:
+        """Encode audio as the latents' mean and standard deviation, each [frames, 64]. Decode the mean to hear it.
+
+        `audio` is a stereo `Audio` or samples [time, 2], at 48 kHz. A list gives a list of pairs.
+        """
+        return one_or_many(audio, self._stereo_samples, partial(map, self._encoded))
+
+    def _stereo_samples(self, audio: Any) -> np.ndarray:
         rate, samples = (audio.sample_rate, audio.samples) if isinstance(audio, Audio) else (self.sample_rate, audio)
-        samples, config = np.asarray(samples), self.vae_config
+        samples, config = as_array(samples), self.vae_config
         fits = samples.shape[1:] == (config.audio_channels,) and len(samples) >= config.frame_samples
         if rate != self.sample_rate or not fits or samples.dtype.kind != "f" or not np.isfinite(samples).all():
             raise JaxAudioError(
                 f"The encoder takes finite float samples at {self.sample_rate} Hz, "
                 f"of shape [{config.frame_samples} or more, {config.audio_channels}]."
             )
+        return samples
+
+    def _encoded(self, samples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         mean, spread = np.split(completed(self.recipe.codec.encode(samples)), 2, axis=1)
         return mean, np.logaddexp(spread, np.float32(0)) + np.float32(1e-4)
 
@@ -186,7 +205,9 @@ class YuE2(Model):
         if not isinstance(given, SongRequest | Mapping):
             raise JaxAudioError('Give a SongRequest, an earlier result, or settings: run(style="...", lyrics="...").')
         fields = given.to_json() if isinstance(given, SongRequest) else given
-        return self.prepare(SongRequest.from_json({**fields, **settings}, None), earlier=earlier)
+        fields = {**fields, **settings}
+        codes = fields.pop("codes", None)
+        return self.prepare(SongRequest.from_json(fields, None), earlier=earlier, codes=codes)
 
 
 def _warned(songs: list[SongResult]) -> list[SongResult]:

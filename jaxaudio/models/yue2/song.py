@@ -51,6 +51,7 @@ class SongResult:
     model: str = ""
     is_noise: bool = False  # it came from random weights
     timing: dict[str, float] = field(default_factory=dict)  # seconds by stage
+    given_codes: np.ndarray | None = None  # that the song was continued from; `codes` begins with them
 
     @property
     def truncated(self) -> bool:
@@ -161,6 +162,8 @@ def _upstream_request(song: SongResult) -> dict[str, Any]:
 def write_progress(song: SongResult, folder: Path, coming: Mapping[str, bytes] | None = None) -> None:
     """`coming` holds the files that will be written next, so that a kill leaves none that is not known as ours."""
     facts = {name: getattr(song, name) for name in ("semantic_truncated", "model", "is_noise", "timing")}
+    if song.given_codes is not None:
+        facts["given_codes"] = song.given_codes.tolist()
     request = replace(song.request, stop_after=None).to_json()
     files = {path.name: sha256_of(path) for path in own_files(folder) if path.name != PROGRESS} | _digests(coming or {})
     write_json(folder / PROGRESS, {"version": VERSION, "request": request, **facts, "files": files})
@@ -276,6 +279,8 @@ def _read_progress(folder: Path) -> dict[str, Any]:
     if progress["version"] != VERSION:
         raise JaxAudioError(f"{folder} has format version {progress['version']}, not {VERSION}. Upgrade jaxaudio.")
     facts = {name: progress[name] for name in ("semantic_truncated", "model", "is_noise", "timing")}
+    if "given_codes" in progress:
+        facts["given_codes"] = np.array(progress["given_codes"])
     return {"request": SongRequest.from_json(progress["request"], None), **facts}
 
 

@@ -224,3 +224,19 @@ def test_an_unfinished_song_without_digests_can_redo_a_stage(tmp_path):
     (tmp_path / "song/semantic.npy").unlink()
     assert run_command("sing", "-o", tmp_path, "--resume") == 0
     assert SongResult.load(tmp_path / "song").audio
+
+
+def test_a_saved_song_is_continued_even_after_an_interruption(tmp_path, capsys):
+    assert run_command("sing", *SHORT, "-o", tmp_path, "--stop-after", "semantic") == 0
+    first, more = SongResult.load(tmp_path / "song"), ["--continue-from", tmp_path / "song", "--keep-seconds", 0.12]
+    assert run_command("sing", *more, "-o", tmp_path) == 2
+    assert "is not empty" in capsys.readouterr().err
+    assert run_command("sing", *more[:-1], 9, "-o", tmp_path / "new") == 2
+    assert "--keep-seconds must be a number from 0 to 0.2" in capsys.readouterr().err
+    takes = ["-o", tmp_path / "new", "--count", 2, "--force-seconds", 0.4]
+    assert run_command("sing", *more, *takes, "--stop-after", "plan") == 0
+    assert run_command("sing", "-o", tmp_path / "new", "--resume") == 0
+    same, other = (SongResult.load(tmp_path / "new" / f"song-{take}") for take in (1, 2))
+    assert same.abc == other.abc == first.abc and len(other.latents) == 10 and other.audio
+    assert same.codes[:5].tolist() == first.codes.tolist() != other.codes[:5].tolist()
+    assert other.codes[:3].tolist() == other.given_codes.tolist() == first.codes[:3].tolist()

@@ -6,30 +6,19 @@ from typing import Any
 import numpy as np
 
 from jaxaudio.errors import JaxAudioError
+from jaxaudio.models.stage_arrays import checked_frames, checked_ids
 from jaxaudio.models.yue2.config import GenerationConfig
 from jaxaudio.models.yue2.decoding import Tokens
 from jaxaudio.models.yue2.recipe.memory import SongSize
 from jaxaudio.models.yue2.request import CONTEXT, Sampling, SongRequest
 from jaxaudio.models.yue2.song import SongResult
-from jaxaudio.models.yue2.text import PLAN, SEMANTIC, Phase, Tokenizer
+from jaxaudio.models.yue2.text import PLAN, SEMANTIC, Tokenizer
 
 _DEPENDS_ON = {
     "plan": ("style", "lyrics", "cot", "seed", "abc", "abc_sampling"),
     "semantic": ("guidance", "semantic_sampling", "force_seconds"),
     "latents": ("steps",),
 }
-
-
-def _check_ids(name: str, ids: Any, phase: Phase) -> None:
-    is_list = isinstance(ids, np.ndarray) and ids.ndim == 1 and ids.dtype.kind in "iu"
-    if not is_list or ((ids < 0) | (ids >= phase.size)).any():
-        raise JaxAudioError(f"{name} must be a one-axis array of whole numbers from 0 to {phase.size - 1}.")
-
-
-def check_latents(latents: Any, width: int) -> None:
-    is_table = isinstance(latents, np.ndarray) and latents.shape[1:] == (width,) and latents.dtype.kind == "f"
-    if not is_table or not len(latents) or not np.isfinite(latents).all():
-        raise JaxAudioError(f"latents must be a finite float array of shape [frames, {width}], with a frame or more.")
 
 
 def _check_context(length: int, sampling: Sampling, name: str) -> None:
@@ -77,15 +66,31 @@ class Prompts:
                         f"The song's {stage} stage was made with a different {name.replace('guidance', 'cfg_scale')}. "
                         "Keep that setting to continue it, or start a new song."
                     )
-        _check_ids("abc_ids", earlier.abc_ids, PLAN)
+        checked_ids("abc_ids", earlier.abc_ids, PLAN.size)
         if not np.array_equal(earlier.prefix, self.tokenizer.prefix(request, earlier.abc_ids)):  # type: ignore[arg-type]
             raise JaxAudioError("The plan's prefix does not match its request. Was it made with another model?")
         if earlier.codes is not None:
-            _check_ids("codes", earlier.codes, SEMANTIC)
-            earlier = replace(earlier, codes=earlier.codes.astype(np.int32))
+            earlier = replace(earlier, codes=checked_ids("codes", earlier.codes, SEMANTIC.size))
         if earlier.latents is not None:
-            check_latents(earlier.latents, self.latent_dim)
+            earlier = replace(earlier, latents=checked_frames("latents", earlier.latents, self.latent_dim))
         return replace(earlier, request=request)
+
+    def song(self, request: SongRequest, earlier: SongResult | None, codes: Any) -> SongResult:
+        """With `codes` to continue from, only the plan of `earlier` is kept, and the seed may differ from its seed."""
+        if earlier and codes is not None:
+            unmade: dict[str, Any] = dict.fromkeys(("codes", "latents", "audio"))
+            earlier = replace(earlier, request=replace(earlier.request, seed=request.seed), **unmade)
+            earlier = replace(earlier, semantic_truncated=False)
+        song = self.begun(request) if earlier is None else self.continued(earlier, request)
+        if (codes := earlier.given_codes if earlier and codes is None else codes) is None:
+            return song
+        codes, most = checked_ids("codes", codes, SEMANTIC.size), self._semantic_sampling(request).max_tokens
+        if len(codes) > most:
+            raise JaxAudioError(
+                f"The song may have {most:,} codes, and {len(codes):,} are given to continue from. "
+                "Give fewer, or raise force_seconds or semantic_sampling.max_tokens."
+            )
+        return replace(song, given_codes=codes)
 
     def _semantic_sampling(self, request: SongRequest) -> Sampling:
         sampling = Sampling(**request.semantic_sampling)
@@ -116,4 +121,4 @@ class Prompts:
         sampling = self._semantic_sampling(request)
         _check_context(len(song.prefix), sampling, "semantic_sampling")
         negative = [] if request.guidance == 1 else [self.tokenizer.negative_prefix(request, song.abc_ids)]
-        return Tokens(SEMANTIC, [song.prefix.astype(np.int32), *negative], sampling, request)
+        return Tokens(SEMANTIC, [song.prefix.astype(np.int32), *negative], sampling, request, song.given_codes)

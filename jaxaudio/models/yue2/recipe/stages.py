@@ -127,7 +127,7 @@ class SongRecipe(Recipe):
     def _sampled(self, stage: DecodeStage[Tokens], job: SongJob, row: Tokens) -> Steps[tuple[np.ndarray, bool]]:
         """The choices, and whether `max_tokens` ended them."""
         most = row.sampling.max_tokens
-        job.report(0, most)
+        job.report(len(row.choices), most)
         with stage.open(row):
             while not row.ended:
                 yield lambda: row.ended or len(row.choices) > job.progress[0]
@@ -138,7 +138,7 @@ class SongRecipe(Recipe):
     def _kept_cache(self, row: Tokens) -> Cache | None:
         """At the smallest capacity that holds it, whatever the other songs of its batch needed."""
         state, row.state, mover = row.state, None, self.prefiller.mover
-        wanted = mover.capacities.fit(len(row.prompts[0]) + len(row.choices) + 1)
+        wanted = mover.capacities.fit(row.prompt_length + len(row.choices) + 1)
         return state and mover.resized(state, row.capacity, wanted).cache
 
     def likely_tasks(self, stages: Stages, jobs: Sequence[SongJob]) -> Iterator[CompileTask]:
