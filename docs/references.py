@@ -30,16 +30,17 @@ LINE_WIDTH = 100
 
 # Every public name, and the types that they return. A class comes with those of its members that are public.
 _MODEL = "update warm_up release workload overridden"
+_STAGES, _VOICES = "decode_audio encode_audio", "voice voice_names"
 SECTIONS: dict[str, list[Any]] = {
     "Loading": [jaxaudio.load],
     "Speech": [
-        (jaxaudio.SpeechModel, f"generate stream generate_pieces generate_batch voice voice_names script {_MODEL}"),
+        (jaxaudio.SpeechModel, f"generate stream generate_pieces generate_batch {_STAGES} {_VOICES} script {_MODEL}"),
         (jaxaudio.SpeechRequest, ""),
         (jaxaudio.Voice, "save"),
         (Script, ""),
     ],
     "Songs": [
-        (jaxaudio.YuE2, f"run run_batch plan generate_semantic synthesize_latents decode_audio encode_audio {_MODEL}"),
+        (jaxaudio.YuE2, f"run run_batch plan generate_semantic synthesize_latents {_STAGES} {_MODEL}"),
         (jaxaudio.SongRequest, "from_json to_json"),
         (jaxaudio.SongResult, "stages truncated save load"),
     ],

@@ -1,6 +1,6 @@
 """The audio that models return."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -30,6 +30,7 @@ class Audio:
     seed: int | None = None  # pass it to a request to repeat the result
     is_noise: bool = False  # it came from random weights
     segments: tuple[Timing, ...] = ()  # when each chunk of the text is spoken
+    outputs: dict[str, list[np.ndarray]] = field(default_factory=dict)  # those asked for; an array for each segment
 
     @property
     def seconds(self) -> float:

@@ -24,6 +24,7 @@ from jaxaudio.models.base import Model, Options
 from jaxaudio.models.script import Script
 from jaxaudio.models.speech_job import SpeechJob
 from jaxaudio.models.speech_request import SpeechRequest
+from jaxaudio.models.stage_arrays import one_or_many
 from jaxaudio.models.workloads import Workloads
 from jaxaudio.weights import hub
 from jaxaudio.weights.checkpoint import Checkpoint
@@ -53,6 +54,8 @@ class SpeechModel(Model):
 
     request_type = SpeechRequest
     settings: ClassVar[frozenset[str]] = frozenset()  # the family's own fields of a request
+    output_names: ClassVar[tuple[str, ...]] = ()  # that `generate` can give
+    encoded_names: ClassVar[tuple[str, ...]] = ()  # that `encode_audio` can give
     voices_need_weights: ClassVar[bool] = True
     takes_streamed_text: ClassVar[bool] = False
     languages: tuple[str, ...] = ()  # that it is known to speak, by Whisper's codes
@@ -149,9 +152,18 @@ class SpeechModel(Model):
         key = (path.absolute(), status.st_mtime_ns, status.st_size, text)
         return self._kept_voice(key, lambda: self.read_voice(path, text))
 
-    def generate(self, text: str | Iterable[str] | SpeechRequest = "", **settings: Any) -> Audio:
-        """Speak `text`. The settings are the fields of `SpeechRequest`."""
-        [audio] = self.engine.run([self.prepare(_as_request(text, settings))])
+    def generate(
+        self, text: str | Iterable[str] | SpeechRequest = "", *, outputs: Iterable[str] = (), **settings: Any
+    ) -> Audio:
+        """Speak `text`. The settings are the fields of `SpeechRequest`.
+
+        `outputs` names what the stages pass to each other. For each name, the result's `outputs` has a list with an
+        array for each segment.
+
+        - Pocket TTS has `latents` [frames, 32], normalised, as its language model makes and reads them.
+        - CosyVoice3 has `tokens` [tokens], the language model's `logprobs` of them [tokens], and `mel` [frames, 80].
+        """
+        [audio] = self.engine.run([self._preparer(outputs)(_as_request(text, settings))])
         if audio.truncated:
             warn(TRUNCATED)
         return audio
@@ -162,19 +174,64 @@ class SpeechModel(Model):
         job.in_pieces = True
         return self._pieces(job)
 
-    def generate_batch(self, requests: Iterable[str | SpeechRequest], **settings: Any) -> list[Audio]:
+    def generate_batch(
+        self, requests: Iterable[str | SpeechRequest], *, outputs: Iterable[str] = (), **settings: Any
+    ) -> list[Audio]:
         """Speak many texts together, with `settings` applied to each. Results come in the requests' order.
 
-        If some fail, the rest still finish, and the `BatchError` holds their results.
+        If some fail, the rest still finish, and the `BatchError` holds their results. `outputs` is as in `generate`.
         """
         if isinstance(requests, str):
             raise JaxAudioError("generate_batch takes a list of texts or requests. For one text, use generate.")
         shared = _as_request("", settings)  # a bad setting is one mistake, not one for each request
         settings = {name: getattr(shared, name) for name in settings}  # and a lexicon is read once
-        results = self.engine.run_each(requests, lambda request: self.prepare(_as_request(request, settings)))
+        prepare = self._preparer(outputs)
+        results = self.engine.run_each(requests, lambda request: prepare(_as_request(request, settings)))
         if any(audio.truncated for audio in results):
             warn(TRUNCATED)
         return results
+
+    def _preparer(self, outputs: Iterable[str]) -> Callable[[SpeechRequest], SpeechJob]:
+        names = [outputs] if isinstance(outputs, str) or not isinstance(outputs, Iterable) else list(outputs)
+        if outputs is None or not names:
+            return self.prepare
+        self._check_outputs(names, self.output_names)
+
+        def prepare(request: SpeechRequest) -> SpeechJob:
+            (job := self.prepare(request)).ask_for(names)
+            return job
+
+        return prepare
+
+    def _check_outputs(self, names: Iterable[Any], known: tuple[str, ...]) -> None:
+        for name in names:
+            if not isinstance(name, str) or name not in known:
+                raise JaxAudioError(f"{self.name} has no output {name!r:.60}. It has {', '.join(known) or 'none'}.")
+
+    def decode_audio(self, values: Any, **settings: Any) -> Any:
+        """Run only the later stages, in batches. A list of arrays gives a list of `Audio`, and one array one `Audio`.
+
+        The arrays are like those of `generate`'s `outputs`: Pocket TTS's latents, or CosyVoice3's mels or tokens.
+        Of the settings, `speed` applies to all of them, and `voice`, `steps` and `guidance` to tokens.
+        """
+        self.check_settings(request := _as_request("", settings))
+        return one_or_many(values, lambda value: self._decoding_job(value, request), self.engine.run)
+
+    def _decoding_job(self, value: Any, request: SpeechRequest) -> SpeechJob:
+        raise JaxAudioError(f"{self.name} makes audio from text only.")
+
+    def encode_audio(self, audio: Any, output: str | None = None) -> Any:
+        """Turn recordings into what `decode_audio` takes. A list gives a list of arrays, and one recording one array.
+
+        A recording is an `Audio`, a file's path or bytes, or mono samples at the model's rate, of up to an hour. Its
+        silences are kept. Pocket TTS gives `latents`, and needs weights with an encoder. CosyVoice3 gives the `mel`,
+        or with `output="tokens"` the speech tokens.
+        """
+        self._check_outputs([] if output is None else [output], self.encoded_names)
+        return self._encoded(audio, output)
+
+    def _encoded(self, audio: Any, output: str | None) -> Any:
+        raise JaxAudioError(f"{self.name} has no encoder.")
 
     def stream(self, text: str | Iterable[str] | SpeechRequest = "", **settings: Any) -> Iterator[Audio]:
         """Speak `text`, yielding pieces as they are made. A bad request is refused here, not at the first piece."""

@@ -49,6 +49,7 @@ class SpeechJob(Job):
     """Its result is an `Audio`, which has no samples if the reader takes them as pieces."""
 
     request: SpeechRequest
+    outputs: dict[str, dict[int, np.ndarray]] | None = None  # those that were asked for, by name and segment
 
     def __init__(
         self, request: SpeechRequest, stream: bool, segments: Segments, sample_rate: int, is_noise: bool
@@ -67,6 +68,14 @@ class SpeechJob(Job):
         self._settled = self._spoken = self._start = 0
         self._open: deque[Segment] = deque()
         self._parts: list[np.ndarray] = []
+
+    def ask_for(self, outputs: Iterable[str]) -> None:
+        self.outputs = {name: {} for name in outputs}
+
+    def keep(self, segment: Segment, **values: np.ndarray) -> None:
+        """A recipe calls it with all that the segment has made, if there are `outputs`."""
+        for name, arrays in (self.outputs or {}).items():
+            arrays[segment.index] = values[name]
 
     def start(self) -> None:
         self._tempo = self._new_tempo()
@@ -158,7 +167,10 @@ class SpeechJob(Job):
             self._emit(self._tempo.close())
         parts, self._parts = self._parts, []
         samples = parts[0] if len(parts) == 1 else np.concatenate([np.zeros(0, np.float32), *parts])
-        return self.audio(samples, self.timings)
+        audio = self.audio(samples, self.timings)
+        if self.outputs:
+            audio.outputs.update({name: [kept[index] for index in sorted(kept)] for name, kept in self.outputs.items()})
+        return audio
 
     def audio(self, samples: np.ndarray, timings: Iterable[Timing] = ()) -> Audio:
         return Audio(samples, self._sample_rate, self.truncated, self.request.seed, self._is_noise, tuple(timings))

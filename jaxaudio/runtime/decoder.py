@@ -68,6 +68,7 @@ class Decoder(ABC, Generic[Seq]):
     """A family's prefill and decode step. It holds no request's state, so several engines can share one."""
 
     pauses = False  # whether a sequence may leave with its state, and come back
+    prefill_lengths: Ladder | None = None  # if `prefill` reads its prompts in pieces, on these rungs
 
     def __init__(self, mover: RowMover, prefill_rows: Ladder, steps_per_call: int, part: str = "lm") -> None:
         self.mover, self.capacities, self.part = mover, mover.capacities, part
@@ -96,6 +97,19 @@ class Decoder(ABC, Generic[Seq]):
             yield from (task if capacity == capacities.rungs[0] else task.later() for task in steps)
             for rows in self.prefill_rows.up_to_fit(batches.top):
                 yield from self.prefill_tasks(rows, capacity)
+
+    def prompt_length(self, prompt: Any) -> int:
+        """How much `prefill` reads for it. A decoder with `prefill_lengths` defines this."""
+        raise NotImplementedError
+
+    def prefill_calls(self, prompts: list[Any]) -> Iterator[tuple[list[int], int, int]]:
+        """For each call that reads `prompts`: the real length in each of its rows, and its rungs of rows and length."""
+        if self.prefill_lengths is None:
+            return
+        for start, count, rows in self.prefill_rows.pieces(len(prompts)):
+            lengths = list(map(self.prompt_length, prompts[start : start + count]))
+            for first, size, rung in self.prefill_lengths.pieces(max(lengths)):
+                yield [min(max(length - first, 0), size) for length in lengths], rows, rung
 
     def with_prompts(self, state: State, prompts: list[Any], slots: list[int], rows: int, capacity: int) -> State:
         """`state`, or a blank one for None, with each prompt read into its slot."""

@@ -96,13 +96,15 @@ class DecodeStage(Stage, Generic[Seq]):
         self._state, outputs = self.decoder.decode(self._state, stepping, self.rows)
         for leaf in jax.tree.leaves(outputs) if self._run_ahead else ():
             leaf.copy_to_host_async()
-        useful, self._calls_made = 0, self._calls_made + 1
+        useful, filled, self._calls_made = 0, 0, self._calls_made + 1
         for sequence in stepping:
             taken = min(steps, sequence.steps_left)
             sequence.length += taken
             sequence.steps_left -= taken
             useful += taken * len(sequence.slots)
+            filled += sequence.length
         self._usage.count("decode", useful, self.rows * steps)
+        self._usage.count("capacity", filled // len(stepping), self.capacity)  # in the mean row
         self._calls.append((outputs, {sequence: (sequence.slots[0], not sequence.steps_left) for sequence in stepping}))
         return True
 
@@ -174,6 +176,8 @@ class DecodeStage(Stage, Generic[Seq]):
         prompts = [prompt for sequence in newcomers for prompt in sequence.prompts]
         slots = [slot for sequence in newcomers for slot in sequence.slots]
         self._state = self.decoder.with_prompts(self._state, prompts, slots, self.rows, self.capacity)
+        for lengths, rows, rung in self.decoder.prefill_calls(prompts):
+            self._usage.count("prefill", sum(lengths), rows * rung)
         for sequence in newcomers:
             self._own_work(sequence, sequence.begin)
 

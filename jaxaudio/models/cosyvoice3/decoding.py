@@ -135,6 +135,11 @@ class TokenSequence(Sequence):
                 self.tokens.append(token)
         return stopped
 
+    def token_logprobs(self) -> np.ndarray:
+        """Of `tokens`, which are the picks without those that stop and those late in a silence."""
+        picks = zip(self.picks, self.logp, strict=True)
+        return np.array([next(logp for pick, logp in picks if pick == token) for token in self.tokens], np.float32)
+
     @property
     def _stopped(self) -> bool:
         return self.picks[-1] >= self.config.speech_tokens
@@ -277,12 +282,13 @@ def _decode(lm: SpeechLM, state: LMState, inputs: StepInputs) -> tuple[LMState, 
 
 class TokenDecoder(Decoder[TokenSequence]):
     pauses = True  # for more text
+    prefill_lengths: Ladder
 
     def __init__(self, programs: Programs, ladders: dict[str, Ladder]) -> None:
         mover = RowMover(programs, self.blank, ladders["capacity"])
         super().__init__(mover, ladders["prefill_rows"], programs.backend.steps_per_call(ACCELERATOR_STEPS))
         self.lm: SpeechLM = programs.weights.shapes["lm"]
-        self._pieces = ladders["prefill"]
+        self.prefill_lengths = ladders["prefill"]
         self._feed = programs.add("prefill", _prefill, "lm", donate=[0])
         self._steps = programs.add("decode", _decode, "lm", donate=[0], is_tuned=True)
 
@@ -296,6 +302,9 @@ class TokenDecoder(Decoder[TokenSequence]):
             jnp.zeros(rows, bool),
         )
 
+    def prompt_length(self, prompt: TokenSequence) -> int:
+        return len(prompt.inputs)
+
     def prefill(self, prompts: list[TokenSequence], rows: int, capacity: int) -> LMState:
         state = self.mover.blank(rows=rows, capacity=capacity)
         for row, sequence in enumerate(prompts):
@@ -304,7 +313,7 @@ class TokenDecoder(Decoder[TokenSequence]):
                 state = kept if rows == 1 else self.mover.place(state, kept, np.full(1, row, np.int32), rows=rows)
         history = stacked((sequence.recent_picks() for sequence in prompts), rows, self.lm.config.window)
         inputs = [np.array(sequence.inputs, np.int32) for sequence in prompts]
-        for start, count, rung in self._pieces.pieces(max(map(len, inputs))):
+        for start, count, rung in self.prefill_lengths.pieces(max(map(len, inputs))):
             parts = [row[start : start + count] for row in inputs]
             counts = np.array([len(part) for part in parts] + [0] * (rows - len(parts)), np.int32)
             state = self._feed(state, stacked(parts, rows, rung), counts, history)
@@ -321,5 +330,5 @@ class TokenDecoder(Decoder[TokenSequence]):
 
     def prefill_tasks(self, rows: int, capacity: int) -> Iterator[CompileTask]:
         state, counts = self.mover.shapes(rows, capacity), np.zeros(rows, np.int32)
-        for piece in self._pieces:
+        for piece in self.prefill_lengths:
             yield self._feed.task(state, np.zeros((rows, piece), np.int32), counts, state.history)

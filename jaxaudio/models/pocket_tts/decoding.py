@@ -181,12 +181,14 @@ def _speak(language: LanguageModel, state: RowState, noise: jax.Array, looped: b
 
 
 class PocketDecoder(Decoder[Utterance]):
+    prefill_lengths: Ladder
+
     def __init__(self, programs: Programs, ladders: dict[str, Ladder]) -> None:
         self._backend = backend = programs.backend
         mover = RowMover(programs, self.blank, ladders["capacity"])
         super().__init__(mover, ladders["prefill_rows"], backend.steps_per_call(_ACCELERATOR_STEPS))
         self._language: LanguageModel = programs.weights.shapes["lm"]
-        self._text_ladder = ladders["prefill"]
+        self.prefill_lengths = ladders["prefill"]
         self._latent_width = self._language.first_latent.shape[0]
         self._cache_type = backend.compute_type(self._language.backbone.storage)
         self.placed_voice = lru_cache(backend.choose({"cpu": 4, "gpu": 64}))(self._place)
@@ -209,6 +211,9 @@ class PocketDecoder(Decoder[Utterance]):
         cache = cache.reshape(layers, 2, 1, length, kv_heads * width) if flat else cache.swapaxes(2, 3)
         return device_put(padded(cache, positions, axis=3), self._backend.device)
 
+    def prompt_length(self, prompt: Utterance) -> int:
+        return len(prompt.tokens)
+
     def prefill(self, prompts: list[Utterance], rows: int, capacity: int) -> RowState:
         filled = prompts + prompts[:1] * (rows - len(prompts))
         columns = zip(*(sequence.rules for sequence in filled), strict=True)
@@ -217,7 +222,7 @@ class PocketDecoder(Decoder[Utterance]):
         positions = lowest if lengths.max() <= lowest else capacity  # one copy of a short voice serves every capacity
         voices = [self.placed_voice(sequence.voice, positions) for sequence in filled]
         state = self._open(voices, lengths, rules, capacity=capacity)
-        for start, count, rung in self._text_ladder.pieces(max(len(sequence.tokens) for sequence in filled)):
+        for start, count, rung in self.prefill_lengths.pieces(max(len(sequence.tokens) for sequence in filled)):
             pieces = [sequence.tokens[start : start + count] for sequence in filled]
             state = self._read_text(state, stacked(pieces, rows, rung), np.array(list(map(len, pieces)), np.int32))
         return state
@@ -245,5 +250,5 @@ class PocketDecoder(Decoder[Utterance]):
             shape = (len(state.cache), 2, entries // rows, positions, width)
             voices = [jax.ShapeDtypeStruct(shape, self._cache_type)] * rows
             yield self._open.task(voices, state.length, state.rules, capacity=capacity)
-        for rung in self._text_ladder:
+        for rung in self.prefill_lengths:
             yield self._read_text.task(state, np.zeros((rows, rung), np.int32), state.length)

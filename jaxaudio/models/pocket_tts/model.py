@@ -7,6 +7,8 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any, Self
 
+import numpy as np
+
 from jaxaudio.audio.clips import Recording, label_of
 from jaxaudio.audio.sound import Audio
 from jaxaudio.errors import JaxAudioError, warn
@@ -22,7 +24,9 @@ from jaxaudio.models.script import Script
 from jaxaudio.models.speech import TEXT_SETTINGS, SpeechModel
 from jaxaudio.models.speech_job import Segments, SpeechJob
 from jaxaudio.models.speech_request import SpeechRequest
+from jaxaudio.models.stage_arrays import checked_frames, mono_samples, one_or_many
 from jaxaudio.nn.storage import size_in_bytes
+from jaxaudio.runtime.ladder import Ladder
 from jaxaudio.runtime.memory import MemoryPlan
 from jaxaudio.runtime.program import CompileTask
 from jaxaudio.weights.checkpoint import Checkpoint, Synthetic
@@ -34,6 +38,7 @@ class PocketTTS(SpeechModel):
     defaults = config.DEFAULTS
     loader_type = PocketLoader
     loader: PocketLoader
+    output_names = encoded_names = ("latents",)
     settings = TEXT_SETTINGS | {
         "temperature",
         "steps",
@@ -186,6 +191,26 @@ class PocketTTS(SpeechModel):
         job.input_tokens = sum(len(chunk.tokens) for chunk in chunks)
         job.longest = voice.length + max((len(chunk.tokens) + chunk.max_frames for chunk in chunks), default=0)
         return job
+
+    def _decoding_job(self, value: Any, request: SpeechRequest) -> SpeechJob:
+        latents = checked_frames("latents", value, self.config.mimi.quantizer.dimension)
+        return SpeechJob(request, False, Segments([latents], 1), self.sample_rate, self.is_noise)
+
+    def _encoded(self, audio: Any, output: str | None) -> Any:
+        mimi = self.config.mimi
+        if (mimi.inner_dim or mimi.seanet.dimension) != mimi.quantizer.dimension:
+            raise JaxAudioError(f"The encoder of {self.name} only reads voices, and makes no latents. Use a later one.")
+        try:
+            self.programs.weights.get("encoder")
+        except JaxAudioError as error:
+            raise JaxAudioError(f"encode_audio needs the codec's encoder. {error}") from error
+
+        def normalised(clips: list[np.ndarray]) -> Iterator[np.ndarray]:
+            mean, deviation = self.recipe.codec.statistics
+            rows = Ladder(self.ladders["codec_rows"].up_to_fit(self.batch_size))
+            return ((latents - mean) / deviation for latents in self.cloner.latents(clips, rows))
+
+        return one_or_many(audio, lambda each: mono_samples(each, self.sample_rate, mimi.frame_samples), normalised)
 
     def _more_compile_tasks(self) -> Iterator[CompileTask]:
         if isinstance(self.checkpoint, Synthetic) or self.can_clone():

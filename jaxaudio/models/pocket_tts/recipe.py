@@ -108,6 +108,8 @@ class PocketRecipe(Recipe):
         return Stages(DecodeStage(self.decoder, batches, usage), codec)
 
     def run(self, stages: Stages, job: SpeechJob, segment: Segment) -> Steps[None]:
+        if isinstance(segment.content, np.ndarray):
+            return (yield from self._decode_only(stages, segment))
         row: Utterance = segment.content
         row.is_urgent = opens_stream = job.stream and segment.index == 0
         samples, sent, is_last = self.codec.room_for(row.rules.max_frames), 0, False
@@ -128,6 +130,17 @@ class PocketRecipe(Recipe):
                 sent, opens_stream = end, False
         job.output_tokens += row.frames
         job.truncated |= row.eos_frame < 0 and job.request.force_seconds is None
+        if job.outputs:
+            job.keep(segment, latents=row.latents[: row.frames].copy())
+
+    def _decode_only(self, stages: Stages, segment: Segment) -> Steps[None]:
+        latents = segment.content
+        samples = self.codec.room_for(len(latents))
+        with stages.codec.lane() as lane:
+            for start, count, _ in self.codec.frames.pieces(len(latents)):
+                given = slice(0, len(latents) * (start + count == len(latents)))
+                segment.write(stages.codec.submit(Piece(latents[start : start + count], start, samples, given), lane))
+                yield lambda: not lane.queued
 
     def likely_tasks(self, stages: Stages, jobs: Sequence[SpeechJob]) -> Iterator[CompileTask]:
         count = sum(1 if job.stream else job.segments.count for job in jobs) or 1

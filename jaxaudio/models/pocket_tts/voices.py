@@ -19,7 +19,7 @@ from jaxaudio.models.pocket_tts.networks import LanguageModel
 from jaxaudio.models.speech import Voice
 from jaxaudio.nn.transformer import Cache
 from jaxaudio.runtime.guest import own_settings
-from jaxaudio.runtime.ladder import Ladder, padded
+from jaxaudio.runtime.ladder import Ladder, packed, padded
 from jaxaudio.runtime.program import CompileTask, Programs
 from jaxaudio.weights.fingerprint import Fingerprint
 from jaxaudio.weights.tensors import metadata_of, safetensors_bytes
@@ -173,8 +173,9 @@ class Cloner:
         self._encode = programs.add("voice_encoder", VoiceEncoder.__call__, "encoder")
         self._read = programs.add("voice_prefill", _read_rows, "lm")
 
-    def _blank_encoder_call(self) -> tuple[np.ndarray, object, np.ndarray]:
-        audio, done = np.zeros((1, _ENCODER_FRAMES * self._config.frame_samples), np.float32), np.zeros(1, np.int32)
+    def _blank_encoder_call(self, rows: int = 1) -> tuple[np.ndarray, object, np.ndarray]:
+        audio = np.zeros((rows, _ENCODER_FRAMES * self._config.frame_samples), np.float32)
+        done = np.zeros(rows, np.int32)
         encoder = self._programs.weights.shapes["encoder"]
         return audio, _zeros(self._programs.shapes_of(lambda encoder: encoder(audio, None, done)[1], encoder)), done
 
@@ -183,18 +184,31 @@ class Cloner:
         return _zeros(self._programs.shapes_of(lambda: backbone.blank_cache(1, capacity)))
 
     @own_settings()
+    def _encoded(self, clips: list[np.ndarray], rows: int, outputs: int) -> list[list[np.ndarray]]:
+        """For each clip, the first so many of the encoder's outputs. It is causal, so padding changes nothing."""
+        self._programs.weights.get("encoder")  # if there is none, say so before compiling
+        blank, state, done = self._blank_encoder_call(rows)
+        parts, size = [], blank.shape[1]
+        for index, start in enumerate(range(0, max(map(len, clips)), size)):
+            pieces = packed((clip[start : start + size] for clip in clips), blank.shape)
+            part, state = self._encode(pieces, state, done + index * _ENCODER_FRAMES)
+            parts.append(part[:outputs])
+        joined = [np.concatenate(arrays, axis=1) for arrays in zip(*parts, strict=True)]
+        frames = (-(-len(clip) // self._config.frame_samples) for clip in clips)
+        return [[array[row, :count] for array in joined] for row, count in enumerate(frames)]
+
     def encode(self, audio: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Mimi's latents [frames, inner], and their rows for the language model [frames, width]."""
-        self._programs.weights.get("encoder")  # if there is none, say so before compiling
-        blank, state, _ = self._blank_encoder_call()
-        parts = []
-        for index, start in enumerate(range(0, len(audio), blank.size)):
-            piece = padded(audio[start : start + blank.size], blank.size)[None]
-            part, state = self._encode(piece, state, np.array([index * _ENCODER_FRAMES], np.int32))
-            parts.append(part)
-        frames = -(-len(audio) // self._config.frame_samples)
-        latents, rows = (np.concatenate(arrays, axis=1)[0, :frames] for arrays in zip(*parts, strict=True))
+        [(latents, rows)] = self._encoded([audio], 1, 2)
         return latents, rows
+
+    def latents(self, clips: list[np.ndarray], rows: Ladder) -> list[np.ndarray]:
+        """Of each clip. Those of like lengths share calls."""
+        order, latents = sorted(range(len(clips)), key=lambda index: -len(clips[index])), dict[int, list[np.ndarray]]()
+        for start, count, rung in rows.pieces(len(clips)):
+            group = order[start : start + count]
+            latents.update(zip(group, self._encoded([clips[index] for index in group], rung, 1), strict=True))
+        return [latents[index][0] for index in range(len(clips))]
 
     @own_settings()
     def voice_from_rows(self, rows: np.ndarray) -> PocketVoice:
