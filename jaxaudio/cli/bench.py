@@ -8,11 +8,12 @@ from typing import Annotated, get_args
 import typer
 from rich.console import Console
 
-from jaxaudio.cli.common import Json, LoadOptions, ModelName, err, numbers, out, print_json, with_load_flags
-from jaxaudio.errors import JaxAudioError
+from jaxaudio.cli.common import AsPlatform, Json, LoadOptions, ModelName, err, numbers, out, print_json, with_load_flags
+from jaxaudio.errors import JaxAudioError, check_choice
 from jaxaudio.files import check_writable, reachable, write_json
 from jaxaudio.models.local_files import local_files_of
 from jaxaudio.study.bench import plots, results, tables
+from jaxaudio.study.bench.hlo import write_lowered
 from jaxaudio.study.bench.sweep import Benchmark, Sweep
 from jaxaudio.study.bench.texts import Texts
 from jaxaudio.study.bench.workload import Workload
@@ -42,6 +43,17 @@ def _measure(sweep: Sweep, console: Console, output: Path | None, snr: bool | No
             write_json(output, benchmark.document)
     _show(console, tables.limit_lines(benchmark.document))
     return benchmark.document
+
+
+def _lower(sweep: Sweep, platform: str) -> list[Path]:
+    if sweep.start or sweep.job_rows or sweep.texts or sweep.trace or not sweep.batches:
+        raise JaxAudioError("--as measures nothing. Give it a --batch, and no --start, --job, --texts or --trace.")
+    sweep.check()
+    return [
+        path
+        for index, settings in enumerate(sweep.settings())
+        for path in write_lowered(sweep.model, settings, platform, max(sweep.batches), sweep.hlo_folder(index))
+    ]
 
 
 def _recall(path: Path, console: Console) -> results.Document:
@@ -95,6 +107,11 @@ def bench(
     trace: Annotated[
         Path | None, typer.Option(help="Put profiler traces in this folder; list the top kernels.")
     ] = None,
+    hlo: Annotated[
+        Path | None,
+        typer.Option(help="Write the HLO of each program that ran here. With --as: all programs, lowered and not run."),
+    ] = None,
+    platform: AsPlatform = None,
     saved: Annotated[
         list[Path] | None, typer.Option("--from", help="Show or plot a result file, and run nothing; may be repeated.")
     ] = None,
@@ -103,8 +120,11 @@ def bench(
 ) -> None:
     """Measure speed. --weights f32,int8 and --rungs "batch=8|batch=4,8" sweep too. Exits with 1 if a point fails."""
     console = err if as_json else out
-    if (compare or saved) and (output or trace or (compare and saved)):
-        raise JaxAudioError("--from and --compare read saved results. Use one of them, without --output or --trace.")
+    if (compare or saved) and (output or trace or hlo or (compare and saved)):
+        raise JaxAudioError("--from and --compare read saved results. Use one, without --output, --hlo or --trace.")
+    check_choice("--as", platform, ("gpu", "tpu"))
+    if platform and (not hlo or output or plot):
+        raise JaxAudioError("An absent device cannot be timed. Use --as with --hlo, and without --output or --plot.")
     if (compare or saved) and (texts or snr or (listen, steps) != (None, None)):
         raise JaxAudioError("--from and --compare measure nothing. Leave out --texts, --listen, --snr and --steps.")
     if not texts and (voice, voice_text) != (None, None):
@@ -114,8 +134,12 @@ def bench(
     even = not (texts or job is not None) if even is None else even
     if texts and seconds is not None and not (even or start):
         raise JaxAudioError("Sentences last as long as they take to say. Leave out --seconds, or add --even.")
-    trace = trace and reachable(trace)
-    places = (output, trace and trace / "trace", cache and cache / "entry", *(plots.paths(plot) if plot else ()))
+    trace, hlo = trace and reachable(trace), hlo and reachable(hlo)
+    places = (
+        output,
+        *(folder / "entry" for folder in (trace, cache, hlo) if folder),
+        *(plots.paths(plot) if plot else ()),
+    )
     for place in filter(None, places):
         inputs = [*(compare or ()), *(saved or ())] or local_files_of(model, options)
         check_writable(place, itertools.chain(inputs, (texts, voice)))
@@ -141,6 +165,7 @@ def bench(
             stages=stages,
             first_audio=first_audio,
             trace=trace,
+            hlo=hlo,
             workloads=list(itertools.compress(get_args(Workload), (even, ragged, texts))),
             start=start,
             warm_up=warm_up,
@@ -154,6 +179,12 @@ def bench(
             job_rows=job,
             layouts=[name.strip() for name in layout.split(",")],
         )
+        if platform:
+            files = list(map(str, _lower(sweep, platform)))
+            console.print(f"Wrote {len(files)} programs for a {platform.upper()} to {hlo}")
+            if as_json:
+                print_json({"platform": platform, "files": files})
+            return
         documents = [_measure(sweep, console, output, snr if plot else bool(snr))]
         answer = documents[0]
     if as_json:

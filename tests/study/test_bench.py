@@ -2,7 +2,9 @@ import contextlib
 import copy
 import fcntl
 import json
+import os
 import subprocess
+from datetime import datetime
 
 import pytest
 
@@ -30,7 +32,7 @@ def folder(tmp_path_factory):
             raise MemoryError("RESOURCE_EXHAUSTED")
         return run(point)
 
-    places = ("--output", folder / "result.json", "--trace", folder / "traces")
+    places = ("--output", folder / "result.json", "--trace", folder / "traces", "--hlo", folder / "hlo")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Point, "run", run_or_exhaust)
         assert run_command("bench", *TINY, "--batch", "1,3,2", "--runs", 2, *places) == 1
@@ -65,7 +67,48 @@ def test_stages_account_for_every_call(results):
 
 def test_padding_is_counted_by_rung(results):
     shares = {(rung["stage"], rung["rung"]): rung["padding"] for rung in results[2]["padding"]}
-    assert shares == pytest.approx({("decode", 3): 1 / 3, ("codec", 4): 2 / 8})
+    model = open_model(TINY[1], rungs=RUNGS)
+    row = next(model.prepare(model.workload(0, 0.48)).segments.contents)
+    inputs = {("prefill", 40): 1 - len(row.tokens) / 40, ("capacity", 128): 1 - (row.length + 3.5) / 128}
+    assert shares == pytest.approx({("decode", 3): 1 / 3, ("codec", 4): 2 / 8, **inputs})
+
+
+def test_each_program_that_ran_is_written_as_hlo(folder):
+    files = {path.name: path.read_text() for path in (folder / "hlo").iterdir()}
+    assert all(text.startswith(f"HloModule jit_{name.split('_')[0]}") for name, text in files.items())
+    assert len([name for name in files if name.startswith("decode_") and "x128x" in name]) == 2
+
+
+def test_programs_are_lowered_for_an_absent_device(tmp_path, capsys):
+    rungs = "batch=1 capacity=64,128 prefill=40 codec_frames=4"
+    assert run_command("bench", *TINY[:2], "--rungs", rungs, "--hlo", tmp_path, "--as", "tpu", "--json") == 0
+    assert sorted(json.loads(capsys.readouterr().out)["files"]) == sorted(map(str, tmp_path.iterdir()))
+    small, large = (next(tmp_path.glob(f"decode_*x{capacity}x*.mlir")).read_text() for capacity in (64, 128))
+    assert small != large and "bf16" in small and "stablehlo.while" in small
+    assert run_command("bench", *TINY, "--as", "tpu") == 2
+    assert "Use --as with --hlo" in capsys.readouterr().err
+
+
+def test_a_comparison_names_the_code_and_marks_what_is_within_the_noise(folder, tmp_path, capsys):
+    before = json.loads((folder / "result.json").read_text())
+    assert datetime.fromisoformat(before["date"]).tzinfo and before["xla_flags"] == os.environ.get("XLA_FLAGS", "")
+    if (ROOT / ".git").exists():
+        assert subprocess.check_output(["git", "rev-parse", "HEAD"], cwd=ROOT, text=True)[:12] == before["commit"][:12]
+    del before["results"][1:]
+    point = before["results"][0]
+    for part in (point, *point["stages"]):
+        part |= {"spread": 0.1, "first_audio_spread": 0.1}
+    after = copy.deepcopy(before) | {"commit": "abc123", "xla_flags": "--xla_flag"}
+    for stage in after["results"][0]["stages"]:
+        stage["median_ms"] /= 2 if stage["stage"] == "codec" else 1.05
+    after["results"][0]["runs_ms"].pop()
+    for name, document in (("before", before), ("after", after)):
+        (tmp_path / name).write_text(json.dumps(document))
+    assert run_command("bench", "--compare", tmp_path / "before", tmp_path / "after") == 0
+    said = capsys.readouterr().out
+    assert "commit abc123" in said and "XLA_FLAGS=--xla_flag" in said and "one run, so the spread is unknown" in said
+    assert "first audio 1.00 (within the spread)" in said and "decode 1.05 (within the spread)" in said
+    assert "codec 2.00" in said and "codec 2.00 (" not in said
 
 
 def test_a_trace_names_the_kernels_of_each_stage(folder, results):

@@ -121,6 +121,7 @@ class Point:
         waits = self._warm(self.waits, runs)
         return {
             "first_audio_ms": 1000 * statistics.median(map(statistics.median, waits)),
+            "first_audio_spread": spread(list(map(statistics.median, waits))),
             "slowest_first_audio_ms": 1000 * statistics.median(map(max, waits)),
         }
 

@@ -14,6 +14,7 @@ Result = dict[str, Any]
 
 # Programs that earlier results time apart, and the one that now does their work.
 _FUSED_INTO = {"flow_encoder": "flow", "hift_pitch": "hift", "hift_source": "hift"}
+_SOURCE_KEYS = ("jaxaudio", "commit", "jax", "xla_flags", "date")
 _NUMBER = (int, float)
 _OPTIONAL = (*_NUMBER, type(None))
 _STAGE_FIGURES = "calls compile_s median_ms spread memory_bytes bytes operations bandwidth_share arithmetic_share"
@@ -27,7 +28,8 @@ _FORM = {
     "synthetic": bool,
     "host?": {"cpu": str, "cores": int},
     "gpu_kernels?": bool,
-    **dict.fromkeys(("jax?", "jaxaudio?", "recogniser?"), str),
+    **dict.fromkeys(("jax?", "jaxaudio?", "recogniser?", "date?", "xla_flags?"), str),
+    "commit?": (str, type(None)),
     "seeds?": int,
     "start?": {"cold?": _START, "warm?": _START},
     "limits": {"bytes_per_s?": _NUMBER, "operations_per_s?": {"*": _NUMBER}},
@@ -44,6 +46,7 @@ _FORM = {
             "rungs": (str, type(None)),
             **dict.fromkeys(("seconds", "audio_s_per_s", "first_audio_ms"), _OPTIONAL),
             **dict.fromkeys(("median_ms?", "spread?", "peak_bytes?", "busy_share?", "first_row_s?"), _NUMBER),
+            "first_audio_spread?": _NUMBER,
             "stages?": [{"stage": str, **dict.fromkeys(_STAGE_FIGURES.split(), _NUMBER)}],
             "padding?": [{"stage": str, "rung": int, "padding": _NUMBER}],
             "trace?": {
@@ -122,6 +125,20 @@ def _speed_up(before: float | None, after: float | None) -> float | None:
     return before / after if before and after else None
 
 
+def _is_within(speed_up: float | None, spreads: Iterable[float]) -> bool:
+    return speed_up is not None and max(speed_up, 1 / speed_up) - 1 <= max(spreads, default=0)
+
+
+def _stages_within_spread(old: Result, new: Result, speed_ups: dict[str, float | None]) -> list[str]:
+    """A stage that was timed once has no spread of its own, so the whole run's counts too."""
+    stages, runs = [*old.get("stages", []), *new.get("stages", [])], [old.get("spread", 0), new.get("spread", 0)]
+    return [
+        name
+        for name, speed_up in speed_ups.items()
+        if _is_within(speed_up, [*runs, *(stage["spread"] for stage in stages if stage["stage"] == name)])
+    ]
+
+
 def _stage_times(result: Result, other: Result) -> dict[str, float]:
     """Milliseconds by stage, added up where `other` runs several as one."""
     times, theirs = defaultdict[str, float](float), {stage["stage"] for stage in other.get("stages", [])}
@@ -161,15 +178,22 @@ def compare(before: Document, after: Document) -> Document:
     for old, new in _pairs(*measured):
         times = _stage_times(old, new)
         speed_up = new["audio_s_per_s"] / old["audio_s_per_s"]
+        first_audio = _speed_up(old["first_audio_ms"], new["first_audio_ms"])
+        stages = {name: _speed_up(times.get(name), ms) for name, ms in _stage_times(new, old).items()}
         points.append(
             {
                 "batch": old["batch"],
                 "settings": [setting_label(old), setting_label(new)],
                 "audio_s_per_s": [old["audio_s_per_s"], new["audio_s_per_s"]],
                 "speed_up": speed_up,
-                "within_spread": abs(speed_up - 1) <= max(old.get("spread", 0), new.get("spread", 0)),
-                "first_audio_speed_up": _speed_up(old["first_audio_ms"], new["first_audio_ms"]),
-                "stages": {name: _speed_up(times.get(name), ms) for name, ms in _stage_times(new, old).items()},
+                "within_spread": _is_within(speed_up, (each.get("spread", 0) for each in (old, new))),
+                "is_spread_known": all(len(each.get("runs_ms", ())) > 1 for each in (old, new)),
+                "first_audio_speed_up": first_audio,
+                "first_audio_within_spread": _is_within(
+                    first_audio, (each.get("first_audio_spread", each.get("spread", 0)) for each in (old, new))
+                ),
+                "stages": stages,
+                "stages_within_spread": _stages_within_spread(old, new, stages),
                 **_both(old, new, quality),
             }
         )
@@ -181,5 +205,6 @@ def compare(before: Document, after: Document) -> Document:
     }
     if not (points or starts):
         raise JaxAudioError("The two files have no measured point in common. Run both with the same sweep.")
-    labels = {"before": source_label(before), "after": source_label(after)}
+    labels: Document = {"before": source_label(before), "after": source_label(after)}
+    labels["sources"] = [{key: document.get(key) for key in _SOURCE_KEYS} for document in (before, after)]
     return {"version": VERSION, **labels, "start_s": starts, "results": points}

@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from jaxaudio.runtime.program import Program, Variant
+from jaxaudio.runtime.program import CompileTask, Program, Variant
 from jaxaudio.study.bench.cost import Cost, call_memory, jaxpr_cost
 from jaxaudio.study.bench.limits import Limits
 
@@ -49,7 +49,7 @@ class Stopwatch:
         return sum(sum(calls.seconds) for calls in self.calls.values() if calls.program.name == stage)
 
 
-def _shape_label(variant: Variant) -> str:
+def shape_label(variant: Variant | CompileTask) -> str:
     """The largest array of each argument, and the static settings: enough to tell a program's rungs apart."""
     trees = filter(None, map(jax.tree.leaves, variant.arguments))
     shapes = [str(list(max(leaves, key=lambda leaf: leaf.size).shape)).replace(" ", "") for leaves in trees]
@@ -72,7 +72,7 @@ class StageTable:
         bandwidth, arithmetic = self._limits.least_seconds(cost)
         return {
             "stage": program.name,
-            "shapes": _shape_label(variant),
+            "shapes": shape_label(variant),
             "calls": len(seconds) / len(watches),
             "compile_s": variant.compile_seconds,
             "call_ms": 1000 * statistics.median(seconds),

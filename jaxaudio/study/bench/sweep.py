@@ -8,7 +8,6 @@ from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from importlib.metadata import distributions, version
 from pathlib import Path
 from typing import Any
 
@@ -22,10 +21,12 @@ from jaxaudio.nn.override import rules_of
 from jaxaudio.runtime.backend import Backend
 from jaxaudio.runtime.compilation_cache import FOLDER_VARIABLE
 from jaxaudio.runtime.devices import device_name, host_cpu
+from jaxaudio.study.bench.hlo import write_compiled
 from jaxaudio.study.bench.job import JobPoint
 from jaxaudio.study.bench.limits import Limits
 from jaxaudio.study.bench.lock import holding
 from jaxaudio.study.bench.point import Point
+from jaxaudio.study.bench.provenance import provenance
 from jaxaudio.study.bench.results import VERSION, Result
 from jaxaudio.study.bench.snr import References
 from jaxaudio.study.bench.stages import StageTable
@@ -52,6 +53,7 @@ class Sweep:
     stages: bool = True
     first_audio: bool = True
     trace: Path | None = None
+    hlo: Path | None = None  # a folder for the programs' text
     workloads: Sequence[Workload] = ("even",)
     start: bool = False
     warm_up: bool = False  # as a part of each start
@@ -72,6 +74,11 @@ class Sweep:
     def settings(self) -> list[dict[str, Any]]:
         """The options of each model that is loaded."""
         return [dict(zip(self.options, values, strict=True)) for values in itertools.product(*self.options.values())]
+
+    def hlo_folder(self, index: int) -> Path:
+        """Of the model with the settings at `index`. Where there are several, each has its own."""
+        assert self.hlo
+        return self.hlo / str(index + 1) if len(self.settings()) > 1 else self.hlo
 
     def lengths(self) -> list[tuple[Workload, float | None]]:
         """Only the even workload is given one."""
@@ -155,8 +162,7 @@ class Benchmark:
             "device": device_name(model.device),
             "host": dict(zip(("cpu", "cores"), host_cpu(), strict=True)),
             "gpu_kernels": bool(model.backend.kernels),
-            "jax": version("jax"),
-            "jaxaudio": next((each.version for each in distributions(name="jaxaudio")), "not installed"),
+            **provenance(),
             "runs": sweep.runs,
             "seeds": sweep.seeds,
             **({"voice": Path(sweep.texts.voice).name} if sweep.texts and sweep.texts.voice else {}),
@@ -167,13 +173,16 @@ class Benchmark:
         }
 
     def __iter__(self) -> Iterator[Result]:
-        for settings in self._sweep.settings() if self._sweep.has_points else ():
+        for index, settings in enumerate(self._sweep.settings() if self._sweep.has_points else ()):
             self._by_model.append((settings, own := []))
-            for result in self._results(open_model(self._sweep.model, **settings)):
+            for result in self._results(model := open_model(self._sweep.model, **settings)):
                 own.append(result)
                 self.document["results"].append(result)
                 self.document["limits"] = self._limits.measured()
                 yield result
+            if self._sweep.hlo:
+                write_compiled(model, self._sweep.hlo_folder(index))
+            del model
             gc.collect()  # a model refers to itself, and the next one needs its memory
 
     def add_snr(self) -> Iterator[Result]:

@@ -6,10 +6,19 @@ from jaxaudio.runtime.memory import in_units
 from jaxaudio.study.bench.results import Document, Result, quality_label, setting_label, source_label
 
 KERNELS_SHOWN = 20
+_WITHIN_SPREAD, _NO_SPREAD = " (within the spread)", " (one run, so the spread is unknown)"
+
+
+def _source_lines(source: Document) -> Iterator[str]:
+    """Earlier files lack some of these facts."""
+    names = {"jaxaudio": "jaxaudio ", "commit": "commit ", "jax": "JAX ", "xla_flags": "XLA_FLAGS=", "date": ""}
+    if facts := [name + source[key] for key, name in names.items() if source.get(key)]:
+        yield f"  {', '.join(facts)}"
 
 
 def header_lines(document: Document) -> Iterator[str]:
     yield source_label(document)
+    yield from _source_lines(document)
     if host := document.get("host"):
         kernels = "on" if document.get("gpu_kernels") else "off"
         yield f"Host: {host['cpu']}, {host['cores']} cores. GPU kernels: {kernels}."
@@ -97,17 +106,23 @@ def limit_lines(document: Document) -> Iterator[str]:
 
 def comparison_lines(comparison: Document) -> Iterator[str]:
     yield f"Before: {comparison['before']}"
+    yield from _source_lines(comparison["sources"][0])
     yield f"After:  {comparison['after']}"
+    yield from _source_lines(comparison["sources"][1])
     for name, (before, after) in comparison["start_s"].items():
-        yield f"{name} start: {before:.1f} s to {after:.1f} s"
+        yield f"{name} start: {before:.1f} s to {after:.1f} s{_NO_SPREAD}"
     for point in comparison["results"]:
         before, after = point["audio_s_per_s"]
-        verdict = f"{point['speed_up']:.2f} times the speed" + " (within the spread)" * point["within_spread"]
+        verdict = f"{point['speed_up']:.2f} times the speed" + _WITHIN_SPREAD * point["within_spread"]
+        verdict += _NO_SPREAD * (not point["is_spread_known"])
         settings = " to ".join(dict.fromkeys(point["settings"]))
         yield f"batch {point['batch']}, {settings}: {before:,.1f}× to {after:,.1f}×, {verdict}"
         parts = {"first audio": point["first_audio_speed_up"], **point["stages"]}
-        if details := ", ".join(f"{name} {ratio:.2f}" for name, ratio in parts.items() if ratio):
-            yield f"  {details}"
+        noisy = point["stages_within_spread"] + ["first audio"] * point["first_audio_within_spread"]
+        if details := [
+            f"{name} {ratio:.2f}{_WITHIN_SPREAD * (name in noisy)}" for name, ratio in parts.items() if ratio
+        ]:
+            yield f"  {', '.join(details)}"
         if "word_error_rate" in point:
             lows, highs = zip(*point["word_error_interval"], strict=True)
             rates = " to ".join(map(_word_error, point["word_error_rate"], point["word_error_interval"]))
