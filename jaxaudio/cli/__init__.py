@@ -17,7 +17,7 @@ from jaxaudio.cli.common import err, out
 from jaxaudio.errors import JaxAudioError, JaxAudioWarning
 
 # Each is a module here that holds a function, or a Typer of subcommands, of the same name.
-COMMANDS = ("speak", "sing", "voice", "batch", "serve", "convert", "verify", "bench", "rknn", "info")
+COMMANDS = ("speak", "sing", "voice", "batch", "plan", "serve", "convert", "verify", "bench", "rknn", "info")
 
 
 def _show_version(is_asked: bool) -> None:

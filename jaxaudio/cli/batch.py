@@ -60,7 +60,7 @@ class _Meter:
             err.print(text)
 
 
-def _settings(voice: str | None, assignments: list[str]) -> dict[str, str]:
+def shared_settings(voice: str | None, assignments: list[str]) -> dict[str, str]:
     settings = {} if voice is None else {"voice": voice}
     for assignment in assignments:
         name, equals, value = assignment.partition("=")
@@ -173,7 +173,7 @@ def batch(
             sample_rate=sample_rate,
             loudness=loudness,
             seed=seed,
-            settings=_settings(voice, assignments or []),
+            settings=shared_settings(voice, assignments or []),
             lexicon=lexicon,
             columns=columns,
             keep=keep,

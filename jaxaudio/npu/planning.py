@@ -12,6 +12,7 @@ from jaxaudio.errors import JaxAudioError, warn
 from jaxaudio.files import PathLike, read_text
 from jaxaudio.npu.contract import FRAME_MULTIPLE, MAX_FRAMES
 from jaxaudio.npu.residency import fit_together
+from jaxaudio.runtime.rungs import least_padded
 
 FRAMES_PER_SECOND = 50
 MAX_ENGINES_TO_COMBINE = 16
@@ -56,22 +57,9 @@ def waste(lengths: np.ndarray, rungs: Sequence[int]) -> Waste:
 
 def best_rungs(lengths: np.ndarray, count: int) -> list[int]:
     """At most `count` rungs that hold every length up to MAX_FRAMES with the fewest padded frames."""
-    rounded = -(-lengths[lengths <= MAX_FRAMES] // FRAME_MULTIPLE) * FRAME_MULTIPLE
-    if not rounded.size:
+    if not (served := lengths[lengths <= MAX_FRAMES]).size:
         raise JaxAudioError(f"Every length is over {MAX_FRAMES} frames, the most that an engine can hold.")
-    candidates, utterances = np.unique(rounded, return_counts=True)
-    covered = np.cumsum(utterances)
-    # added[i, j]: the frames that rung j computes when the rung below it is i.
-    added = np.where(candidates[:, None] < candidates, (covered - covered[:, None]) * candidates, np.inf)
-    least, below = covered * candidates, []
-    for _ in range(min(count, len(candidates)) - 1):
-        totals = least[:, None] + added
-        below.append(totals.argmin(axis=0))
-        least = totals.min(axis=0)
-    chosen = [len(candidates) - 1]
-    for choices in reversed(below):
-        chosen.append(choices[chosen[-1]])
-    return candidates[chosen[::-1]].tolist()
+    return least_padded(served, count, FRAME_MULTIPLE)
 
 
 def _frames_in(cell: str, in_seconds: bool) -> int | None:

@@ -1,0 +1,1 @@
+"""Choosing ladders for a batch job, without weights and without compiling."""
