@@ -47,6 +47,11 @@ def test_a_sudden_drop_is_one_even_above_the_floor():
     assert divergence("int8", lm_0=[48], lm_1=[20], lm_2=[19]) == ("lm.1", 0)
 
 
+def test_an_error_that_creeps_under_the_floor_is_traced_to_its_sharpest_fall():
+    assert divergence("bf16", lm_0=[50], lm_1=[28], lm_2=[23], lm_3=[19]) == ("lm.1", 0)
+    assert divergence("bf16", lm_0=[50], lm_1=[31], lm_2=[30], lm_3=[17]) == ("lm.3", 0)
+
+
 def test_a_fault_that_a_solver_feeds_back_is_found_where_it_began():
     assert divergence("f32", dit_0=[130, 20], dit_1=[30, 18]) == ("dit.1", 0)
 

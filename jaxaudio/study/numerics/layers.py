@@ -14,6 +14,8 @@ from jaxaudio.study.numerics.metrics import FLOOR_DB, agreement_db, pooled_db
 
 # A layer diverges if it falls under what its storage type's rounding explains, or falls this far within one layer.
 SUDDEN_DROP_DB = 25.0  # cancellation in a sound, trained layer was seen to cost 19 dB
+_USUAL_FALL_DB = 10.0  # from one value of a sound block to the next
+_ROUNDING_OVER_FLOOR_DB = 35.0  # about what one rounding leaves
 _VALUES_KEPT = 1 << 17
 
 
@@ -39,17 +41,26 @@ def network_of(name: str) -> str:
     return re.split(r"\d", name)[0]
 
 
+def _origin(figures: list[dict[str, Any]], storage: str) -> dict[str, Any]:
+    """The last of `figures` diverges. If it only crept under the floor, the fault began at the sharpest fall."""
+    ceiling = FLOOR_DB[storage] + _ROUNDING_OVER_FLOOR_DB
+    falls = -np.diff([ceiling, *(min(each["snr_db"], ceiling) for each in figures)])
+    return figures[int(falls.argmax())] if falls[-1] < _USUAL_FALL_DB < falls.max() else figures[-1]
+
+
 def first_divergence(reference: Captured, result: Captured, storage: str) -> dict[str, Any] | None:
     """Calls are taken in the order they ran: a solver feeds a late layer's fault back to the early ones."""
     calls = _shared_calls(reference, result)
     for number, pairs in enumerate(itertools.zip_longest(*calls.values())):
         before: dict[str, float] = {}  # of the last layer of each network
+        figures = []
         for name, pair in zip(calls, pairs, strict=True):
             if pair is None:
                 continue
             network, ratio = network_of(name), agreement_db(*pair)
+            figures.append({"layer": name, "call": number, "snr_db": ratio, "snr_db_before": before.get(network)})
             if ratio < max(FLOOR_DB[storage], min(before.get(network, -math.inf), EQUAL_DB) - SUDDEN_DROP_DB):
-                return {"layer": name, "call": number, "snr_db": ratio, "snr_db_before": before.get(network)}
+                return _origin(figures, storage)
             if name[-1:].isdigit():
                 before[network] = ratio
     return None
