@@ -40,8 +40,8 @@ _GPU_UNTUNED_OPTIONS = {
     "xla_gpu_enable_triton_gemm": False,
     "xla_gpu_experimental_enable_fusion_autotuner": False,
 }
-# Without a search, cuDNN's first algorithm for a convolution may be one of its slowest.
-_GPU_CONVOLUTION_OPTIONS = _GPU_UNTUNED_OPTIONS | _GPU_TUNED_OPTIONS
+# Programs that call cuDNN choose among the libraries' algorithms, since its first for a convolution may be very slow.
+_GPU_CUDNN_OPTIONS = _GPU_UNTUNED_OPTIONS | _GPU_TUNED_OPTIONS
 
 # Tracing holds the interpreter's lock. Side by side, no program would reach the compiler before the last was traced.
 _tracing = threading.RLock()
@@ -243,7 +243,7 @@ def _signature(arguments: tuple[Any, ...], static: dict[str, Hashable]) -> Hasha
 
 def _compiler_options(target: Target, is_tuned: bool, is_overlapped: bool) -> dict[str, Any]:
     if target.platform == "gpu":
-        untuned = _GPU_CONVOLUTION_OPTIONS if target.has_convolution else _GPU_UNTUNED_OPTIONS
+        untuned = _GPU_CUDNN_OPTIONS if target.has_convolution or target.has_flash_attention else _GPU_UNTUNED_OPTIONS
         tuning = _GPU_TUNED_OPTIONS if is_tuned else untuned
         return (_GPU_ODE_OPTIONS if target.has_flash_attention else {}) | tuning
     if target.has_narrow_matmul or not target.has_fused_matvec:

@@ -1,6 +1,7 @@
 """A decode step on the kernels. For a single row, a whole layer is one launch."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -113,7 +114,7 @@ def layer_steps(
     positions = {"lengths": lengths, "cos": cos, "sin": _for_both(-rotation.sin, rotation.sin, heads.rope_adjacent)}
     count = jnp.zeros(1, jnp.int32)
 
-    @jax.jit  # so that layers of one storage type are traced and lowered once
+    @partial(jax.jit, inline=True)  # layers of one storage type share one trace
     def step(block: Any, x: jax.Array, positions: Any, cache: KeyValues, count: jax.Array) -> tuple[Any, ...]:
         if len(x) == 1 and _fits_one_launch(block, heads):
             return _whole_layer(block, x, heads, positions, cache, count)
