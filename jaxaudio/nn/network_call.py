@@ -15,7 +15,7 @@ from jax.sharding import NamedSharding, PartitionSpec, auto_axes, get_abstract_m
 
 from jaxaudio.errors import JaxAudioError
 from jaxaudio.nn.attention import KeyValues
-from jaxaudio.nn.target import target
+from jaxaudio.nn.target import has_callers_precision, target
 from jaxaudio.weights.loading import variables_of
 
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -96,8 +96,7 @@ def _run(method: Any, static: Any, network: Any, arrays: dict[str, Any], bad_row
     matrices = (each for each in variables_of(network) if isinstance(each, nnx.Param) and each.ndim > 1)
     is_narrow = all(each.dtype.itemsize < 4 for each in matrices)
     # Attention multiplies two activations, so it cannot take its precision from a weight.
-    is_implied = is_narrow and not jax.config.jax_default_matmul_precision
-    with jax.default_matmul_precision("bfloat16") if is_implied else nullcontext():
+    with jax.default_matmul_precision("bfloat16") if is_narrow and not has_callers_precision() else nullcontext():
         outputs = method(network, **jax.tree.map(jnp.asarray, arrays), **dict(static))
     if not bad_rows:
         return outputs

@@ -9,7 +9,7 @@ from flax import nnx
 
 from jaxaudio.nn import int4
 from jaxaudio.nn.sizes import STORAGE_TYPES
-from jaxaudio.nn.target import target
+from jaxaudio.nn.target import has_callers_precision, target
 from jaxaudio.weights.loading import Tensor, namespace
 
 
@@ -27,7 +27,7 @@ def compute_type(storage: str, platform: str | None = None) -> Any:
 
 def precision(dtype: Any) -> jax.lax.Precision | None:
     """GPUs and TPUs round float32 operands unless told not to. A plain network takes its caller's choice instead."""
-    if target().is_plain and jax.config.jax_default_matmul_precision:
+    if has_callers_precision():
         return None
     return jax.lax.Precision.HIGHEST if dtype == jnp.float32 else jax.lax.Precision.DEFAULT
 

@@ -50,6 +50,11 @@ def target() -> Target:
     return _current.get() or Target(jax.default_backend(), is_plain=True)
 
 
+def has_callers_precision() -> bool:
+    """Whether a plain network is running under its caller's `jax.default_matmul_precision`."""
+    return target().is_plain and bool(jax.config.jax_default_matmul_precision)  # type: ignore[attr-defined]
+
+
 @contextmanager
 def tracing_for(new: Target) -> Iterator[Target]:
     token = _current.set(new)

@@ -105,6 +105,7 @@ def test_under_jit_it_gives_nan_in_its_row_and_padding_is_never_read(prepared):
     np.testing.assert_array_equal(output[1], expected[1])
 
 
+@pytest.mark.soak
 def test_pockets_voice_may_be_read_by_the_weights_in_training(loaded):
     model, nets = loaded("pocket_tts")
     rows, tokens, latents = normal(1, 6, len(nets.lm.norm.weight[...])), integers(5, 500)[None], normal(1, 3, 32)

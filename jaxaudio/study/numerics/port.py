@@ -126,4 +126,4 @@ def compare(
     study.add_layers("", expected, made, weights := weights or ("f32" if is_wide else "bf16"))
     if report is not None:
         write_bytes(report, port_page(weights, study).encode(errors="replace"))
-    return Agreement(ratios, study.first_divergence and study.first_divergence["layer"], weights, study)
+    return Agreement(ratios, (study.first_divergence or {}).get("layer"), weights, study)

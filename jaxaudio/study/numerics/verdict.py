@@ -33,10 +33,12 @@ def _listed(names: Iterable[str]) -> str:
 def _as_check(comparison: Comparison) -> Check:
     """Its figure is that of the worst output that is held to a threshold, and `details` has every output's."""
     held = [(each["snr_db"], each["min_snr_db"]) for each in comparison.outputs if each["stage"] != END_TO_END]
+    snr_db, min_snr_db = min(held, default=(-math.inf, -math.inf))
     return Check(
         "precision",
         comparison.label,
-        *min(held, default=(-math.inf, -math.inf)),
+        snr_db,
+        min_snr_db,
         stage=_listed(fault.partition(":")[0] for fault in comparison.faults),
         faults=comparison.faults,
         details={"snr_db": {f"{each['stage']} {each['output']}": each["snr_db"] for each in comparison.outputs}},
