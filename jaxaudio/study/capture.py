@@ -117,4 +117,4 @@ def capture(
     with listening, recorder.recording() if recorder else nullcontext(captured) as result:
         yield result
     if not any(result):
-        warn(f"No layer that matches {pattern!r:.60} ran during the capture.")
+        warn(f"No layer that matches {pattern!r:.60} ran{' for a request' * per_request} during the capture.")
