@@ -161,7 +161,7 @@ def _run(supply: Supply, rules: TakeRules, start_workers: Callable[..., None], p
                     running.hand_out(delivery.rows, delivery.to_come)
                     is_starved = delivery.to_come and running.room
                     ended = running.collect(0.005 if is_starved else 1)
-                    delivery = supply.exchange(ended, running.room)
+                    delivery = supply.exchange([outcome for _, outcome in ended], running.room)
                     progress.show(delivery.summary, running)
     except BaseException:
         with suppress(ProcessLost):

@@ -45,13 +45,14 @@ class Supply:
         self._output = Output(settings, order.rules, order.manifest.kept_types, order.inputs).__enter__()
         self._unread: Iterator[list[Row]] | None = self._output.pending(entries, order.maker, check)
         self._windows: deque[deque[Row]] = deque()
+        self._out: dict[int, Row] = {}  # those with the workers, by line
 
     def staging(self) -> Any:
         return self._output.staging
 
-    def exchange(self, ended: list[tuple[Row, Outcome]], wanted: int) -> Delivery:
+    def exchange(self, ended: list[Outcome], wanted: int) -> Delivery:
         """Record the rows that have ended, and take at most `wanted` more. It reads one window ahead."""
-        self._output.record(ended)
+        self._output.record((self._out.pop(outcome.line), outcome) for outcome in ended)
         deadline = time.monotonic() + _READING_SECONDS
         while self._unread and len(self._windows) < 2:
             read = self._output.summary.rows
@@ -68,6 +69,7 @@ class Supply:
             rows.append(self._windows[0].popleft())
             if not self._windows[0]:
                 self._windows.popleft()
+        self._out.update((row.line, row) for row in rows)
         return Delivery(rows, self._to_come(), self._output.summary)
 
     def _to_come(self) -> float:

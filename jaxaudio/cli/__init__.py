@@ -75,6 +75,8 @@ def run() -> None:
     gc.freeze()
     if sys.argv[1:2] == ["speak"]:  # in a command that serves many requests, garbage would pile up
         gc.set_threshold(50_000)
+    elif sys.argv[1:2] in (["batch"], ["bench"]):  # above what an engine's step allocates, since the device would wait
+        gc.set_threshold(10_000)
     try:
         with _cleaning_up_on_signals():
             main()

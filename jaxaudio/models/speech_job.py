@@ -50,6 +50,8 @@ class SpeechJob(Job):
 
     request: SpeechRequest
     outputs: dict[str, dict[int, np.ndarray]] | None = None  # those that were asked for, by name and segment
+    # Without it, the result has no samples. They stay in `parts`, uncopied, and hold their calls' outputs in memory.
+    joins_parts = True
 
     def __init__(
         self, request: SpeechRequest, stream: bool, segments: Segments, sample_rate: int, is_noise: bool
@@ -67,7 +69,7 @@ class SpeechJob(Job):
         # the start of the next timing.
         self._settled = self._spoken = self._start = 0
         self._open: deque[Segment] = deque()
-        self._parts: list[np.ndarray] = []
+        self.parts: list[np.ndarray] = []
 
     def ask_for(self, outputs: Iterable[str]) -> None:
         self.outputs = {name: {} for name in outputs}
@@ -158,14 +160,16 @@ class SpeechJob(Job):
 
     def _emit(self, samples: np.ndarray) -> None:
         if len(samples):
-            (self.pieces if self.in_pieces else self._parts).append(samples)
+            (self.pieces if self.in_pieces else self.parts).append(samples)
             self.has_news = True
 
     def finish(self) -> Audio:
         self._make_pauses()  # streamed text may have ended in one since the last look
         if self._tempo:
             self._emit(self._tempo.close())
-        parts, self._parts = self._parts, []
+        if not self.joins_parts:
+            return self.audio(np.zeros(0, np.float32), self.timings)
+        parts, self.parts = self.parts, []
         samples = parts[0] if len(parts) == 1 else np.concatenate([np.zeros(0, np.float32), *parts])
         audio = self.audio(samples, self.timings)
         if self.outputs:

@@ -4,7 +4,6 @@ import hashlib
 import sys
 import tarfile
 import threading
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -91,8 +90,8 @@ def test_flags_are_of_the_models_samples_and_not_of_those_at_the_loudness(run, o
     finish = worker.SpeechJob.finish
 
     def too_loud(job):
-        audio = finish(job)
-        return replace(audio, samples=np.sin(np.arange(len(audio.samples), dtype=np.float32) / 9) * 3)
+        job.parts = [np.sin(np.arange(sum(map(len, job.parts)), dtype=np.float32) / 9) * 3]
+        return finish(job)
 
     monkeypatch.setattr(worker.SpeechJob, "finish", too_loud)
     assert run(short_rows(1), loudness=-30).flags == {"clipped": 1}

@@ -11,6 +11,7 @@ from jaxaudio.models.cosyvoice3 import decoding as cosy_decoding
 from jaxaudio.models.cosyvoice3.networks import DiTBlock, TokenEncoder
 from jaxaudio.models.cosyvoice3.recipe import Solver
 from jaxaudio.models.pocket_tts import decoding as pocket_decoding
+from jaxaudio.models.pocket_tts import noise as pocket_noise
 from jaxaudio.models.pocket_tts.networks import LanguageModel
 from jaxaudio.models.pocket_tts.recipe import Codec
 from jaxaudio.models.yue2 import decoding as yue_decoding
@@ -39,7 +40,7 @@ FAULTS = {
     "statistics swapped in loading": (POCKET, "generate", LanguageModel.__init__, STATISTICS, SWAPPED),
     "RoPE's base ten times too large": (POCKET, "lm", rope.rope_frequencies, "(base **", "((10 * base) **"),
     "the head always takes one step": (POCKET, "head", pocket_decoding.latent_sampler, "if looped:", "if not head:"),
-    "temperature as a deviation": (POCKET, "generate", pocket_decoding.at_temperature, "math.sqrt(", "("),
+    "temperature as a deviation": (POCKET, "generate", pocket_noise.at_temperature, "math.sqrt(", "("),
     "nothing is banned": (COSY, "sampler", cosy_decoding.without_banned, "extra >= 0", "extra >= 1"),
     "queries loaded as keys": (COSY, "estimator", DiTBlock.__init__, '"qkv"', '"kqv"'),
     "another slope": (COSY, "flow_encoder", TokenEncoder.__call__, "0.01", "0.1"),

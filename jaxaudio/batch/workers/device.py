@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
@@ -31,8 +31,9 @@ from jaxaudio.runtime.job import Job, Usage
 T = TypeVar("T")
 log = logging.getLogger(__name__)
 _LANES = 4  # threads that encode voices
-_READ_TOGETHER, _FINISHED_TOGETHER = 32, 8  # rows in one message to a helper
+_READ_TOGETHER, _FINISHED_TOGETHER = 32, 16  # rows in one message to a helper
 _BATCHES_IN_ENGINE = 3  # one decoding, one waiting for its slots, and one in the later stages
+_MOST_UNJOINED = 4  # segments of a row whose samples go to a helper straight from the device's outputs
 _UNFINISHED = 16  # takes that may wait for the helpers before the engine runs short of rows
 _UNHEARD = 64  # and for the listener
 _FAULTS_IN_A_ROW = 8  # when so many rows fail alone, the device is at fault and not the rows
@@ -187,9 +188,9 @@ class DeviceWorker:
             if (key := (row.voice, request.voice_text)) not in voices:
                 self._speaker.check_settings(request)
                 voices[key] = self._speaker.voice(request.voice, request.voice_text)
-            return self._speaker.prepare(
-                replace(request, voice=voices[key]), **({} if text is None else {"read": text})
-            )
+            job = self._speaker.prepare(request.with_voice(voices[key]), **({} if text is None else {"read": text}))
+            job.joins_parts = self._setup.listen is not None or job.segments.count > _MOST_UNJOINED
+            return job
         except Exception as error:
             return describe(error)
 
@@ -240,7 +241,7 @@ class DeviceWorker:
             take = Take(row.line, f"{self._token}-{next(self._numbers)}", job.result, request.seed)
             if isinstance(job, SpeechJob):
                 script, is_forced = job.segments.script, request.force_seconds is not None
-                take = take._replace(script=script, speed=request.speed, is_forced=is_forced)
+                take = take._replace(parts=job.parts, script=script, speed=request.speed, is_forced=is_forced)
                 if self._setup.listen is not None:
                     self._unheard.put(_Made(row.line, Speech(job.result, script, request.lexicon), take))
                     continue

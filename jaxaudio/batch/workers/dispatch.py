@@ -18,7 +18,7 @@ from jaxaudio.runtime.job import Usage
 
 log = logging.getLogger(__name__)
 MAX_LOSSES = 4  # of workers, while they held one row
-_GATHER_SECONDS = 0.02  # rows that end within this are recorded together, which costs far less than one by one
+_GATHER_SECONDS = 0.04  # rows that end within this are recorded together, which costs far less than one by one
 
 
 class Worker(Protocol):

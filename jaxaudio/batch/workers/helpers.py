@@ -5,10 +5,12 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from jaxaudio.audio.shaping import Shaping
 from jaxaudio.batch.output.encode import Outcome, stage
@@ -31,6 +33,7 @@ class Take(NamedTuple):
     script: Script | None = None  # of speech
     speed: float = 1.0
     is_forced: bool = False
+    parts: Sequence[np.ndarray] = ()  # the samples, if `result` has none
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,8 @@ class HostWork:
 
     def _finish(self, take: Take) -> Outcome:
         try:
+            if take.parts:
+                take = take._replace(result=replace(take.result, samples=np.concatenate(take.parts)))
             if take.script is None:
                 flags = song_flags(take.result.audio, take.result.truncated)
             else:

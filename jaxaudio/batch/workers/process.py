@@ -5,6 +5,7 @@ guard. It ends when its socket closes, so it cannot outlive even a job that is k
 system call, which does not hold the interpreter's lock, and no shared memory can be left behind.
 """
 
+import gc
 import logging
 import os
 import pickle
@@ -150,6 +151,7 @@ def _portable(error: BaseException) -> BaseException:
 def _serve(descriptor: int, log_level: int) -> None:
     channel, calls, notices = socket.socket(fileno=descriptor), SimpleQueue[Callable[[], Any]](), _Notices(log_level)
     channel.set_inheritable(False)
+    gc.set_threshold(10_000)  # as in the command: a device waits during each collection
 
     def listen() -> None:
         """On its own thread, so that the end of the job is noticed in the middle of a call."""

@@ -29,9 +29,10 @@ from jaxaudio.models.checks import (
     prefilled,
     run_on,
 )
-from jaxaudio.models.pocket_tts.decoding import Noise, Rules, Utterance, at_temperature, latent_sampler
+from jaxaudio.models.pocket_tts.decoding import Rules, Utterance, latent_sampler
 from jaxaudio.models.pocket_tts.model import PocketTTS
 from jaxaudio.models.pocket_tts.networks import StoredHead
+from jaxaudio.models.pocket_tts.noise import Noise, at_temperature
 from jaxaudio.models.pocket_tts.recipe import Piece
 from jaxaudio.models.pocket_tts.voices import PocketVoice, prompt_audio, read_prompt
 from jaxaudio.models.speech_request import SpeechRequest
@@ -107,7 +108,8 @@ def _mimi_decode(model: PocketTTS, params: Params, inputs: Arrays) -> dict[str, 
         while done < end:
             count = max((rung for rung in codec.frames if rung <= end - done), default=1)
             piece = latents[None, done : done + count]
-            states, (samples, _) = codec.program(states, np.zeros(1, np.int32), piece, np.array([done], np.int32))
+            start, no_fade = np.array([done], np.int32), np.ones_like(codec.fade)
+            states, (samples, _) = codec.program(states, np.zeros(1, np.int32), piece, start, no_fade)
             parts.append(np.asarray(samples)[0])
             done += count
     return {"audio": np.concatenate(parts)}

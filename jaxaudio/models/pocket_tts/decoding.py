@@ -1,6 +1,5 @@
 """The language model's programs: open a row from a voice, read its text, and sample frames until it ends."""
 
-import math
 from collections.abc import Callable, Iterator
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -10,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxaudio.models.pocket_tts.networks import LanguageModel, StoredHead
+from jaxaudio.models.pocket_tts.noise import Noise
 from jaxaudio.models.pocket_tts.voices import PocketVoice
 from jaxaudio.nn.attention import KeyValues
 from jaxaudio.nn.target import target
@@ -20,44 +20,9 @@ from jaxaudio.runtime.program import CompileTask, Programs
 from jaxaudio.runtime.rows import RowMover
 from jaxaudio.runtime.shared_lock import device_put
 
-Noise = Callable[[int], np.ndarray]  # the first so many frames' noise, [frames, latent]
 _ACCELERATOR_STEPS = 16  # per call
 _DRAWS_GROWTH = 8  # each draw has a cost of its own, so they are few
 _FIRST_EOS_FRAME = 6  # the logit is unreliable before speech has begun
-
-
-def at_temperature(standard: np.ndarray, temperature: float) -> np.ndarray:
-    return standard * math.sqrt(temperature)
-
-
-class SeededNoise:
-    """Normal with variance `temperature`, truncated (not clipped) to ±`clamp`.
-
-    It is drawn on the host, so that a seed means the same draws on every device and in any batch.
-    """
-
-    def __init__(self, seed: int, chunk: int, width: int, temperature: float, clamp: float | None) -> None:
-        self._seeds, self._temperature, self._clamp = (seed, chunk), temperature, clamp
-        self._drawn = np.empty((0, width), np.float32)
-        self._generator: np.random.Generator | None = None  # slow to make, so that waits until the device is busy
-
-    def _standard(self, shape: tuple[int, int]) -> np.ndarray:
-        self._generator = self._generator or np.random.default_rng(self._seeds)
-        if self._clamp is None or self._temperature == 0:
-            return self._generator.standard_normal(shape, np.float32)
-        from scipy.special import ndtr, ndtri
-
-        tail = max(ndtr(-self._clamp / math.sqrt(self._temperature)), 1e-16)
-        return ndtri(self._generator.uniform(tail, 1 - tail, shape))
-
-    def __call__(self, frames: int) -> np.ndarray:
-        earlier, width = self._drawn.shape
-        if frames > earlier:
-            drawn = np.empty((frames, width), np.float32)
-            copy_into(drawn[:earlier], self._drawn)
-            copy_into(drawn[earlier:], at_temperature(self._standard((frames - earlier, width)), self._temperature))
-            self._drawn = drawn
-        return self._drawn[:frames]
 
 
 class Rules(NamedTuple):
@@ -92,12 +57,13 @@ class Frames(NamedTuple):
 class Utterance(Sequence):
     """One chunk of text being spoken."""
 
-    def __init__(self, voice: PocketVoice, tokens: list[int], rules: Rules, noise: Noise) -> None:
+    def __init__(self, voice: PocketVoice, tokens: list[int], rules: Rules, noise: Noise | np.ndarray) -> None:
+        """`noise` is a function, or all its draws."""
         super().__init__(voice.length + len(tokens), rules.max_frames)
         self.voice, self.tokens, self.rules, self.noise = voice, np.array(tokens, np.int32), rules, noise
         self.latents = np.empty((rules.max_frames, 0), np.float32)
         self.eos_logits = np.empty(rules.max_frames, np.float32)
-        self.draws = np.empty((0, 0), np.float32)
+        self.draws = np.empty((0, 0), np.float32) if callable(noise) else noise.reshape(rules.max_frames, -1)
         self.frames = 0
         self.eos_frame = -1
 
@@ -106,7 +72,7 @@ class Utterance(Sequence):
 
     def _draw(self, frames: int) -> None:
         """Only a little ahead of the device, which would otherwise wait for a whole batch's draws at the start."""
-        if len(self.draws) < min(frames, self.rules.max_frames):
+        if callable(self.noise) and len(self.draws) < min(frames, self.rules.max_frames):
             self.draws = self.noise(min(max(frames, _DRAWS_GROWTH * len(self.draws)), self.rules.max_frames))
 
     def upcoming_draws(self, count: int) -> np.ndarray:

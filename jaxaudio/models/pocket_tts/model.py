@@ -3,8 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Self
 
 import numpy as np
@@ -15,8 +14,9 @@ from jaxaudio.errors import JaxAudioError, warn
 from jaxaudio.files import read_bytes
 from jaxaudio.models.options import Options
 from jaxaudio.models.pocket_tts import config, voices
-from jaxaudio.models.pocket_tts.decoding import Noise, Rules, SeededNoise, Utterance
+from jaxaudio.models.pocket_tts.decoding import Rules, Utterance
 from jaxaudio.models.pocket_tts.loader import PocketLoader
+from jaxaudio.models.pocket_tts.noise import Noise, noise_of, read_with_noise, temperature_of
 from jaxaudio.models.pocket_tts.recipe import PocketRecipe
 from jaxaudio.models.pocket_tts.text import Chunk, Chunker, read_tokenizer, stand_in_tokenizer
 from jaxaudio.models.pocket_tts.workloads import PocketWorkloads
@@ -145,18 +145,11 @@ class PocketTTS(SpeechModel):
         return self.chunker.read(self._whole_text(request), request)[0]
 
     def text_reader(self) -> Callable[[str, SpeechRequest], _Read]:
-        return self.chunker.read
+        return partial(read_with_noise, self.chunker, self.config)
 
     def _chunks(self, request: SpeechRequest, read: _Read | None = None) -> _Read:
         super().check(request)
-        script, chunks = read or self.chunker.read(self._whole_text(request), request)
-        if request.force_seconds is None or not chunks:
-            return script, chunks
-        frames = round(request.force_seconds * request.speed * self.config.mimi.frame_rate)
-        sizes = list(itertools.accumulate((len(chunk.tokens) for chunk in chunks), initial=0))
-        ends = [max(0, frames - len(chunks)) * size // sizes[-1] for size in sizes]
-        spans = zip(chunks, itertools.pairwise(ends), strict=True)
-        return script, [replace(chunk, max_frames=1 + end - start) for chunk, (start, end) in spans]
+        return read or self.chunker.read(self._whole_text(request), request)
 
     def check(self, request: SpeechRequest) -> None:
         self._chunks(request)
@@ -171,22 +164,21 @@ class PocketTTS(SpeechModel):
         """`noise`, given a chunk's index and the temperature, replaces the seed's draws."""
         request, (script, chunks) = request.seeded(), self._chunks(request, read)
         voice = self.voice_fit.checked(self.voice(request.voice), "The voice")
-        temperature = _given(request.temperature, self.config.default_temperature)
         threshold = (
             math.inf if request.force_seconds else _given(request.eos_threshold, self.config.default_eos_threshold)
         )
 
-        width = self.config.mimi.quantizer.dimension
-
         def utterance(index: int, chunk: Chunk) -> Utterance:
             tail = int(_given(request.frames_after_eos, chunk.frames_after_eos))
             rules = Rules(chunk.max_frames, tail, threshold, request.steps or 1)
+            if chunk.noise:
+                return Utterance(voice, chunk.tokens, rules, np.frombuffer(chunk.noise, np.float32))
             if noise:
-                return Utterance(voice, chunk.tokens, rules, noise(index, temperature))
-            draws = SeededNoise(request.seed or 0, index, width, temperature, request.noise_clamp)
-            return Utterance(voice, chunk.tokens, rules, draws)
+                return Utterance(voice, chunk.tokens, rules, noise(index, temperature_of(request, self.config)))
+            return Utterance(voice, chunk.tokens, rules, noise_of(request, index, self.config))
 
-        segments = Segments(itertools.starmap(utterance, enumerate(chunks)), len(chunks), script)
+        utterances = itertools.starmap(utterance, enumerate(chunks))
+        segments = Segments(list(utterances) if len(chunks) == 1 else utterances, len(chunks), script)
         job = SpeechJob(request, stream, segments, self.sample_rate, self.is_noise)
         job.input_tokens = sum(len(chunk.tokens) for chunk in chunks)
         job.longest = voice.length + max((len(chunk.tokens) + chunk.max_frames for chunk in chunks), default=0)

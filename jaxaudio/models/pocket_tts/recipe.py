@@ -30,8 +30,8 @@ class Piece(NamedTuple):
 
     latents: np.ndarray  # [frames, latent], normalised
     start: int  # frames before it
-    samples: np.ndarray  # room for the whole utterance's, which is filled in off the engine's thread
-    given: slice  # the frames that are its result
+    samples: np.ndarray | None  # room for the whole utterance's, which is filled in off the engine's thread
+    given: slice  # the frames that are its result; with no room, that is a view of the call's output
 
 
 def _blank_states(mimi: MimiDecoder, size: int) -> MimiState:
@@ -41,10 +41,12 @@ def _blank_states(mimi: MimiDecoder, size: int) -> MimiState:
 
 
 def _decode(
-    mimi: MimiDecoder, states: MimiState, slots: jax.Array, latents: jax.Array, frames_done: jax.Array
+    mimi: MimiDecoder, states: MimiState, slots: jax.Array, latents: jax.Array, frames_done: jax.Array, fade: jax.Array
 ) -> tuple[MimiState, tuple[jax.Array, jax.Array]]:
     size = len(states.tails[0])
     samples, state = mimi.continued(latents, take_rows(states, size, slots), frames_done)
+    ramp = jnp.pad(fade, (0, samples.shape[1] - len(fade)), constant_values=1)
+    samples *= jnp.where(frames_done[:, None] == 0, ramp, 1)
     return put_rows(states, size, slots, state), (samples, jnp.isfinite(samples).all(axis=1))
 
 
@@ -57,7 +59,8 @@ class Codec(Op[Piece, np.ndarray]):
         self.blank_states = programs.add("slots", _blank_states, "codec")
         self.program = programs.add("codec", _decode, "codec", donate=[0])
         self._weights, self._config = programs.weights, config
-        self._fade = np.linspace(0, 1, config.sample_rate // 200, dtype=np.float32)
+        self._frame = config.frame_samples
+        self.fade = np.linspace(0, 1, config.sample_rate // 200, dtype=np.float32)  # at an utterance's start
 
     @cached_property
     def statistics(self) -> tuple[np.ndarray, np.ndarray]:
@@ -66,7 +69,7 @@ class Codec(Op[Piece, np.ndarray]):
         return np.asarray(language.latent_mean), np.asarray(language.latent_std)
 
     def room_for(self, frames: int) -> np.ndarray:
-        return np.empty(frames * self._config.frame_samples, np.float32)  # pages that are never written cost nothing
+        return np.empty(frames * self._frame, np.float32)  # pages that are never written cost nothing
 
     def key(self, item: Piece) -> int:
         return self.frames.fit(len(item.latents))
@@ -74,21 +77,21 @@ class Codec(Op[Piece, np.ndarray]):
     def length(self, item: Piece) -> int:
         return len(item.latents)
 
-    def pack(self, items: list[Piece], rows: int, key: int) -> tuple[np.ndarray, np.ndarray]:
+    def pack(self, items: list[Piece], rows: int, key: int) -> tuple[np.ndarray, ...]:
         latents = packed((item.latents for item in items), (rows, key, self._config.quantizer.dimension))
         if items:
             mean, deviation = self.statistics
             latents = latents * deviation + mean
-        return latents, column((item.start for item in items), rows)
+        return latents, column((item.start for item in items), rows), self.fade
 
     def unpack(self, item: Piece, row: tuple[np.ndarray, bool]) -> np.ndarray:
-        (samples, is_finite), frame = row, self._config.frame_samples
+        (samples, is_finite), frame = row, self._frame
         if not is_finite:
             raise not_finite()
         count = len(item.latents) * frame
+        if item.samples is None:
+            return samples[:count]
         item.samples[item.start * frame :][:count] = samples[:count]
-        if item.start == 0:
-            item.samples[: len(self._fade)] *= self._fade
         return item.samples[item.given.start * frame : item.given.stop * frame]
 
 
@@ -112,7 +115,7 @@ class PocketRecipe(Recipe):
             return (yield from self._decode_only(stages, segment))
         row: Utterance = segment.content
         row.is_urgent = opens_stream = job.stream and segment.index == 0
-        samples, sent, is_last = self.codec.room_for(row.rules.max_frames), 0, False
+        samples, sent, is_last = self.codec.room_for(row.rules.max_frames) if job.joins_parts else None, 0, False
         with stages.lm.open(row), stages.codec.lane() as lane:
             while not is_last:
                 is_small = opens_stream or (job.stream and self._is_accelerator)

@@ -6,7 +6,7 @@ import re
 import string
 import unicodedata
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -94,6 +94,7 @@ class Chunk:
     tokens: list[int]
     frames_after_eos: int
     max_frames: int
+    noise: bytes = b""  # float32 [max_frames, latent], if it has been drawn ahead
 
 
 class Chunker:
@@ -122,7 +123,17 @@ class Chunker:
 
         script = FrontEnd(request, self.language).script(text, cut)
         self._check_readable(text if request.split == "upstream" else "".join(script.chunks))
-        return script, [chunk(part) for part in script.chunks]
+        chunks = [chunk(part) for part in script.chunks]
+        return script, chunks if request.force_seconds is None else self._forced(
+            chunks, request.force_seconds * request.speed
+        )
+
+    def _forced(self, chunks: list[Chunk], seconds: float) -> list[Chunk]:
+        """They share the frames by their tokens, and each has at least one."""
+        spare = max(0, round(seconds * self._config.mimi.frame_rate) - len(chunks))
+        sizes = list(itertools.accumulate((len(chunk.tokens) for chunk in chunks), initial=0))
+        spans = zip(chunks, itertools.pairwise(spare * size // (sizes[-1] or 1) for size in sizes), strict=True)
+        return [replace(chunk, max_frames=1 + end - start) for chunk, (start, end) in spans]
 
     def _is_unknown(self, character: str) -> bool:
         if unicodedata.category(character)[0] not in "LNS":

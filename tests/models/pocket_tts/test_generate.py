@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import jaxaudio
 from jaxaudio import JaxAudioError, JaxAudioWarning, SpeechRequest
 from jaxaudio.models.pocket_tts.config import read_config
-from jaxaudio.models.pocket_tts.decoding import SeededNoise
+from jaxaudio.models.pocket_tts.noise import SeededNoise
 from jaxaudio.models.pocket_tts.voices import PocketVoice
 from jaxaudio.models.registry import open_model
 from jaxaudio.study.packs import open_pack
