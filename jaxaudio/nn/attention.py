@@ -10,10 +10,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxaudio.nn.conv import joined_in_time
+from jaxaudio.nn.ranges import HIDDEN, KeyRanges, attend_ranges, has_flash, has_kernel
 from jaxaudio.nn.storage import einsum
-from jaxaudio.nn.target import target
-
-HIDDEN = -1e30  # finite, so that a padding row that sees no key gives no NaN
 
 
 class KeyValues(NamedTuple):
@@ -86,16 +84,13 @@ def _attend_flat(
     return mixed.reshape(batch, time, heads, kv_heads, width).sum(axis=3).reshape(batch, time, -1), cache
 
 
-def _attend_fused(queries: jax.Array, memory: KeyValues, visible: jax.Array) -> jax.Array:
-    """`attend` by cuDNN, which wants the number of keys in eights."""
-    batch, time = queries.shape[:2]
-    edges = ((0, 0), (0, 0), (0, -visible.shape[2] % 8))
-    keys, values = (
-        jnp.pad(half.reshape(batch, -1, *half.shape[1:]), (*edges, (0, 0))).swapaxes(1, 2) for half in memory
-    )
-    mask = jnp.pad(visible, edges)[:, None]
-    mixed = jax.nn.dot_product_attention(queries.astype(keys.dtype), keys, values, mask=mask, implementation="cudnn")
-    return mixed.reshape(batch, time, -1)
+def _attend_behind(queries: jax.Array, memory: KeyValues, behind: jax.Array) -> jax.Array:
+    """The queries are the last of `memory`'s positions. Each sees itself and `behind` [batch, time] before it."""
+    (batch, time, heads, width), size = queries.shape, memory.keys.shape[1]
+    ends = size * jnp.arange(1, batch + 1)[:, None] + jnp.arange(1 - time, 1)
+    ranges = KeyRanges.of((ends - 1 - behind).ravel(), ends.ravel(), batch, "masked")
+    keys, values = (half.reshape(batch, heads, size, width).swapaxes(1, 2).reshape(-1, heads, width) for half in memory)
+    return attend_ranges(queries.reshape(-1, heads, width), keys, values, ranges).reshape(batch, time, -1)
 
 
 def attend_window(
@@ -107,10 +102,13 @@ def attend_window(
         joined_in_time(past.keys, heads_first(keys).astype(past.keys.dtype)),
         joined_in_time(past.values, heads_first(values).astype(past.values.dtype)),
     )
-    age = jnp.arange(time)[:, None] + reach - jnp.arange(reach + time)
-    visible = (age >= 0) & (age <= jnp.minimum(positions, reach)[..., None])
-    is_fused = time % 8 == 0 and has_flash(memory.keys.dtype, queries.shape[3])
-    mixed = _attend_fused(queries, memory, visible) if is_fused else attend(queries, memory, visible)
+    behind = jnp.broadcast_to(jnp.minimum(positions, reach), queries.shape[:2])
+    kind = memory.keys.dtype, queries.shape[3]
+    if has_kernel(*kind) or (time % 8 == 0 and has_flash(*kind)):
+        mixed = _attend_behind(queries, memory, behind)
+    else:
+        age = jnp.arange(time)[:, None] + reach - jnp.arange(reach + time)
+        mixed = attend(queries, memory, (age >= 0) & (age <= behind[..., None]))
     return mixed, KeyValues(memory.keys[:, time:], memory.values[:, time:])
 
 
@@ -137,18 +135,6 @@ def causal(real: jax.Array) -> jax.Array:
 def within(lengths: jax.Array, size: int) -> jax.Array:
     """Which of `size` positions are real, [batch, size], given `lengths` [batch]."""
     return jnp.arange(size) < lengths[:, None]
-
-
-def fits_flash(dtype: Any, width: int) -> bool:
-    return dtype in (jnp.bfloat16, jnp.float16) and width % 8 == 0 and width <= 128
-
-
-def has_flash(dtype: Any, width: int) -> bool:
-    """Whether cuDNN's fused attention, which never holds the scores, can serve the program being traced."""
-    program = target()
-    fits = program.flash_attention and fits_flash(dtype, width)
-    program.has_flash_attention |= fits
-    return fits
 
 
 def attend_whole(

@@ -1,5 +1,6 @@
 """Convolutions over stored weights, in the form that is fastest for the device and the shape."""
 
+import math
 from typing import NamedTuple
 
 import jax
@@ -62,15 +63,25 @@ class StoredConv(ConvBase):
         """Cross-correlate, with `padding` zeros on the left and right. The result has the compute type."""
         weight = self.weight.dense()
         x = x.astype(weight.dtype)
+        avoids_cudnn = self.is_long and target().matrix_kernels and x.dtype != jnp.float32
+        if avoids_cudnn and self.stride == 1 and math.gcd(x.shape[2], self.outputs) % (64 * self.groups) == 0:
+            return self._on_kernel(x, weight, padding)
         if self.is_long and target().platform == "cpu":
             # Given its kernel taps first, the CPU's own convolution is then up to twice as fast as a product over
             # unrolled taps, and compiles in a quarter of the time.
             y = self._convolved(x, weight.reshape(self.outputs, self.taps, -1).transpose(1, 2, 0), "WIO", padding)
-        elif self._prefers_product(x):
+        elif self._prefers_product(x) or (avoids_cudnn and self.groups == 1):
             y = self._as_product(jnp.pad(x, ((0, 0), padding, (0, 0))), weight)
         else:
             y = self._as_convolution(x, weight, padding)
         return y if self.bias is None else y + self.bias.astype(y.dtype)
+
+    def _on_kernel(self, x: jax.Array, weight: jax.Array, padding: tuple[int, int]) -> jax.Array:
+        from jaxaudio.nn.kernels.conv import convolved
+
+        target().has_kernels = True
+        bias = jnp.zeros(self.outputs, jnp.float32) if self.bias is None else self.bias
+        return convolved(x, weight, bias, self.dilation, padding, self.groups)
 
     def _prefers_product(self, x: jax.Array) -> bool:
         if self.groups > 1:

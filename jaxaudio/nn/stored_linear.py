@@ -18,6 +18,7 @@ from jaxaudio.weights.loading import Tensor, namespace
 
 # From this many rows on, the CPU is bound by arithmetic and not by reading the weights.
 _MANY_ROWS = 256
+_FOLDED_ROWS = 12800  # with fewer, scaling the weights costs about what it saves
 _FINE_STEPS = 254  # to one step of int8: a remainder of up to a half then fills its range
 _ROTATION_WIDTH = 64
 
@@ -120,6 +121,16 @@ class StoredLinear(nnx.Module):
         if self.bias is not None:
             y = y + self.bias.astype(y.dtype)  # in the product's own type, cuBLAS adds it for free
         return y.astype(compute_type(self.weight.storage)).reshape(*x.shape[:-1], -1)
+
+
+def gated_residual(h: jax.Array, gate: jax.Array, layer: Any, x: jax.Array) -> jax.Array:
+    """h + gate · layer(x). Over many rows the gate goes into the weights, and then a GPU's product adds `h` itself."""
+    is_plain = isinstance(layer, StoredLinear) and layer.weight.scale is None and gate.ndim == 1
+    if not (is_plain and target().platform == "gpu" and math.prod(x.shape[:-1]) >= _FOLDED_ROWS):
+        return h + gate * layer(x)
+    weight = (layer.weight.values * gate[:, None]).astype(layer.weight.values.dtype)
+    added = einsum("ri,oi->ro", x.reshape(-1, x.shape[-1]).astype(weight.dtype), weight)
+    return h + (added + gate * layer.bias).reshape(h.shape)
 
 
 def with_narrow_biases(module: Any) -> Any:

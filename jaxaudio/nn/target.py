@@ -35,12 +35,14 @@ class Target:
     multiprocessors: int = 132
     fast_loops: bool = False  # see `Backend.fast_loops`
     is_plain: bool = False  # no program of ours: the caller's own code is running a plain network
+    matrix_kernels: bool = False  # see `Backend.matrix_kernels`
     # Set while tracing. On the CPU the two forms of product over narrow weights need opposite compiler options.
     has_convolution: bool = False
     has_fused_matvec: bool = False
     has_narrow_matmul: bool = False
     has_flash_attention: bool = False
     has_kernels: bool = False
+    has_large_products: bool = False  # an ODE stage
 
 
 _current: ContextVar[Target | None] = ContextVar("target", default=None)

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxaudio.errors import check_choice, warn
-from jaxaudio.nn.attention import fits_flash
+from jaxaudio.nn.ranges import fits_flash
 from jaxaudio.nn.storage import compute_type
 from jaxaudio.nn.target import ProbeSink, Target
 from jaxaudio.runtime.devices import host_cpu, is_ampere_or_later, is_before_ampere, is_shared_by_mps, kernels_available
@@ -24,6 +24,7 @@ class Backend:
     flash_attention: bool = False
     multiprocessors: int = 132  # that a kernel is sure to have to itself
     lacks_bfloat16: bool = False  # NVIDIA's cards before Ampere multiply it no faster than float32
+    matrix_kernels: bool = False  # whether those for long attention and convolutions run, which need Hopper
 
     @classmethod
     def of(cls, device: jax.Device | None, like: str | None = None) -> "Backend":
@@ -37,7 +38,8 @@ class Backend:
             )
         if is_shared := is_shared_by_mps():  # two launches could each get part of their grid, and wait for the rest
             warn("This GPU is shared through MPS, so a single request decodes on slower kernels that need no barriers.")
-        return cls(device, device.platform, "compiled", True, 0 if is_shared else device.core_count)
+        multiprocessors, is_hopper = 0 if is_shared else device.core_count, float(device.compute_capability) < 10
+        return cls(device, device.platform, "compiled", True, multiprocessors, matrix_kernels=is_hopper)
 
     def choose(self, by_platform: Mapping[str, T]) -> T:
         """This platform's entry of a family's table. A platform without one gets the GPU's."""
@@ -88,4 +90,5 @@ class Backend:
     def target(self, probe_sink: ProbeSink | None = None, kernels: bool = False) -> Target:
         """What layers read while one program is traced."""
         used = self.kernels if kernels else None
-        return Target(self.platform, probe_sink, used, self.flash_attention, self.multiprocessors, self.fast_loops)
+        features = self.flash_attention, self.multiprocessors, self.fast_loops
+        return Target(self.platform, probe_sink, used, *features, matrix_kernels=kernels and self.matrix_kernels)

@@ -245,7 +245,7 @@ def _compiler_options(target: Target, is_tuned: bool, is_overlapped: bool) -> di
     if target.platform == "gpu":
         untuned = _GPU_CUDNN_OPTIONS if target.has_convolution or target.has_flash_attention else _GPU_UNTUNED_OPTIONS
         tuning = _GPU_TUNED_OPTIONS if is_tuned else untuned
-        return (_GPU_ODE_OPTIONS if target.has_flash_attention else {}) | tuning
+        return (_GPU_ODE_OPTIONS if target.has_large_products else {}) | tuning
     if target.has_narrow_matmul or not target.has_fused_matvec:
         return {}
     leaves_a_core = is_overlapped and target.fast_loops and host_cpu()[1] <= 2

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 from jaxaudio import JaxAudioError, JaxAudioWarning
-from jaxaudio.models.cosyvoice3 import networks
 from jaxaudio.models.registry import open_model
+from jaxaudio.nn.ranges import KeyRanges, attend_ranges
 from jaxaudio.nn.target import target
 from jaxaudio.runtime.backend import Backend
 from jaxaudio.runtime.devices import kernels_available
@@ -81,11 +81,11 @@ def test_kernels_are_off_in_silence_on_the_cpu_or_on_request(monkeypatch):
     assert not kernels_available(_card("9.0"))
 
 
-@pytest.mark.parametrize("chunk", [None, 4])
+@pytest.mark.parametrize("even", ["whole", "masked"])
 @pytest.mark.parametrize(
     ("card", "expected"), [(_card("8.0"), ["cudnn"]), (_card("7.5"), []), (_card("gfx942", "rocm 60400"), [])]
 )
-def test_only_cards_that_have_it_are_asked_for_cudnn_attention(card, expected, chunk, monkeypatch):
+def test_only_cards_that_have_it_are_asked_for_cudnn_attention(card, expected, even, monkeypatch):
     asked = []
 
     def attention(queries, *arguments, implementation, **options):
@@ -94,8 +94,9 @@ def test_only_cards_that_have_it_are_asked_for_cudnn_attention(card, expected, c
 
     monkeypatch.setenv("JAXAUDIO_KERNELS", "0")
     monkeypatch.setattr(jax.nn, "dot_product_attention", attention)
-    x = jax.ShapeDtypeStruct((1, 8, 2, 64), jnp.bfloat16)
-    programs_for(Backend.of(card)).shapes_of(lambda x: networks._attend(x, x, x, jnp.array([8]), chunk), x)
+    x = jax.ShapeDtypeStruct((8, 2, 64), jnp.bfloat16)
+    ranges = KeyRanges.of(jnp.zeros(8, int), jnp.full(8, 8), 1, even)
+    programs_for(Backend.of(card)).shapes_of(lambda x: attend_ranges(x, x, x, ranges), x)
     assert asked == expected
 
 
@@ -137,7 +138,7 @@ def test_under_mps_no_kernel_waits_for_its_whole_grid(status, enabled, has_pipe,
     monkeypatch.setenv("CUDA_MPS_PIPE_DIRECTORY", str(tmp_path))
     (tmp_path / ("control" if has_pipe else "log")).touch()
     is_shared = has_pipe if status else enabled
-    backend = Backend.of(SimpleNamespace(platform="gpu", core_count=132))
+    backend = Backend.of(SimpleNamespace(platform="gpu", core_count=132, compute_capability="9.0"))
     assert (backend.kernels, backend.multiprocessors) == ("compiled", 0 if is_shared else 132)
     assert ["MPS" in str(each.message) for each in recwarn] == [True] * is_shared
 
