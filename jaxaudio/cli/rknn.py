@@ -16,7 +16,7 @@ from jaxaudio.npu.board import Board
 from jaxaudio.npu.build import build_ladder, check_request
 from jaxaudio.npu.check import RungReport, check_ladder
 from jaxaudio.npu.folder import priced_engines
-from jaxaudio.npu.manifest import read_manifest
+from jaxaudio.npu.manifest import GRAPH, read_manifest
 from jaxaudio.npu.test_inputs import MIN_SNR_DB
 
 rknn = typer.Typer(no_args_is_help=True, help="Run CosyVoice3's flow estimator on a Rockchip NPU.")
@@ -71,6 +71,7 @@ def _show_engines(report: dict[str, Any]) -> None:
         if record := engine["record"]:
             notes.append(f"{min(record['snr_db'].values()):.1f} dB")
             notes += [f"{count} {kind} on the CPU" for kind, count in record["cpu_operations"].items()]
+            notes += ["from an earlier release, so build it again"] * (record["graph"] < GRAPH)
         if 0 < budget < engine["cost_mib"]:
             notes.append("over the budget, so unused")
         out.print(f"{engine['frames']:6} {engine['cost_mib']:7}  {engine['priced_by']:9}  {', '.join(notes)}".rstrip())

@@ -9,7 +9,7 @@ from jaxaudio.errors import JaxAudioError, check_choice, check_number, warn
 from jaxaudio.files import reachable, sha256_of, written_whole
 from jaxaudio.npu import compiler, contract
 from jaxaudio.npu.folder import engine_name, engine_paths
-from jaxaudio.npu.manifest import EngineRecord, Manifest, read_manifest
+from jaxaudio.npu.manifest import GRAPH, EngineRecord, Manifest, read_manifest
 from jaxaudio.npu.test_inputs import MIN_SNR_DB, Estimator, probes
 from jaxaudio.runtime.snr import snr_db
 
@@ -32,7 +32,7 @@ def _manifest_for(folder: Path, rungs: list[int], estimator: Estimator, chip: st
 
 
 def _is_done(path: Path, record: EngineRecord | None, min_snr_db: float) -> bool:
-    if record is None or not path.exists():
+    if record is None or record.is_outdated or not path.exists():
         return False
     return min(record.snr_db.values()) >= min_snr_db and sha256_of(path) == record.file_sha256
 
@@ -56,9 +56,12 @@ def _checked(engine: compiler.Compiled, frames: int, estimator: Estimator, min_s
         simulated = engine.simulate(contract.engine_inputs(*inputs, rung=frames))
         ratios[case] = round(snr_db(reference, simulated[..., : reference.shape[-1]]), 1)
         if ratios[case] < min_snr_db:
+            wide = ", ".join(map(str, estimator.wide_blocks()))
+            cause = f"The attention logits of blocks {wide} are so large that float16's rounding changes the result. "
             raise JaxAudioError(
                 f"The engine for {frames} frames reaches {ratios[case]} dB against JAX in the simulator ({case}), "
-                f"under {min_snr_db:g}, so it was not kept. Try another length, or lower --min-snr."
+                f"under {min_snr_db:g}, so it was not kept. {cause if wide else ''}"
+                "Try another length, or lower --min-snr."
             )
     return EngineRecord(
         inputs={name: list(shape) for name, shape in contract.input_shapes(frames, estimator.mel_channels).items()},
@@ -71,6 +74,7 @@ def _checked(engine: compiler.Compiled, frames: int, estimator: Estimator, min_s
         cpu_operations=engine.log.cpu_operations,
         build_seconds=round(engine.seconds, 1),
         compiler=compiler.TOOLKIT,
+        graph=GRAPH,
     )
 
 

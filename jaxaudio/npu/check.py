@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from jaxaudio.errors import JaxAudioError
-from jaxaudio.npu.ladder import EngineLadder
+from jaxaudio.npu.ladder import OUTDATED, EngineLadder
 from jaxaudio.npu.test_inputs import Estimator, StepInputs, probes
 from jaxaudio.runtime.snr import snr_db
 
@@ -44,7 +44,9 @@ def check_ladder(ladder: EngineLadder, estimator: Estimator, min_snr_db: float, 
                 report.snr_db[case] = snr_db(estimator.step(*inputs), ladder.step(*inputs))
             turns = [[_seconds(step, cases["exact"]) for step in (ladder.step, estimator.step)] for _ in range(repeats)]
             report.npu_step_seconds, report.xla_step_seconds = map(statistics.median, zip(*turns, strict=True))
-            if min(report.snr_db.values()) < min_snr_db:
+            if (record := ladder.engines[frames].record) and record.is_outdated:
+                report.fault = OUTDATED
+            elif min(report.snr_db.values()) < min_snr_db:
                 report.fault = f"It falls short of {min_snr_db:g} dB."
         except JaxAudioError as error:
             report.fault = str(error)

@@ -15,7 +15,8 @@ from onnx import helper, numpy_helper
 
 OPSET = 17  # the first with LayerNormalization; the compiler stops at 19
 IR_VERSION = 8
-MASKED_LOGIT = -1e4  # must be finite in float16: with -1e9 the build succeeds and every output is NaN
+_HIDDEN = -1e4  # must be finite in float16: with -1e9 the build succeeds and every output is NaN
+_SHRINK = 32  # of both queries and keys, after which float16 holds logits of 67 million
 
 Value = str  # the name of a node's output, an input or a constant
 Operand = Value | np.ndarray | float
@@ -84,12 +85,30 @@ class Graph:
         gate = self.op("Add", self.op("Tanh", self.op("Mul", inner, math.sqrt(2 / math.pi))), 1.0)
         return self.op("Mul", self.op("Mul", x, 0.5), gate)
 
-    def key_bias(self, mask: Value) -> Value:
-        """From 1 on real frames and 0 on padding, what to add to the logits. A Where would go to the CPU."""
-        return self.op("Mul", self.op("Sub", 1.0, mask), MASKED_LOGIT)
+    def key_mask(self, mask: Value) -> tuple[Value, Value]:
+        """`mask`, 1 on real frames and 0 on padding, and what to add to the logits. A Where would go to the CPU."""
+        return mask, self.op("Mul", self.op("Sub", 1.0, mask), _HIDDEN)
 
-    def attention(self, q: Value, k: Value, v: Value, key_bias: Value, head_width: int) -> Value:
-        """[batch, heads, width, time] each. This sequence fuses into one NPU operation; an Einsum would not."""
+    def centred(self, keys: Value, mask: Value) -> Value:
+        """Less the first key, which softmax does not notice, and zero on padding.
+
+        The logits of padding then equal the first frame's. So a constant hides them, however large the others are.
+        """
+        first = self.op("Slice", keys, np.array([0]), np.array([1]), np.array([3]))
+        return self.op("Mul", self.op("Sub", keys, first), mask)
+
+    def attention(self, q: Value, k: Value, v: Value, key_bias: Value, head_width: int, is_wide: bool) -> Value:
+        """[batch, heads, width, time] each. It fuses into one NPU operation, unless it `is_wide`.
+
+        Then the logits may pass the range of float16. They are computed shrunk, and restored once their peak is 0.
+        """
+        scale = head_width**-0.5
+        if is_wide:
+            q, k = self.op("Mul", q, scale / _SHRINK), self.op("Mul", k, 1 / _SHRINK)
         q, v = (self.op("Transpose", x, perm=[0, 1, 3, 2]) for x in (q, v))
-        logits = self.op("Add", self.op("Mul", self.op("MatMul", q, k), head_width**-0.5), key_bias)
+        logits = self.op("MatMul", q, k)
+        if is_wide:
+            logits = self.op("Sub", logits, self.op("ReduceMax", logits, axes=[3]))
+            logits, scale = self.op("Clip", logits, _HIDDEN / _SHRINK**2, 0.0), float(_SHRINK**2)
+        logits = self.op("Add", self.op("Mul", logits, scale), key_bias)
         return self.op("Transpose", self.op("MatMul", self.op("Softmax", logits, axis=-1), v), perm=[0, 1, 3, 2])

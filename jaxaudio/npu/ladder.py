@@ -14,6 +14,8 @@ from jaxaudio.npu.manifest import read_manifest
 from jaxaudio.npu.residency import Device, LoadedEngine, Residency, fit_together
 from jaxaudio.runtime.ladder import Ladder, padded
 
+OUTDATED = "An earlier release built it, and its mask lets padding through. Run `jaxaudio rknn build` again."
+
 
 class EngineLadder:
     """The engines in `folder`, each loaded when first needed. Steps from several threads take turns.
@@ -78,6 +80,8 @@ class EngineLadder:
             self.residency.clear()
 
     def _load(self, file: EngineFile) -> LoadedEngine:
+        if file.record and file.record.is_outdated:
+            warn(f"{file.path}: {OUTDATED}")
         engine = self.device.load(file.path)
         if fault := contract.mismatch(engine.inputs, engine.outputs, file.frames, self.mel_channels):
             engine.release()

@@ -7,7 +7,8 @@ from jaxaudio.errors import JaxAudioError
 from jaxaudio.files import read_json, write_json
 
 MANIFEST = "rknn-manifest.json"
-VERSION = 1
+VERSION = 2  # version 1 has no `graph`
+GRAPH = 2  # graph 1 lets padding through when attention logits are large, as a trained flow's are
 
 
 @dataclass(frozen=True)
@@ -22,11 +23,16 @@ class EngineRecord:
     cpu_operations: dict[str, int]  # counts by kind
     build_seconds: float
     compiler: str
+    graph: int = 1
+
+    @property
+    def is_outdated(self) -> bool:
+        return self.graph < GRAPH
 
     def __post_init__(self) -> None:
-        sizes = self.file_bytes, self.weight_bytes, self.internal_bytes
+        sizes = self.file_bytes, self.weight_bytes, self.internal_bytes, self.graph
         if not all(isinstance(size, int) and size >= 0 for size in sizes):
-            raise ValueError("a size is not a count of bytes")
+            raise ValueError("a size or a version is not a whole number")
         if not all(isinstance(self.snr_db[case], int | float) for case in ("exact", "padded")):
             raise ValueError("an SNR is not a number")
 
@@ -48,7 +54,7 @@ def read_manifest(folder: Path) -> Manifest | None:
         return None
     stored = read_json(path)
     try:
-        if (version := stored.pop("version")) != VERSION:
+        if (version := stored.pop("version")) not in (1, VERSION):
             raise JaxAudioError(f"{path} has format version {version}; this release reads {VERSION}. Upgrade jaxaudio.")
         engines = {name: EngineRecord(**record) for name, record in stored.pop("engines").items()}
         return Manifest(**stored, engines=engines)

@@ -34,6 +34,7 @@ class Estimator:
     sha256: Callable[[], str]
     graph: Callable[[int], "Graph"]  # for a length in frames
     step: Callable[..., np.ndarray]  # in JAX, from `StepInputs`
+    wide_blocks: Callable[[], list[int]] = list  # whose attention logits may pass the range of float16
 
 
 def probe(frames: int, mel_channels: int, t: float) -> StepInputs:

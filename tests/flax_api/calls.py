@@ -11,8 +11,8 @@ from flax import nnx
 
 from jaxaudio.models.cosyvoice3 import checks as cosy_checks
 from jaxaudio.models.cosyvoice3.config import FRAME_SAMPLES
-from jaxaudio.models.cosyvoice3.networks import TIMES, with_blank_branch
-from jaxaudio.models.cosyvoice3.recipe import FlowItem
+from jaxaudio.models.cosyvoice3.networks import TIMES
+from jaxaudio.models.cosyvoice3.solver import FlowItem, with_blank_branch
 from jaxaudio.models.pocket_tts import checks as pocket_checks
 from jaxaudio.models.pocket_tts.voices import PocketVoice
 from jaxaudio.models.yue2 import checks as yue_checks
@@ -124,7 +124,7 @@ def cosy_flow(model):
     states, times = [normal(item.frames, 80) for item in items], np.array([TIMES[3], 0.77], np.float32)
 
     def velocity(item, x, time):
-        mu, cond, spks = (with_blank_branch(each.T[None]) for each in model.recipe.solver.conditions(item)[1:])
+        mu, cond, spks = map(with_blank_branch, model.recipe.solver.conditions(item)[1:])
         both = model.estimator.step(np.stack([x.T, x.T]), mu, cond, spks, float(time), np.ones((2, len(x)), np.float32))
         return both[0].T[: len(x)]
 

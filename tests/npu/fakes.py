@@ -74,7 +74,7 @@ def ladder_of(folder, rungs, device=None, budget=None):
 def record(**changes):
     sizes = {"file_bytes": 6, "weight_bytes": 600 << 20, "internal_bytes": 20 << 20}
     rest = {"snr_db": {"exact": 60.0, "padded": 59.0}, "cpu_operations": {}, "build_seconds": 1.0, "compiler": "c"}
-    return EngineRecord(**{"inputs": {}, "outputs": {}, "file_sha256": "", **sizes, **rest, **changes})
+    return EngineRecord(**{"inputs": {}, "outputs": {}, "file_sha256": "", "graph": 2, **sizes, **rest, **changes})
 
 
 def step_inputs(frames, t=0.5):

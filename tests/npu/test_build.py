@@ -1,6 +1,7 @@
 """Building and checking, with a compiler whose "simulator" computes x + mu."""
 
 import io
+import json
 from contextlib import contextmanager
 from dataclasses import replace
 from types import SimpleNamespace
@@ -12,9 +13,10 @@ from jaxaudio.npu import compiler
 from jaxaudio.npu.build import build_ladder
 from jaxaudio.npu.check import check_ladder
 from jaxaudio.npu.folder import engine_paths
-from jaxaudio.npu.manifest import read_manifest
+from jaxaudio.npu.ladder import EngineLadder
+from jaxaudio.npu.manifest import MANIFEST, read_manifest
 from jaxaudio.npu.test_inputs import Estimator
-from tests.npu.fakes import MEL, ladder_of, write_engines
+from tests.npu.fakes import MEL, FakeDevice, ladder_of, write_engines
 from tests.support import run_command
 
 ESTIMATOR = Estimator(
@@ -108,6 +110,20 @@ def test_checking_goes_on_past_a_rung_that_fails(tmp_path):
     assert "short of 40 dB" in inexact.fault
     assert "not finite" in broken.fault
     assert (ladder.device.loads, ladder.device.resident) == ([8, 16, 24, 32], [])
+
+
+def test_an_engine_of_an_earlier_release_runs_but_fails_its_check_until_it_is_built_again(tmp_path, fake):
+    build_ladder(ESTIMATOR, tmp_path, [8, 16], "rk3588")
+    stored = json.loads((tmp_path / MANIFEST).read_text())
+    del stored["engines"]["flow_estimator_seq16.rknn"]["graph"]
+    (tmp_path / MANIFEST).write_text(json.dumps(stored | {"version": 1}))
+    ladder = EngineLadder(tmp_path, MEL, ESTIMATOR.sha256, FakeDevice())
+    ladder.device.compute = lambda frames, inputs: inputs[0] + inputs[2]
+    with pytest.warns(JaxAudioWarning, match="seq16.*earlier release"):
+        new, old = check_ladder(ladder, ESTIMATOR, min_snr_db=40, repeats=1)
+    assert new.fault is None and "rknn build" in old.fault and min(old.snr_db.values()) > 40
+    build_ladder(ESTIMATOR, tmp_path, [8, 16], "rk3588")
+    assert fake.built == [8, 16, 16]
 
 
 def test_the_log_gives_memory_and_the_operations_left_on_the_cpu():

@@ -159,7 +159,7 @@ def test_a_version_1_manifest_opens(tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (json.dumps({"version": 2}), "Upgrade jaxaudio"),
+        (json.dumps({"version": 3}), "Upgrade jaxaudio"),
         ("[]", "damaged"),
         (VERSION_1.replace("1048576", '"many"'), "damaged"),
         (VERSION_1.replace('"exact": 60.1,', ""), "damaged"),

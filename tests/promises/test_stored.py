@@ -128,19 +128,13 @@ def test_the_server_still_has_its_song(server):
     assert server.get(f"{place}/score").content == (folder / "score.abc").read_bytes()
 
 
-def test_an_rknn_manifest_prices_its_engines_and_still_fits_its_weights(tmp_path, monkeypatch, capsys):
+def test_an_rknn_manifest_prices_its_engines(tmp_path, capsys):
     folder = shutil.copytree(STORED / "rknn_version_1", tmp_path / "engines")
     before = files_in(folder)
     (record,) = read_json(folder / "rknn-manifest.json")["engines"].values()
-    # What `rknn setup` leaves. Nothing is compiled, so nothing in it is run.
-    (tmp_path / "compiler" / "bin").mkdir(parents=True)
-    for name in ("jaxaudio-ready", "bin/python"):
-        (tmp_path / "compiler" / name).touch()
-    monkeypatch.setenv("JAXAUDIO_RKNN_COMPILER", str(tmp_path / "compiler"))
-    for command in (["plan", folder], ["build", "-o", folder, "--frames", 32, "--model", ROOT / COSY]):
-        assert run_command("rknn", *command, "--json") == 0
-        report = json.loads(capsys.readouterr().out)
-        (engine,) = report["engines"]
-        assert (report["chip"], report["checkpoint"], engine["cost_mib"]) == ("rk3588", COSY, 5)
-        assert engine["record"].items() >= record.items()
+    assert run_command("rknn", "plan", folder, "--json") == 0
+    report = json.loads(capsys.readouterr().out)
+    (engine,) = report["engines"]
+    assert (report["chip"], report["checkpoint"], engine["cost_mib"]) == ("rk3588", COSY, 5)
+    assert engine["record"].items() >= record.items()
     assert files_in(folder)["flow_estimator_seq32.rknn"] == before["flow_estimator_seq32.rknn"]

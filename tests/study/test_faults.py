@@ -9,7 +9,7 @@ import pytest
 
 from jaxaudio.models.cosyvoice3 import decoding as cosy_decoding
 from jaxaudio.models.cosyvoice3.networks import DiTBlock, TokenEncoder
-from jaxaudio.models.cosyvoice3.recipe import Solver
+from jaxaudio.models.cosyvoice3.solver import Solver
 from jaxaudio.models.pocket_tts import decoding as pocket_decoding
 from jaxaudio.models.pocket_tts import noise as pocket_noise
 from jaxaudio.models.pocket_tts.networks import LanguageModel
@@ -44,7 +44,7 @@ FAULTS = {
     "nothing is banned": (COSY, "sampler", cosy_decoding.without_banned, "extra >= 0", "extra >= 1"),
     "queries loaded as keys": (COSY, "estimator", DiTBlock.__init__, '"qkv"', '"kqv"'),
     "another slope": (COSY, "flow_encoder", TokenEncoder.__call__, "0.01", "0.1"),
-    "padding with a real token": (COSY, "flow_encoder", Solver.pack, "fill=-1", "fill=0"),
+    "padding with a real token": (COSY, "flow_encoder", Solver.conditions, "fill=-1", "fill=0"),
     "gate loaded as up": (YUE, "ar", qwen.qwen_block, '"gate_proj", "up_proj"', '"up_proj", "gate_proj"'),
     "snake without its beta": (YUE, "vae_decode", snake._from_logarithms, "exp(beta)", "exp(alpha)"),
     "positions off by one": (YUE, "nar_velocity", AcousticStack.embed, "rows(row)", "rows(row + 1)"),

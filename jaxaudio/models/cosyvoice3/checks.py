@@ -51,7 +51,8 @@ from jaxaudio.models.cosyvoice3.decoding import (
 )
 from jaxaudio.models.cosyvoice3.model import CosyVoice3
 from jaxaudio.models.cosyvoice3.networks import EULER_STEPS, SpeechLM
-from jaxaudio.models.cosyvoice3.recipe import FlowItem, MelBuffer
+from jaxaudio.models.cosyvoice3.recipe import MelBuffer
+from jaxaudio.models.cosyvoice3.solver import FlowItem, Stream
 from jaxaudio.models.cosyvoice3.text import MARKER, TextSegment, prompt_text, upstream_segments
 from jaxaudio.models.cosyvoice3.voices import MAX_FILE_BYTES, CosyVoice, prompt_mel
 from jaxaudio.models.speech_request import SpeechRequest
@@ -71,8 +72,8 @@ def _stages(model: CosyVoice3) -> Any:
     return model.recipe.stages(Ladder([model.batch_size]), Usage())
 
 
-def mels_of(model: CosyVoice3, items: list[FlowItem]) -> list[np.ndarray]:
-    stages = _stages(model)
+def mels_of(model: CosyVoice3, items: list[FlowItem], stages: Any = None) -> list[np.ndarray]:
+    stages = stages or _stages(model)
     mels = [model.recipe.submit(stages, item) for item in items]
     while stages.npu.step() | stages.flow.step():
         pass
@@ -318,16 +319,18 @@ def _vocoder(model: CosyVoice3, samples: list[Sample]) -> list[Outputs]:
 
 
 def _streamed(model: CosyVoice3, sample: Sample) -> Pairs:
-    """A stream's flow is masked by chunks, by design. So its first piece is set against the whole under that mask."""
-    voice, mel = sample["voice"], sample["mel"]
+    """A stream's flow is masked by chunks, by design. So its pieces are set against the whole under that mask."""
+    voice, mel, stream, stages = sample["voice"], sample["mel"], Stream(sample["voice"]), _stages(model)
     end = model.recipe.piece_end(voice, 0, 0)
-    tokens = np.resize(sample["tokens"], max(len(sample["tokens"]), end + LOOKAHEAD_TOKENS))  # repeated, if too few
-    whole, first = mels_of(model, [FlowItem(voice, part, chunked=True) for part in (tokens, tokens[:end])])
+    tokens = np.resize(sample["tokens"], model.recipe.piece_end(voice, end - LOOKAHEAD_TOKENS, 0))  # repeated, if few
+    (first,) = mels_of(model, [FlowItem(voice, tokens[:end], True, stream=stream)], stages)
+    (second,) = mels_of(model, [FlowItem(voice, tokens, True, stream=stream, heard=len(first))], stages)
+    flow = mels_of(model, [FlowItem(voice, tokens, True)])[0], np.concatenate([first, second])
     buffer, pieces = MelBuffer(), []
     for count in (len(mel) // 3, 2 * len(mel) // 3, len(mel)):
         buffer.mel, buffer.is_complete = mel[:count], count == len(mel)
         pieces += new_samples_of(model, [buffer])
-    return {"flow": (whole[: len(first)], first), "vocoder": (sample["audio"], np.concatenate(pieces))}
+    return {"flow": flow, "vocoder": (sample["audio"], np.concatenate(pieces))}
 
 
 def _is_published_size(model: CosyVoice3, request: SpeechRequest) -> bool:

@@ -61,7 +61,8 @@ _CPU_RUNGS = {
     "prefill": (16, 64),
     "prefill_rows": (1,),
     "frames": (128, 256, 400, 600, 800, 1200, 1600),
-    "stream_frames": (200, 400, 600, 800, 1200),
+    "stream_frames": (100, 150, 200, 400, 800),
+    "kept_frames": (800, 1600, 3200),
     "flow_rows": (1,),
     "codec_frames": (64, 160, 288),
     "codec_rows": (1,),
@@ -71,17 +72,19 @@ _ACCELERATOR_RUNGS = {
     "capacity": (512, 2048),
     "prefill": (256,),
     "prefill_rows": (1, 8),
-    "frames": (400, 600, 800, 1200, 1600),
-    "stream_frames": (400, 800, 1600),
-    "flow_rows": (1, 4),
-    "codec_frames": (256, 512),
+    "frames": (400, 600, 800, 1200, 1600, 3200, 6400, 12800),
+    "stream_frames": (200, 400, 800, 1600),
+    "kept_frames": (800, 1600, 3200, 6400, 12800),
+    "flow_rows": (32,),
+    "codec_frames": (160, 256, 384, 512),
     "codec_rows": (1, 4),
 }
+_TPU_RUNGS = _ACCELERATOR_RUNGS | {"frames": (400, 600, 800, 1200, 1600, 3200)}  # its mask grows with their square
 # The vocoder's last layer is exponentiated, which bfloat16's 8 bits are too few for.
 DEFAULTS = {
     "cpu": Defaults("f32", "f32", _CPU_RUNGS),
     "gpu": Defaults("bf16", "f16", _ACCELERATOR_RUNGS),
-    "tpu": Defaults("bf16", "f32", _ACCELERATOR_RUNGS),
+    "tpu": Defaults("bf16", "f32", _TPU_RUNGS),
 }
 
 

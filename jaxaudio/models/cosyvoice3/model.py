@@ -29,10 +29,13 @@ from jaxaudio.models.cosyvoice3.config import (
     CosyOptions,
 )
 from jaxaudio.models.cosyvoice3.decoding import Draws, StreamedSequence, TokenSequence
+from jaxaudio.models.cosyvoice3.flow_stage import LONG_REQUEST
 from jaxaudio.models.cosyvoice3.loader import CosyLoader
-from jaxaudio.models.cosyvoice3.networks import TILE_ROWS
+from jaxaudio.models.cosyvoice3.networks import EULER_STEPS
 from jaxaudio.models.cosyvoice3.npu import EstimatorTensors, XlaEstimator
-from jaxaudio.models.cosyvoice3.recipe import CosyJob, CosyRecipe, ModulationTables
+from jaxaudio.models.cosyvoice3.packing import BRANCHES
+from jaxaudio.models.cosyvoice3.recipe import CosyJob, CosyRecipe
+from jaxaudio.models.cosyvoice3.solver import ModulationTables
 from jaxaudio.models.cosyvoice3.streamed_text import StreamedSegments
 from jaxaudio.models.cosyvoice3.text import (
     MARKER,
@@ -51,6 +54,7 @@ from jaxaudio.models.speech import TEXT_SETTINGS, SpeechModel
 from jaxaudio.models.speech_job import Segments
 from jaxaudio.models.speech_request import SpeechRequest
 from jaxaudio.nn.freeze import Storage
+from jaxaudio.nn.ranges import KEY_BLOCK
 from jaxaudio.nn.storage import size_in_bytes
 from jaxaudio.runtime.ladder import Ladder
 from jaxaudio.runtime.memory import MemoryPlan
@@ -62,6 +66,7 @@ from jaxaudio.weights.torch_zip import TorchFile
 from jaxaudio.weights.weight_file import Edits
 
 _USUAL_PER_TEXT_TOKEN = 7  # speech tokens
+_KEPT_SHARE = 0.25
 
 
 class CosyVoice3(SpeechModel):
@@ -91,6 +96,22 @@ class CosyVoice3(SpeechModel):
         self.backends_used: Counter[str] = Counter()  # how many flow solves each backend has run
 
     def plan_for(self, batch_size: int) -> MemoryPlan:
+        plan = self._plan_without_streams(batch_size)
+        kept = self._kept_frames(batch_size) * self._kept_frame_bytes
+        return MemoryPlan(plan.resident | {"stream cache": kept}, plan.stages)
+
+    @property
+    def _kept_frame_bytes(self) -> int:
+        flow, value_bytes = self.config.flow, self.backend.value_bytes(self.loader.widest_storage("flow"))
+        return EULER_STEPS * BRANCHES * (2 * flow.depth * flow.heads * flow.head_width * value_bytes + 4 * MEL_BINS)
+
+    def _kept_frames(self, batch_size: int) -> int:
+        """The size of the flow's KV cache. It takes a share of the memory that is left over, or none."""
+        room = _KEPT_SHARE * (self.budget - self._plan_without_streams(batch_size).peak)
+        useful = self.ladders["kept_frames"].up_to_fit(batch_size * LONG_REQUEST)
+        return max((rung for rung in useful if rung * self._kept_frame_bytes <= room), default=0)
+
+    def _plan_without_streams(self, batch_size: int) -> MemoryPlan:
         """At the top rung of each ladder."""
         lm, flow, hift, ladders = self.config.lm, self.config.flow, self.config.hift, self.ladders
         flow_storage = self.loader.widest_storage("flow")
@@ -102,22 +123,22 @@ class CosyVoice3(SpeechModel):
             return ladders[ladder].up_to_fit(batch_size)[-1]
 
         cache_row = 2 * lm.layers * lm.key_value_heads * (lm.width // lm.heads) * value_bytes * ladders["capacity"].top
-        heads_at_once = self.backend.choose({"cpu": 1, "gpu": flow.heads})
-        scores = 0 if self.backend.has_flash(flow_storage, flow.head_width) else 2 * 4 * TILE_ROWS * heads_at_once
-        flow_frame = 16 * flow.width * flow_bytes + scores
+        flow_frames = ladders["frames"].up_to_fit(batch_size * LONG_REQUEST)[-1]
+        scores = 0 if self.backend.has_flash(flow_storage, flow.head_width) else 4 * 4 * KEY_BLOCK * flow.heads
         vocoder_frame = 12 * (FRAME_SAMPLES // FFT_HOP) * (hift.width >> len(hift.rates)) * codec_bytes
         resident = {"weights": size_in_bytes(self.loader.part_shapes), "cache": batch_size * cache_row}
         if self.npu is not None:
             resident["npu"] = self.npu.planned_bytes
         stages = {
             "decode": (batch_size + rows("prefill_rows")) * cache_row,  # a move between rungs
-            "flow": 2 * rows("flow_rows") * max(ladders["frames"].top, ladders["stream_frames"].top) * flow_frame,
+            "flow": BRANCHES * flow_frames * (16 * flow.width * flow_bytes + scores),
             "vocoder": rows("codec_rows") * ladders["codec_frames"].top * vocoder_frame,
         }
         return MemoryPlan(resident, stages)
 
     def _new_recipe(self) -> CosyRecipe:
-        return CosyRecipe(self.programs, self.config, self.ladders, self.backends_used, self.npu, self._modulations_at)
+        rest = self.backends_used, self.npu, self._modulations_at, self._kept_frames(self.batch_size)
+        return CosyRecipe(self.programs, self.config, self.ladders, *rest)
 
     def load(self, networks: Any = None) -> Self:
         if self.npu is not None:
@@ -181,7 +202,7 @@ class CosyVoice3(SpeechModel):
             import_extra("onnx", "rknn")
             from jaxaudio.models.cosyvoice3.npu_graph import estimator_graph
 
-            return estimator_graph(tensors, frames)
+            return estimator_graph(tensors, frames, wide_blocks())
 
         @functools.cache
         def in_jax() -> XlaEstimator:
@@ -192,7 +213,14 @@ class CosyVoice3(SpeechModel):
             every_length = Ladder(range(1, contract.MAX_FRAMES + 1))  # so that XLA is never timed on padding
             return XlaEstimator(Programs(self.backend, store), every_length, self._new_tables().at)
 
-        return test_inputs.Estimator(self.name, MEL_BINS, tensors.sha256, graph, lambda *inputs: in_jax().step(*inputs))
+        @functools.cache
+        def wide_blocks() -> list[int]:
+            return in_jax().wide_blocks(*test_inputs.probe(128, MEL_BINS, 0)[:4])
+
+        def step(*inputs: Any) -> np.ndarray:
+            return in_jax().step(*inputs)
+
+        return test_inputs.Estimator(self.name, MEL_BINS, tensors.sha256, graph, step, wide_blocks)
 
     def voice_names(self) -> list[str]:
         if self.is_synthetic:

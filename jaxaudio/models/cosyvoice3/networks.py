@@ -1,8 +1,8 @@
 """The language model, and the flow with its estimator."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +18,7 @@ from jaxaudio.models.cosyvoice3.config import (
     FlowConfig,
     LMConfig,
 )
-from jaxaudio.nn.attention import attend_whole, causal, has_flash, heads_first, within
+from jaxaudio.nn.attention import KeyValues, attend, causal, heads_first, within
 from jaxaudio.nn.block import Heads
 from jaxaudio.nn.conv import Conv
 from jaxaudio.nn.freeze import Storage
@@ -27,20 +27,20 @@ from jaxaudio.nn.network_call import network_call
 from jaxaudio.nn.norms import RMSNorm, standardise
 from jaxaudio.nn.qwen import QwenShape, qwen_block
 from jaxaudio.nn.rope import Rotation
-from jaxaudio.nn.storage import einsum, stored
-from jaxaudio.nn.stored_linear import with_narrow_biases
-from jaxaudio.nn.target import probe, target
+from jaxaudio.nn.storage import stored
+from jaxaudio.nn.stored_linear import gated_residual
+from jaxaudio.nn.target import probe
 from jaxaudio.nn.transformer import Transformer
-from jaxaudio.runtime.ode import euler_step
 from jaxaudio.weights.loading import Tensor, Weights, namespace
 
 EPS = 1e-6
 TIME_FEATURES = 256
 POSITION_TAPS, POSITION_GROUPS = 31, 16
-TILE_ROWS = 800  # without flash attention, the scores of this many frames are held at a time
 ESTIMATOR = "decoder.estimator"
 EULER_STEPS = 10
 ModulationsAt = Callable[[np.ndarray], np.ndarray]  # [times] to [times, 6 · depth + 2, width]
+# (queries, keys, values, the block's memory) to (mixed values, the memory to keep)
+Attention = Callable[[jax.Array, jax.Array, jax.Array, Any], tuple[jax.Array, Any]]
 
 
 def timesteps(steps: int) -> tuple[np.ndarray, np.ndarray]:
@@ -50,14 +50,6 @@ def timesteps(steps: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 TIMES, STRIDES = timesteps(EULER_STEPS)
-
-
-class Schedule(NamedTuple):
-    """Another count of steps than the default. It is padded, so that many counts share a program."""
-
-    modulations: Any  # [rung, 6 · depth + 2, width]
-    strides: Any  # [rung]
-    steps: Any
 
 
 class SpeechLM(nnx.Module):
@@ -136,41 +128,14 @@ def _mish(x: jax.Array) -> jax.Array:
     return x * grown / (grown + 2)
 
 
-def _attend_by_head(queries: jax.Array, keys: jax.Array, values: jax.Array, reach: jax.Array) -> jax.Array:
-    """Frame i of each row sees the first `reach` [rows, frames] frames. Only a few heads' scores are held at a time.
-
-    The CPU takes one head, whose scores stay in its cache: three times as fast as all heads at once.
-    """
-    rows, frames, heads, width = queries.shape
-
-    def one_head(head: tuple[jax.Array, ...]) -> jax.Array:
-        queries, keys, values, reach = head
-
-        def one_frame(frame: tuple[jax.Array, jax.Array]) -> jax.Array:
-            scores = jnp.where(jnp.arange(frames) < frame[1], einsum("d,kd->k", frame[0], keys), -jnp.inf)
-            shares = jnp.exp(scores - scores.max())
-            return einsum("k,kd->d", shares.astype(values.dtype), values) / shares.sum()
-
-        return jax.lax.map(one_frame, (queries, reach), batch_size=min(frames, TILE_ROWS))
-
-    split = *map(heads_first, (queries * width**-0.5, keys, values)), jnp.repeat(reach, heads, axis=0)
-    mixed = jax.lax.map(one_head, split, batch_size=None if target().platform == "cpu" else 2 * heads)
-    return mixed.reshape(rows, heads, frames, width).swapaxes(1, 2).reshape(rows, frames, heads * width)
+def _attend_within(reach: jax.Array, queries: jax.Array, keys: jax.Array, values: jax.Array, memory: None) -> Any:
+    """Frame i of each row sees the first `reach` [rows, frames] frames."""
+    visible = jnp.arange(keys.shape[1]) < reach[..., None]
+    return attend(queries, KeyValues(heads_first(keys), heads_first(values)), visible), memory
 
 
-def _attend(queries: jax.Array, keys: jax.Array, values: jax.Array, counts: jax.Array, chunk: int | None) -> jax.Array:
-    """Each frame sees the `counts` [rows] real frames, or with `chunk` those up to the end of its own chunk."""
-    rows, frames, heads, width = queries.shape
-    flash = has_flash(values.dtype, width)
-    if flash and chunk is None:
-        return attend_whole(queries, keys, values, counts)
-    places, chunk = jnp.arange(frames), chunk or frames
-    reach = jnp.minimum((places // chunk + 1) * chunk, jnp.maximum(counts, 1)[:, None])
-    if not flash:
-        return _attend_by_head(queries, keys, values, reach)
-    visible = places < reach[:, None, :, None]
-    mixed = jax.nn.dot_product_attention(queries, keys, values, mask=visible, implementation="cudnn")
-    return mixed.reshape(rows, frames, heads * width)
+def _modulated(h: jax.Array, shift: jax.Array, scale: jax.Array) -> jax.Array:
+    return standardise(h, EPS) * (1 + scale) + shift
 
 
 class DiTBlock(nnx.Module):
@@ -219,6 +184,38 @@ class DiT(nnx.Module):
         parts = turned(block.query(x)), turned(block.key(x)), block.value(x)
         return [part.reshape(*x.shape[:2], -1, width) for part in parts]
 
+    def embed(self, x: jax.Array, mu: jax.Array, cond: jax.Array, spks: jax.Array, real: Any = True) -> jax.Array:
+        """Each is [rows, frames, mel]. The convolutions read zeros where frames are not `real`."""
+        with jax.named_scope("dit.embed"):
+            position = h = self.project_in(jnp.concatenate([x, cond, mu, spks], axis=-1))
+            for conv in self.position:
+                position = _mish(conv(jnp.where(real, position, 0), (conv.history, 0)))
+            return h + position
+
+    def velocity(
+        self, h: jax.Array, positions: jax.Array, modulations: jax.Array, attention: Attention, memories: Sequence[Any]
+    ) -> tuple[jax.Array, list[Any]]:
+        """From `embed`'s result at `positions` [rows or 1, frames]. Each block's attention has one of `memories`."""
+        rotation, kept = Rotation.at(positions, self.frequencies[...], adjacent=True), []
+
+        def layer(block: DiTBlock, h: jax.Array, modulations: jax.Array, memory: Any) -> tuple[jax.Array, Any]:
+            with jax.named_scope("dit.attention"):
+                shift, scale, gate = modulations[:3]
+                mixed, memory = attention(*self._heads(block, _modulated(h, shift, scale), rotation), memory)
+                h = gated_residual(h, gate, block.out, mixed)
+            with jax.named_scope("dit.mlp"):
+                shift, scale, gate = modulations[3:]
+                # With no cast before it, a GPU computes the GELU as part of the product.
+                return gated_residual(h, gate, block.down, jax.nn.gelu(block.up(_modulated(h, shift, scale)))), memory
+
+        run_layer = jax.jit(layer, inline=True)  # blocks of one storage type share one trace
+        for index, (block, memory) in enumerate(zip(self.blocks, memories, strict=True)):
+            h, memory = run_layer(block, h, modulations[6 * index : 6 * index + 6], memory)
+            kept.append(memory)
+            probe(f"dit.{index}", h)
+        scale, shift = modulations[-2:]
+        return self.project_out(_modulated(h, shift, scale)).astype(jnp.float32), kept
+
     def __call__(
         self,
         x: jax.Array,
@@ -228,52 +225,21 @@ class DiT(nnx.Module):
         modulations: jax.Array,
         counts: jax.Array,
         chunked: bool = False,
-        attend: Callable[..., jax.Array] | None = None,
+        attend: Callable[..., Any] = _attend_within,
     ) -> jax.Array:
         """The velocity at `x` [rows, frames, mel], of which `counts` [rows] frames are real.
 
-        `mu` and `cond` are like `x`, `spks` is [rows, mel], and `modulations` is one entry of `TimeModulations`.
+        `mu` and `cond` are like `x`, `spks` is [rows, mel], and `modulations` is one entry of `TimeModulations`. If it
+        is `chunked`, a frame sees only as far as the end of its own chunk.
         """
-        attend = attend or partial(_attend, chunk=self.config.chunk_frames if chunked else None)
-        with jax.named_scope("dit.embed"):
-            h = self.project_in(jnp.concatenate([x, cond, mu, jnp.broadcast_to(spks[:, None], x.shape)], axis=-1))
-            position = h
-            for conv in self.position:
-                position = _mish(conv(position, (conv.history, 0)))
-            h = h + position
-            rotation = Rotation.at(jnp.arange(x.shape[1])[None], self.frequencies[...], adjacent=True)
-        for index, block in enumerate(self.blocks):
-            with jax.named_scope("dit.attention"):
-                shift, scale, gate = modulations[6 * index : 6 * index + 3]
-                normed = standardise(h, EPS) * (1 + scale) + shift
-                h = h + gate * block.out(attend(*self._heads(block, normed, rotation), counts))
-            with jax.named_scope("dit.mlp"):
-                shift, scale, gate = modulations[6 * index + 3 : 6 * index + 6]
-                # With no cast before it, a GPU computes the GELU as part of the product.
-                h = h + gate * block.down(jax.nn.gelu(block.up(standardise(h, EPS) * (1 + scale) + shift)))
-            probe(f"dit.{index}", h)
-        scale, shift = modulations[-2:]
-        return self.project_out(standardise(h, EPS) * (1 + scale) + shift).astype(jnp.float32)
+        positions, chunk = jnp.arange(x.shape[1])[None], self.config.chunk_frames if chunked else x.shape[1]
+        reach = jnp.minimum((positions // chunk + 1) * chunk, jnp.maximum(counts, 1)[:, None])
+        h = self.embed(x, mu, cond, jnp.broadcast_to(spks[:, None], x.shape))
+        return self.velocity(h, positions, modulations, partial(attend, reach), [None] * len(self.blocks))[0]
 
 
 def token_room(frames: int) -> int:
     return -(-frames // TOKEN_FRAMES) + LOOKAHEAD_TOKENS
-
-
-def with_blank_branch(condition: Any) -> Any:
-    """[rows, ...] to [2 · rows, ...]: the conditioned branch of the guidance, then the unconditioned."""
-    xp = namespace(condition)
-    return xp.concatenate([condition, xp.zeros_like(condition)])
-
-
-def guided_step(estimate: Callable[[Any, Any], Any], guidance: Any, x: Any, time: Any, stride: Any) -> Any:
-    """One Euler step of `x` [rows, ...], traced or in NumPy. `estimate` takes both branches of `x`, and `time`."""
-
-    def velocity(x: Any, time: Any) -> Any:
-        both = estimate(namespace(x).concatenate([x, x]), time)
-        return (1 + guidance) * both[: len(x)] - guidance * both[len(x) :]
-
-    return euler_step(velocity, x, time, stride)
 
 
 class TokenEncoder(nnx.Module):
@@ -285,10 +251,13 @@ class TokenEncoder(nnx.Module):
         self.behind = Conv(lookahead["conv2"], width, MEL_BINS, 3)
 
     def __call__(self, tokens: jax.Array, speakers: jax.Array, frames: int) -> tuple[jax.Array, jax.Array]:
-        """mu [rows, frames, mel] and spks [rows, mel]. `tokens`, padded with −1, run 3 past `frames`."""
+        """mu [rows, frames, mel] and spks [speakers, mel]. `tokens` run 3 past `frames`, and −1 is padding."""
         with jax.named_scope("flow.encode"):
             embedded = jnp.where(tokens[..., None] < 0, 0, self.embedding.rows(tokens))
-            context = self.behind(jax.nn.leaky_relu(self.ahead(embedded), 0.01), (self.behind.history, 0))
+            ahead = jax.nn.leaky_relu(self.ahead(embedded), 0.01)
+            context = self.behind(
+                jnp.where(tokens[:, :-LOOKAHEAD_TOKENS, None] < 0, 0, ahead), (self.behind.history, 0)
+            )
             mu = jnp.repeat(embedded[:, :-LOOKAHEAD_TOKENS] + context, TOKEN_FRAMES, axis=1)[:, :frames]
             lengths = jnp.maximum(jnp.linalg.norm(speakers, axis=-1, keepdims=True), 1e-12)
             return mu, self.speaker(speakers / lengths)
@@ -324,41 +293,8 @@ class Flow(nnx.Module):
         mu, spks = self.encoder(tokens, speaker, frames)
         cond = jnp.pad(prompt_mel, ((0, 0), (0, frames - prompt_mel.shape[1]), (0, 0)))
         modulations = self.modulations(jnp.asarray(t)).swapaxes(0, 1)[:, :, None]
-        return self.estimator(x, mu, cond, spks, modulations, lengths, attend=attend_whole)
+        return self.estimator(x, mu, cond, spks, modulations, lengths)
 
     def frozen(self, storage: Storage) -> "Flow":
         encoder = storage.of_kind("f32").freeze(self.encoder)  # under a thousandth of the flow's work
         return storage.copy(self, encoder=encoder, modulations=stored(self.modulations(TIMES, storage)))
-
-    def solve(
-        self,
-        noise: jax.Array,
-        tokens: jax.Array,
-        speakers: jax.Array,
-        cond: jax.Array,
-        counts: jax.Array,
-        guidance: jax.Array,
-        schedule: Schedule | None,
-        chunked: bool,
-    ) -> jax.Array:
-        """Of the frozen form: carry `noise` [frames, mel] to each row's mel [rows, frames, mel].
-
-        `guidance` is [rows]. With no `schedule` the count of steps is a constant, which a GPU need not read back.
-        """
-        mu, spks = self.encoder(tokens, speakers, len(noise))
-        estimator = with_narrow_biases(self.estimator)
-        conditions = [with_blank_branch(condition) for condition in (mu, cond, spks)]
-
-        def estimate(x: jax.Array, modulations: jax.Array) -> jax.Array:
-            return estimator(x, *conditions, modulations, jnp.tile(counts, 2), chunked)  # type: ignore[call-arg]
-
-        def step(x: jax.Array, modulations: jax.Array, stride: jax.Array) -> jax.Array:
-            return probe("flow.step", guided_step(estimate, guidance[:, None, None], x, modulations, stride))
-
-        with jax.named_scope("flow.solve"):
-            x = jnp.broadcast_to(noise, mu.shape)
-            if schedule is None:
-                moments = self.modulations, jnp.asarray(STRIDES)
-                return jax.lax.scan(lambda x, moment: (step(x, *moment), None), x, moments)[0]
-            table, strides, steps = schedule
-            return jax.lax.fori_loop(0, steps, lambda index, x: step(x, table[index], strides[index]), x)

@@ -2,14 +2,20 @@
 
 import hashlib
 from collections.abc import Iterable
-from typing import Protocol
+from functools import partial
+from typing import Any, Protocol
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jaxaudio.models.cosyvoice3.networks import ESTIMATOR, TIMES, DiT, ModulationsAt
+from jaxaudio.models.cosyvoice3.networks import ESTIMATOR, TIMES, DiT, Flow, ModulationsAt
+from jaxaudio.nn.ranges import KeyRanges, attend_ranges
 from jaxaudio.runtime.ladder import Ladder, padded
 from jaxaudio.runtime.program import Programs
 from jaxaudio.weights.loading import Published, Read
+
+_SAFE_PRODUCT = 8192  # an eighth of float16's largest number, since speech may give more than a probe does
 
 
 class Estimator(Protocol):
@@ -23,14 +29,44 @@ class Estimator(Protocol):
         """
 
 
+def _attend_end_to_end(reach: jax.Array, queries: jax.Array, keys: jax.Array, values: jax.Array, memory: None) -> Any:
+    """With the attention that the solver uses."""
+    rows, frames = reach.shape
+    starts = jnp.repeat(frames * jnp.arange(rows), frames)
+    ranges = KeyRanges.of(starts, starts + reach.ravel(), rows, "masked")
+    return attend_ranges(*map(jnp.concatenate, (queries, keys, values)), ranges).reshape(rows, frames, -1), memory
+
+
+def _peak_products(flow: Flow, x: jax.Array, mu: jax.Array, cond: jax.Array, spks: jax.Array) -> jax.Array:
+    """For each block, the largest product of a query and a centred key, at every third step."""
+    estimator, positions = flow.estimator, jnp.arange(x.shape[1])[None]
+    h, blocks = estimator.embed(x, mu, cond, jnp.broadcast_to(spks[:, None], x.shape)), [None] * len(estimator.blocks)
+
+    def attention(queries: jax.Array, keys: jax.Array, values: jax.Array, memory: None) -> Any:
+        mixed, _ = _attend_end_to_end(jnp.full(x.shape[:2], x.shape[1]), queries, keys, values, memory)
+        return mixed, jnp.abs(jnp.einsum("rqhd,rkhd->rhqk", queries, keys - keys[:, :1])).max()
+
+    def at_step(modulations: jax.Array) -> jax.Array:
+        return jnp.stack(estimator.velocity(h, positions, modulations, attention, blocks)[1])
+
+    return jax.lax.map(at_step, flow.modulations[::3]).max(axis=0)
+
+
 class XlaEstimator:
     """The estimator one step at a time, to compare other backends with."""
 
     def __init__(self, programs: Programs, frames: Ladder, modulations_at: ModulationsAt) -> None:
         """`modulations_at` serves a timestep that is not on the default schedule."""
-        self._program = programs.add("estimator", DiT.__call__, "flow", lambda flow: flow.estimator)
+        velocity = partial(DiT.__call__, attend=_attend_end_to_end)
+        self._program = programs.add("estimator", velocity, "flow", lambda flow: flow.estimator)
+        self._peaks = programs.add("peak_products", _peak_products, "flow")
         self._weights, self._modulations_at = programs.weights, modulations_at
         self._frames = frames
+
+    def wide_blocks(self, x: np.ndarray, mu: np.ndarray, cond: np.ndarray, spks: np.ndarray) -> list[int]:
+        """Those whose attention comes near the end of float16's range, on inputs like those of `step`."""
+        peaks = np.asarray(self._peaks(*(mel.swapaxes(1, 2) for mel in (x, mu, cond)), spks))
+        return np.flatnonzero(peaks > _SAFE_PRODUCT).tolist()
 
     def step(
         self,

@@ -1,6 +1,7 @@
 """The flow estimator as an ONNX graph of one fixed length, written from its published tensors."""
 
 import itertools
+from collections.abc import Collection
 
 import numpy as np
 
@@ -12,7 +13,8 @@ PREFIX = "decoder.estimator."
 
 
 class _Writer:
-    def __init__(self, tensors: TensorFile, frames: int) -> None:
+    def __init__(self, tensors: TensorFile, frames: int, wide_blocks: Collection[int]) -> None:
+        self.wide_blocks = wide_blocks
         self.tensors = tensors
         self.frames = frames
         self.mel_channels, self.width = tensors.shapes[f"{PREFIX}proj_out.weight"]
@@ -64,19 +66,21 @@ class _Writer:
         head = g.op("Add", g.op("Mul", head, self.cos), g.linear(g.op("Mul", head, self.sin), quarter_turn))
         return g.op("Concat", head, others, axis=1)
 
-    def attention(self, h: Value, name: str, key_bias: Value) -> Value:
-        g = self.graph
-        projected = self.rotated(h, f"{name}.to_q"), self.rotated(h, f"{name}.to_k"), self.linear(h, f"{name}.to_v")
+    def attention(self, h: Value, name: str, key_mask: tuple[Value, Value], is_wide: bool) -> Value:
+        g, (mask, key_bias) = self.graph, key_mask
+        keys = g.centred(self.rotated(h, f"{name}.to_k"), mask)
+        projected = self.rotated(h, f"{name}.to_q"), keys, self.linear(h, f"{name}.to_v")
         q, k, v = (g.reshape(x, BRANCHES, -1, self.head_width, self.frames) for x in projected)
-        mixed = g.attention(q, k, v, key_bias, self.head_width)
+        mixed = g.attention(q, k, v, key_bias, self.head_width, is_wide)
         return self.linear(g.reshape(mixed, BRANCHES, -1, 1, self.frames), f"{name}.to_out.0")
 
-    def block(self, h: Value, name: str, time: Value, key_bias: Value) -> Value:
-        g = self.graph
+    def block(self, h: Value, index: int, time: Value, key_mask: tuple[Value, Value]) -> Value:
+        g, name = self.graph, f"transformer_blocks.{index}"
         shift, scale, gate, ff_shift, ff_scale, ff_gate = self.modulations(
             time, f"{name}.attn_norm.linear", *("shift", "scale", "gate") * 2
         )
-        h = g.op("Add", h, g.op("Mul", self.attention(self.modulated(h, scale, shift), f"{name}.attn", key_bias), gate))
+        mixed = self.attention(self.modulated(h, scale, shift), f"{name}.attn", key_mask, index in self.wide_blocks)
+        h = g.op("Add", h, g.op("Mul", mixed, gate))
         inner = g.gelu_tanh(self.linear(self.modulated(h, ff_scale, ff_shift), f"{name}.ff.ff.0.0"))
         return g.op("Add", h, g.op("Mul", self.linear(inner, f"{name}.ff.ff.2"), ff_gate))
 
@@ -85,17 +89,17 @@ class _Writer:
         time = g.reshape("t", BRANCHES, -1, 1, 1)
         for index in (0, 2):
             time = g.silu(self.linear(time, f"time_embed.time_mlp.{index}"))
-        key_bias = g.key_bias(g.reshape("mask", BRANCHES, 1, 1, self.frames))
+        key_mask = g.key_mask(g.reshape("mask", BRANCHES, 1, 1, self.frames))
         h = self.embedded()
         for index in itertools.count():
             if f"{PREFIX}transformer_blocks.{index}.attn.to_q.weight" not in self.tensors.shapes:
                 break
-            h = self.block(h, f"transformer_blocks.{index}", time, key_bias)
+            h = self.block(h, index, time, key_mask)
         h = self.modulated(h, *self.modulations(time, "norm_out.linear", "scale", "shift"))
         g.reshape(self.linear(h, "proj_out"), BRANCHES, self.mel_channels, self.frames, name=OUTPUT)
         return g
 
 
-def estimator_graph(tensors: TensorFile, frames: int) -> Graph:
-    """`tensors` are those of `flow.pt`."""
-    return _Writer(tensors, frames).written()
+def estimator_graph(tensors: TensorFile, frames: int, wide_blocks: Collection[int]) -> Graph:
+    """`tensors` are those of `flow.pt`. The attention logits of `wide_blocks` may pass the range of float16."""
+    return _Writer(tensors, frames, wide_blocks).written()

@@ -2,186 +2,48 @@
 
 import logging
 import sys
-import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
-from cachetools import LRUCache, cached
 
 from jaxaudio.audio.sound import Audio
 from jaxaudio.errors import JaxAudioError
-from jaxaudio.models.cosyvoice3.codec import LOOKAHEAD_FRAMES, HiFT, SourceNoise, flow_noise, history_frames
+from jaxaudio.models.cosyvoice3.codec import LOOKAHEAD_FRAMES, HiFT, SourceNoise, history_frames
 from jaxaudio.models.cosyvoice3.config import (
     FRAME_SAMPLES,
     LOOKAHEAD_TOKENS,
     MEL_BINS,
     SAMPLE_RATE,
-    SPEAKER_WIDTH,
     TOKEN_FRAMES,
     Config,
 )
 from jaxaudio.models.cosyvoice3.decoding import TokenDecoder, TokenSequence
+from jaxaudio.models.cosyvoice3.flow_stage import FlowStage
 from jaxaudio.models.cosyvoice3.networks import (
     EULER_STEPS,
-    Flow,
     ModulationsAt,
-    Schedule,
-    TimeModulations,
-    TokenEncoder,
-    guided_step,
-    timesteps,
-    token_room,
-    with_blank_branch,
 )
-from jaxaudio.models.cosyvoice3.npu import Estimator
+from jaxaudio.models.cosyvoice3.solver import FlowItem, Solver, Stream
 from jaxaudio.models.cosyvoice3.text import TextSegment
 from jaxaudio.models.cosyvoice3.voices import CosyVoice
 from jaxaudio.models.speech_job import Segment, Segments, SpeechJob
 from jaxaudio.models.speech_request import SpeechRequest
-from jaxaudio.nn.freeze import Storage
-from jaxaudio.runtime.batching import BatchStage, Op, Urgency
+from jaxaudio.runtime.batching import BatchStage, Op
+from jaxaudio.runtime.calls import Urgency
 from jaxaudio.runtime.decoding import DecodeStage
 from jaxaudio.runtime.engine import Recipe
 from jaxaudio.runtime.job import Usage
-from jaxaudio.runtime.ladder import Ladder, column, packed, padded
+from jaxaudio.runtime.ladder import Ladder, column, packed
 from jaxaudio.runtime.program import CompileTask, Programs
-from jaxaudio.runtime.shared_lock import device_lock
-from jaxaudio.runtime.snr import snr_db
-from jaxaudio.runtime.stages import Pending, SerialStage, Steps, Work, result
-from jaxaudio.weights.loading import Read
-from jaxaudio.weights.weight_file import Edits, with_edits
+from jaxaudio.runtime.stages import Pending, SerialStage, Steps, result
 
 log = logging.getLogger(__name__)
 _HOP_CHUNKS = (1, 2, 4)  # a stream's pieces grow through these sizes and stay at the last
 _WORTH_PADDING = 0.75  # a call this full is faster than its rows one by one
-_PATIENCE = 6  # steps that a finished segment waits for others to share its call of the flow
-_FLOW_CALLS = {"cpu": 1, "gpu": 16}  # in one step
-_STEP_RUNGS = Ladder([16])  # padded steps are not run
-_TABLES_KEPT = 16  # one for each count of steps that the server takes
-_SAME_DB = 80.0
-FlowKey = tuple[int, bool, int]  # frames, whether it is chunked, and steps
-
-
-class ModulationTables:
-    """For timesteps that the frozen flow lacks. Each is worked out from the checkpoint, and kept on the host."""
-
-    def __init__(
-        self,
-        layers: TimeModulations,
-        open_file: Callable[[], Read],
-        device: jax.Device | None,
-        edits: Edits | None = None,
-        at_start: np.ndarray | None = None,
-    ) -> None:
-        """`at_start` is the loaded flow's entry for time 0, which tells whether the file is still the same."""
-        self._layers, self._open_file, self._device = layers, open_file, device
-        self._edits, self._at_start = edits or {}, at_start
-        self.at = cached(LRUCache(_TABLES_KEPT), np.ndarray.tobytes, threading.Lock())(self._computed)
-
-    def _computed(self, times: np.ndarray) -> np.ndarray:
-        storage = Storage("f32", with_edits(self._open_file(), self._edits))
-        with jax.default_device(self._device), device_lock.shared():  # synthetic weights are drawn there
-            table = np.asarray(self._layers(np.pad(times, (1, 0)), storage))
-        if self._at_start is not None and snr_db(self._at_start, table[0]) < _SAME_DB:
-            raise JaxAudioError("The flow's file has changed since it was loaded. Load the model again to set steps.")
-        return table[1:]
-
-
-@dataclass(frozen=True, eq=False)
-class FlowItem:
-    voice: CosyVoice
-    tokens: Sequence[int] | np.ndarray  # after the voice's own
-    chunked: bool = False  # a stream goes on: frames see no later chunk, and the last tokens are only looked ahead to
-    noise: np.ndarray | None = None  # [frames, mel], in place of the fixed noise
-    steps: int = EULER_STEPS
-    guidance: float | None = None  # by default the config's
-    modulations: np.ndarray | None = None  # for other steps than the default; see `Solver.with_modulations`
-
-    @property
-    def frames(self) -> int:
-        """With the voice's."""
-        return TOKEN_FRAMES * (len(self.voice.tokens) + len(self.tokens) - LOOKAHEAD_TOKENS * self.chunked)
-
-
-class Solver(Op[FlowItem, np.ndarray]):
-    """Gives the mel [frames, mel] that follows the voice's."""
-
-    name = "flow"
-
-    def __init__(self, programs: Programs, ladders: dict[str, Ladder], modulations_at: ModulationsAt) -> None:
-        self.rows, self._frames = ladders["flow_rows"], {False: ladders["frames"], True: ladders["stream_frames"]}
-        self.keys = [(frames, chunked, EULER_STEPS) for chunked, ladder in self._frames.items() for frames in ladder]
-        self.program = programs.add("flow", Flow.solve, "flow", is_tuned=True)
-        self._encode = programs.add("flow_encoder", TokenEncoder.__call__, "flow", lambda flow: flow.encoder)
-        self._flow, self._modulations_at = programs.weights.shapes["flow"], modulations_at
-
-    def with_modulations(self, item: FlowItem) -> FlowItem:
-        """They may have to be read from the checkpoint. Done apart from `pack`, a failure reaches one request alone."""
-        if item.steps == EULER_STEPS:
-            return item
-        return replace(item, modulations=self._modulations_at(timesteps(item.steps)[0]))
-
-    def _guidance(self, item: FlowItem) -> float:
-        return self._flow.config.guidance if item.guidance is None else float(item.guidance)
-
-    def _schedule(self, items: list[FlowItem], steps: int) -> Schedule | None:
-        if steps == EULER_STEPS:
-            return None
-        table = np.zeros((rung := _STEP_RUNGS.fit(steps), *self._flow.modulations.shape[1:]), np.float32)
-        if items:
-            assert items[0].modulations is not None
-            table[:steps] = items[0].modulations
-        return Schedule(table, padded(timesteps(steps)[1], rung), np.int32(steps))
-
-    def key(self, item: FlowItem) -> FlowKey:
-        return self._frames[item.chunked].fit(item.frames), item.chunked, item.steps
-
-    def length(self, item: FlowItem) -> int:
-        return item.frames
-
-    def rung(self, key: FlowKey) -> int:
-        return key[0]
-
-    def static(self, key: FlowKey) -> dict[str, bool]:
-        return {"chunked": key[1]}
-
-    def pack(self, items: list[FlowItem], rows: int, key: FlowKey) -> tuple[Any, ...]:
-        frames, tokens = key[0], (np.concatenate([item.voice.tokens, item.tokens]) for item in items)
-        noise = items[0].noise if items and items[0].noise is not None else flow_noise()
-        return (
-            padded(noise[:frames], frames),
-            packed(tokens, (rows, token_room(frames)), np.int32, fill=-1),
-            packed((item.voice.embedding for item in items), (rows, SPEAKER_WIDTH)),
-            packed((item.voice.mel for item in items), (rows, frames, MEL_BINS)),
-            column((item.frames for item in items), rows),
-            padded(np.array([self._guidance(item) for item in items], np.float32), rows),
-            self._schedule(items, key[2]),
-        )
-
-    def unpack(self, item: FlowItem, row: np.ndarray) -> np.ndarray:
-        return row[len(item.voice.mel) : item.frames]
-
-    def conditions(self, item: FlowItem) -> tuple[np.ndarray, ...]:
-        """The noise, mu and cond, each [frames, mel], and spks [mel]."""
-        noise, tokens, speakers, cond, *_ = self.pack([item], 1, (*self.key(item)[:2], EULER_STEPS))
-        mu, spks = jax.device_get(self._encode(tokens, speakers, frames=len(noise)))
-        return noise[: item.frames], mu[0, : item.frames], cond[0, : item.frames], spks[0]
-
-    def solve_with(self, estimator: Estimator, item: FlowItem) -> Work:
-        """The same mel, with each step's velocity from `estimator`."""
-        noise, *conditions = self.conditions(item)
-        mu, cond, spks = (with_blank_branch(condition.T[None]) for condition in conditions)
-        x, mask = noise.T[None], np.ones((2, item.frames), np.float32)
-        guidance, (times, strides) = self._guidance(item), timesteps(item.steps)
-        for done, (time, stride) in enumerate(zip(times.tolist(), strides, strict=True), 1):
-            x = guided_step(lambda x, t: estimator.step(x, mu, cond, spks, t, mask), guidance, x, time, stride)
-            yield done, item.steps
-        return self.unpack(item, x[0].T)
 
 
 @dataclass(eq=False)
@@ -286,9 +148,9 @@ class CosyJob(SpeechJob):
         self.likely_tokens = [1]  # of each segment
         self.record: list[tuple[list[int], MelBuffer]] | None = None  # set to a list to keep each segment's
 
-    def flow_item(self, tokens: Sequence[int], chunked: bool) -> FlowItem:
+    def flow_item(self, tokens: Sequence[int], chunked: bool, stream: Stream | None = None, heard: int = 0) -> FlowItem:
         steps, guidance = int(self.request.steps or EULER_STEPS), self.request.guidance
-        return FlowItem(self.voice, tokens, chunked, steps=steps, guidance=guidance)
+        return FlowItem(self.voice, tokens, chunked, steps=steps, guidance=guidance, stream=stream, heard=heard)
 
     def finish(self) -> Audio:
         if self.segments.count and not self.output_tokens:
@@ -299,7 +161,7 @@ class CosyJob(SpeechJob):
 class Stages(NamedTuple):
     lm: DecodeStage[TokenSequence]
     npu: SerialStage
-    flow: BatchStage[FlowItem, np.ndarray]
+    flow: FlowStage
     vocoder: BatchStage[Window, np.ndarray]
 
 
@@ -312,12 +174,13 @@ class CosyRecipe(Recipe):
         backends_used: Counter[str],
         npu: Any,
         modulations_at: ModulationsAt,
+        kept_frames: int,
     ) -> None:
         """`npu` is None, or an `Estimator` with `max_frames`, which takes every item that it can."""
         self.decoder = TokenDecoder(programs, ladders)
         self.solver, self.vocoder = Solver(programs, ladders, modulations_at), Vocoder(programs, config, ladders)
         self._chunk_tokens = config.flow.chunk_frames // TOKEN_FRAMES
-        self._flow_calls = programs.backend.choose(_FLOW_CALLS)
+        self._kept_frames = kept_frames
         self._overlaps = programs.backend.is_accelerator  # the host packs and unpacks calls while others run
         self._backends_used, self._npu = backends_used, npu
 
@@ -325,7 +188,7 @@ class CosyRecipe(Recipe):
         return Stages(
             DecodeStage(self.decoder, batches, usage),
             SerialStage(usage),
-            BatchStage(self.solver, batches.top, usage, _WORTH_PADDING, _PATIENCE, self._flow_calls, self._overlaps),
+            FlowStage(self.solver, batches.top, usage, self._kept_frames),
             BatchStage(self.vocoder, batches.top, usage, _WORTH_PADDING, threaded=self._overlaps),
         )
 
@@ -340,7 +203,7 @@ class CosyRecipe(Recipe):
         self, stages: Stages, job: CosyJob, segment: Segment, tokens: list[int], has_all: Callable[[], bool]
     ) -> Steps[None]:
         """`tokens` grows meanwhile."""
-        buffer, flowed, hops = MelBuffer(), 0, 0
+        buffer, stream, flowed, hops = MelBuffer(), Stream(job.voice), 0, 0
         if job.record is not None:
             job.record.append((tokens, buffer))
         while not buffer.is_complete:
@@ -348,14 +211,11 @@ class CosyRecipe(Recipe):
             yield lambda end=end: (has_all() or len(tokens) >= end) and not job.is_behind  # type: ignore[misc]
             if not tokens:
                 return
-            item = job.flow_item(tokens[:end], chunked=len(tokens) >= end)
+            item = job.flow_item(tokens[:end], len(tokens) >= end, stream, TOKEN_FRAMES * flowed)
             urgency = (Urgency.SOON if hops else Urgency.FIRST) if job.stream else Urgency.NONE
             mel = yield from result(self.submit(stages, item, urgency))
             mel = mel if job.stream or job.request.speed == 1 else at_speed(mel, job.request.speed)
-            buffer.mel, buffer.is_complete = (
-                np.concatenate([buffer.mel, mel[TOKEN_FRAMES * flowed :]]),
-                not item.chunked,
-            )
+            buffer.mel, buffer.is_complete = np.concatenate([buffer.mel, mel]), not item.chunked
             flowed, hops = end - LOOKAHEAD_TOKENS, hops + 1
             segment.write((yield from self.vocoder.new_samples(stages.vocoder, buffer, urgency)))
         job.output_tokens += len(tokens)
@@ -371,7 +231,7 @@ class CosyRecipe(Recipe):
         return (
             stages.npu.submit(self.solver.solve_with(self._npu, item))
             if on_npu
-            else stages.flow.submit(self.solver.with_modulations(item), None, urgency)
+            else stages.flow.submit(self.solver.with_modulations(item), urgency)
         )
 
     def _suits_npu(self, item: FlowItem) -> bool:
@@ -385,14 +245,16 @@ class CosyRecipe(Recipe):
 
     def likely_tasks(self, stages: Stages, jobs: Sequence[CosyJob]) -> Iterator[CompileTask]:
         items = [
-            job.flow_item(range(self.piece_end(job.voice, 0, 0) if job.stream else count), job.stream)
+            job.flow_item(
+                range(self.piece_end(job.voice, 0, 0) if job.stream else count), job.stream, Stream(job.voice)
+            )
             for job in jobs
             for count in job.likely_tokens[: 1 if job.stream else None]
         ]
-        for key, count in Counter(map(self.solver.key, items)).items() if self._npu is None else ():
-            yield from stages.flow.tasks_for(count, [key])
+        yield from stages.flow.tasks_for(items if self._npu is None else [])
         yield from stages.vocoder.tasks_for(len(items) or 1, self.vocoder.keys)
         yield from stages.lm.tasks_for(len(items) or 1, [1])
 
     def drop_caches(self) -> None:
         vars(self.vocoder).pop("noise", None)
+        self.solver.generation += 1

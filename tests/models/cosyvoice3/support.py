@@ -8,8 +8,8 @@ from tests.support import PACKS
 
 TINY, FULL = (PACKS / "cosyvoice3" / name for name in ("tiny", "full"))
 RUNGS = (
-    "batch=1,4 capacity=128,512 prefill=16 prefill_rows=1,4 frames=128,640 stream_frames=128,640 flow_rows=1,4 "
-    "codec_frames=64 codec_rows=1,4"
+    "batch=1,4 capacity=128,512 prefill=16 prefill_rows=1,4 frames=128,640 stream_frames=150 kept_frames=800 "
+    "flow_rows=4 codec_frames=64 codec_rows=1,4"
 )
 END = 6562
 

@@ -72,7 +72,7 @@ def test_the_programs_guessed_for_a_first_request_are_ones_that_warming_up_compi
     tasks, compiled = list(warm.recipe.likely_tasks(warm.engine.stages, [job])), warm.programs.compiled_count
     compile_all(tasks)
     assert {task.program.name for task in tasks} >= {"prefill", "decode", "flow", "hift"}
-    assert [task.static for task in tasks if task.program.name == "flow"] == [{"chunked": stream}]
+    assert {task.arguments[0] is not None for task in tasks if task.program.name == "flow"} == {stream}  # the cache
     assert warm.programs.compiled_count == compiled
 
 

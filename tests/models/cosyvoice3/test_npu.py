@@ -5,6 +5,7 @@ import json
 import shutil
 from contextlib import ExitStack, nullcontext
 
+import numpy as np
 import pytest
 
 import jaxaudio
@@ -14,7 +15,9 @@ from jaxaudio.models.cosyvoice3.checks import PACK_STAGES
 from jaxaudio.models.registry import open_model
 from jaxaudio.npu import board, compiler, contract
 from jaxaudio.npu.manifest import Manifest, read_manifest
+from jaxaudio.npu.test_inputs import probe, probes
 from jaxaudio.study.packs import check_case, open_pack, read_case, snr_db
+from tests.hostile import VARIANTS, hostile_networks
 from tests.models.cosyvoice3.support import TINY, need_onnxruntime, random_voice
 from tests.npu.fakes import FakeDevice, record, write_engines
 from tests.support import assert_equal_to_80_db, cases_of, run_command
@@ -139,6 +142,35 @@ def test_engines_from_other_weights_are_refused(on_onnxruntime, tmp_path):
 
 def test_the_identity_that_manifests_store_does_not_change(on_onnxruntime):
     assert on_onnxruntime.npu.manifest.estimator_sha256 == TINY_SHA256
+
+
+def hostile_source(folder, variant):
+    jaxaudio.save_networks(hostile_networks(TINY, variant), folder / variant)
+    return open_model(folder / variant).npu_source()
+
+
+@pytest.mark.parametrize("variant", ["logits", pytest.param("channels", marks=pytest.mark.full)])
+def test_on_hostile_weights_the_padded_graph_equals_the_exact_one(tmp_path, variant):
+    source, inputs, results = hostile_source(tmp_path, variant), probe(16, 80, 0.3), []
+    for frames in (16, 32):
+        source.graph(frames).save(tmp_path / "graph.onnx")
+        given = zip(contract.input_shapes(frames, 80), contract.engine_inputs(*inputs, frames), strict=True)
+        results.append(need_onnxruntime().InferenceSession(tmp_path / "graph.onnx").run(None, dict(given))[0])
+    assert snr_db(results[0], results[1][..., :16]) >= 60
+    assert snr_db(source.step(*inputs), results[0]) >= 60
+    assert source.wide_blocks() == ([0] if variant == "logits" else [])
+
+
+@pytest.mark.rknn
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_on_hostile_weights_the_simulator_is_finite_and_ignores_padding(tmp_path, variant):
+    source, inputs = hostile_source(tmp_path, variant), probes(32, 80)["padded"]
+    given, real = contract.engine_inputs(*inputs, 32), inputs.x.shape[2]
+    with compiler.compiled(source.graph(32), "rk3588") as engine:
+        result = engine.simulate(given)[..., :real]
+        given[0][..., real:] = 9
+        assert np.array_equal(engine.simulate(given)[..., :real], result)
+    assert snr_db(source.step(*inputs), result) > 40
 
 
 @pytest.mark.rknn

@@ -12,11 +12,12 @@ import jaxaudio
 from jaxaudio import JaxAudioError, SpeechRequest
 from jaxaudio.models.cosyvoice3.checks import mels_of
 from jaxaudio.models.cosyvoice3.codec import flow_noise
-from jaxaudio.models.cosyvoice3.recipe import FlowItem
+from jaxaudio.models.cosyvoice3.solver import FlowItem
+from jaxaudio.runtime.job import Usage
+from jaxaudio.runtime.ladder import Ladder
 from jaxaudio.runtime.program import compile_all
 from jaxaudio.runtime.snr import snr_db
 from jaxaudio.runtime.stages import completed
-from jaxaudio.study.common import observed
 from tests.models.cosyvoice3.support import RUNGS, TINY, random_voice, recorded
 from tests.support import assert_equal_to_80_db, run_command
 
@@ -77,15 +78,9 @@ def test_requests_with_different_settings_each_equal_their_result_alone(cosy):
     settings = [{"guidance": 0}, {}, {"steps": 10, "guidance": 1.5}, {"guidance": 3}]
     settings += [{"steps": 3}, {"steps": 3, "guidance": 2}, {"steps": 3, "guidance": 0}, {"steps": 3}, {"steps": 5}]
     items = [FlowItem(VOICE, TOKENS + row, **each) for row, each in enumerate(settings)]
-    calls = []
-
-    def note(program, variant, call):
-        calls.append(len(variant.arguments[1]))
-        return call()
-
-    with observed(cosy, note):
-        together = mels_of(cosy, items)
-    assert calls.count(4) == 2  # rows: a call for three steps, and one for ten
+    stages = cosy.recipe.stages(Ladder([4]), usage := Usage())
+    together = mels_of(cosy, items, stages)
+    assert usage.total["flow"] < 128 * len(items)  # they shared calls
     for item, mel in zip(items, together, strict=True):
         assert_equal_to_80_db(mels_of(cosy, [item])[0], mel)
 

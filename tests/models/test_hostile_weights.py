@@ -1,0 +1,91 @@
+"""On hostile weights, padded equals exact, streamed equals whole and values stay finite, in each device's forms."""
+
+import jax
+import numpy as np
+import pytest
+
+from jaxaudio import JaxAudioError
+from jaxaudio.models.cosyvoice3.checks import mels_of
+from jaxaudio.models.cosyvoice3.solver import FlowItem
+from jaxaudio.models.registry import checks_of, open_model
+from jaxaudio.nn.attention import KeyValues, attend_window
+from jaxaudio.nn.target import tracing_for
+from jaxaudio.runtime.backend import Backend
+from jaxaudio.runtime.snr import snr_db
+from tests.hostile import GAIN, VARIANTS, hostile_networks
+from tests.models.cosyvoice3.support import random_voice
+from tests.support import PACKS
+
+pytestmark = pytest.mark.filterwarnings("ignore::jaxaudio.JaxAudioWarning")
+ON_GPU = jax.default_backend() == "gpu"
+RUNGS = {
+    "pocket_tts": "batch=1 capacity=192 prefill=64 codec_frames=1,8",
+    "cosyvoice3": "batch=1 capacity=256 prefill=128 frames=200 stream_frames=100 kept_frames=400 codec_frames=64",
+    "yue2": "batch=1 capacity=256 prefill=256 frames=32 codec_frames=48",
+}
+# With logits of a million, the rounding of 16-bit queries can turn one to another key. A leak gives 10 dB or less.
+LEAST_DB = {"f32": 60, "narrow": 25}
+
+
+def backend(form):
+    """Off a GPU, its decode kernels are interpreted, and plain XLA stands in for the rest."""
+    if form == "gpu" and not ON_GPU:
+        return Backend(jax.devices()[0], "gpu", "interpreted")
+    return Backend.of(jax.devices("gpu" if form == "gpu" else "cpu")[0], form)
+
+
+def assert_sound(padded, exact, study):
+    request = study.example(padded, "Rain.", 0, 0.4)
+    if padded.loader.family == "cosyvoice3":
+        request = type(request)(request.text, voice=random_voice(30), seed=0, force_seconds=0.4)
+    sample, ratios = study.sample(padded, request), {}
+    for name, stage in study.stages.items():
+        (made,), (expected,) = stage.run(padded, [sample]), stage.run(exact, [sample])
+        ratios |= {f"padded {name} {key}": snr_db(expected[key], made[key]) for key in made}
+        sample |= made
+    ratios |= {f"streamed {name}": snr_db(*pair) for name, pair in study.streamed(padded, sample).items()}
+    print(ratios)
+    least = LEAST_DB["f32" if padded.weights == "f32" else "narrow"]
+    assert {name: ratio for name, ratio in ratios.items() if not ratio >= least} == {}
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("family", RUNGS)
+@pytest.mark.parametrize("form", ["cpu", "gpu", "tpu"])
+def test_in_default_storage(family, form):
+    pack, device = PACKS / family / "tiny", backend(form)
+    padded = open_model(pack, device=device, rungs=RUNGS[family]).load()
+    every_length = {name: range(1, ladder.top + 1) for name, ladder in padded.ladders.items()}
+    exact = open_model(pack, device=device, rungs=every_length).load()
+    for variant in VARIANTS:
+        networks = hostile_networks(pack, variant)
+        padded.update(networks), exact.update(networks)
+        assert_sound(padded, exact, checks_of(padded).STUDY)
+
+
+@pytest.mark.full
+def test_a_float16_flow_hides_later_chunks_and_refuses_what_it_cannot_hold():
+    pack, voice, tokens = PACKS / "cosyvoice3" / "tiny", random_voice(10), np.arange(43) * 100
+    model = open_model(pack, device=backend("gpu"), rungs=RUNGS["cosyvoice3"], weights="f16")
+    model.load(networks := hostile_networks(pack, "logits"))
+    (early,), (later,) = (mels_of(model, [FlowItem(voice, part, True)]) for part in (tokens[:18], tokens))
+    assert snr_db(early, later[: len(early)]) > 60
+    networks.flow.estimator.blocks[0].key.weight[...] *= 100  # keys beyond 65,504
+    model.update(networks)
+    with pytest.raises(JaxAudioError, match=r"not finite\. Use bf16 or f32"):
+        model.generate("Rain.", voice=voice, seed=0, force_seconds=0.4)
+
+
+@pytest.mark.parametrize("kernels", [False, True][: 1 + ON_GPU])
+def test_a_float16_window_sees_nothing_outside_it(kernels):
+    """The past of a stream that has just begun holds anything. So does what lies ahead of a query."""
+    random, positions = np.random.default_rng(0), np.arange(16) + np.array([[0], [3]])
+    queries, keys, values = random.standard_normal((3, 2, 16, 2, 64)).astype(np.float16) * np.float16(GAIN)
+    with tracing_for(backend("gpu").target(kernels=kernels)):
+        attend = jax.jit(lambda *arguments: attend_window(*arguments)[0])
+        past = random.standard_normal((2, 4, 9, 64)).astype(np.float16) * np.float16(GAIN)
+        expected = np.asarray(attend(queries, keys, values, KeyValues(*past.copy()), positions))
+        past[:, :2], past[:, 2:, :6], keys[:, 8:] = 9000, -9000, 9000
+        result = np.asarray(attend(queries, keys, values, KeyValues(*past), positions))
+    assert np.isfinite(expected).all() and np.array_equal(result[:, :8], expected[:, :8])
+    assert snr_db(values[0, 0].ravel().astype(float), expected[0, 0].astype(float)) > 60
