@@ -68,7 +68,7 @@ def in_child(work):
         os._exit(0 if "spawn" in str(error) else 1)
     os._exit(1)
 
-watched = {name: logging.getLogger(name) for name in ("", "jax", "jaxaudio", "fsspec")}
+watched = {name: logging.getLogger(name) for name in ("", "jax", "jaxaudio", "gcsfs", "fsspec")}
 names = list(jax.config.values)
 jax.devices()
 before = settings()
