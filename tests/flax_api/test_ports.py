@@ -10,8 +10,10 @@ from flax import nnx
 
 import jaxaudio
 from jaxaudio import JaxAudioError, JaxAudioWarning, SongRequest, SpeechRequest, capture, compare
+from jaxaudio.models.cosyvoice3.codec import flow_noise
 from jaxaudio.models.yue2.text import SEMANTIC
 from tests.flax_api.calls import normal, quickly_compiled
+from tests.models.cosyvoice3.support import random_voice
 
 KEYS = 384  # the first row of keys in the starter's joined matrix
 
@@ -191,3 +193,30 @@ def test_each_song_has_the_values_of_a_plain_pass(loaded):
         plain["vae.decoder.1"][0] = plain["vae.decoder.1"][0][:, :-1]  # a stride of 5 loses one position
         assert_same_values(values | {"tokens.1": values["tokens.1"][:1]}, plain)
         assert [value.shape[:2] for value in values["flow.1"]] == [(1, frames + 2)] * 2
+
+
+@pytest.mark.soak
+def test_each_cosyvoice3_request_has_the_values_of_a_plain_pass(loaded):
+    model, nets = loaded("cosyvoice3")
+    voice, pattern = random_voice(2), "lm.1,dit.1,dit.1.mlp,hift.0"
+    jobs = [model.prepare(SpeechRequest("Go on.", voice=voice, seed=1, force_seconds=s)) for s in (0.12, 2.4)]
+    for job in jobs:
+        job.record = []
+    with capture(model, pattern, per_request=True) as captured:
+        model.engine.run(jobs)
+    assert [[each.shape[:2] for each in values["dit.1"]] for values in captured] == [[(2, 10)] * 10, [(2, 124)] * 10]
+    values, ((tokens, buffer),) = captured[1], jobs[1].record
+    prompt = jobs[1].new_sequence(0, next(model.prepare(jobs[1].request).segments.contents))
+    prompt.resume()
+    ids, mel = np.r_[prompt.inputs, ~np.array(tokens)][None], buffer.mel[None]
+
+    def run(nets):
+        conditions = np.r_[voice.tokens, tokens][None], voice.embedding[None], voice.mel[None]
+        noise, zero = model.recipe.vocoder.noise(0, 120)[None], np.zeros(1, np.uint32)
+        source = nets.codec.window(mel, noise, zero, zero, np.array([120]))
+        return nets.lm(ids, [ids.size]), nets.flow(flow_noise()[None, :124], [0.0], *conditions, [124]), source
+
+    with capture(nets, pattern) as plain:
+        quickly_compiled(run)(nets)
+    assert compare({"hift.0": values["hift.0"]}, {"hift.0": plain.pop("hift.0")}).snr_db["hift.0"] > 55
+    assert_same_values({name: calls[0][:1] for name, calls in values.items()}, plain)

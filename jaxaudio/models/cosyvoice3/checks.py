@@ -5,6 +5,7 @@ import hashlib
 import os
 import tempfile
 from collections import deque
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -24,10 +25,15 @@ from jaxaudio.models.checks import (
     PackStage,
     Pairs,
     Params,
+    ProbedCall,
     PublicValue,
+    RealParts,
     Sample,
+    Span,
     Study,
     decoded,
+    decoded_positions,
+    first_positions,
     prefilled,
     run_on,
 )
@@ -391,6 +397,24 @@ _PUBLIC_VALUES = (
     ),
 )
 
+
+def _real_rows(call: ProbedCall) -> Iterator[list[Span]]:
+    """The flow's rows lie end to end."""
+    layout = call.arguments[1]
+    owners = np.where(layout.ends > layout.starts, layout.owners[layout.places], -1)
+    for request in range(len(call.items)):
+        frames = np.flatnonzero(owners == request)
+        yield [(0, start, start + len(frames)) for start in np.unique(layout.twins[:, frames[0]])]
+
+
+def _new_frames(call: ProbedCall) -> Iterator[list[Span]]:
+    """A window's other frames are those of its neighbours. The last layer has one more position, at its start."""
+    rate, extra = divmod(call.positions, call.arguments[0].shape[1])
+    for row, (buffer, start, end) in enumerate(call.items):
+        first, last = buffer.frames_done - start, buffer.audible(end) - start
+        yield [(row, first * rate + extra * (first > 0), last * rate + extra)]
+
+
 STUDY = Study(
     example=_example,
     sample=_sample,
@@ -401,4 +425,10 @@ STUDY = Study(
     },
     streamed=_streamed,
     public_values=_PUBLIC_VALUES,
+    real_parts={
+        "prefill": RealParts(lambda call: first_positions(call.arguments[2])),
+        "decode": decoded_positions("lengths"),
+        "flow": RealParts(_real_rows, are_apart=True),
+        "hift": RealParts(_new_frames),
+    },
 )

@@ -29,8 +29,8 @@ from jaxaudio.nn.qwen import QwenShape, qwen_block
 from jaxaudio.nn.rope import Rotation
 from jaxaudio.nn.storage import stored
 from jaxaudio.nn.stored_linear import gated_residual
-from jaxaudio.nn.target import probe
-from jaxaudio.nn.transformer import Transformer
+from jaxaudio.nn.target import block_names, is_probed_inside, probe_block
+from jaxaudio.nn.transformer import Cache, Transformer
 from jaxaudio.weights.loading import Tensor, Weights, namespace
 
 EPS = 1e-6
@@ -85,7 +85,7 @@ class SpeechLM(nnx.Module):
         return self.logits(self.transformer.teacher_forced(self.embed(ids), starts, visible)[0])
 
     @network_call(arguments.step)
-    def step(self, ids: jax.Array, cache: Any, starts: jax.Array) -> tuple[jax.Array, Any]:
+    def step(self, ids: jax.Array, cache: Cache, starts: jax.Array) -> tuple[jax.Array, Cache]:
         """The same with a KV cache, to which `ids` [batch, time] are written from the positions `starts` [batch]."""
         hidden, cache = self.transformer(self.embed(ids), cache, starts)
         return self.logits(hidden), cache
@@ -167,7 +167,7 @@ class DiT(nnx.Module):
         self.project_out = Linear(weights["proj_out"], width, MEL_BINS, bias=True)
 
     def layer_names(self) -> list[str]:
-        return [*(f"dit.{index}" for index in range(len(self.blocks))), "flow.step"]
+        return [*block_names("dit", len(self.blocks)), "flow.step"]
 
     def frozen(self, storage: Storage) -> "DiT":
         return storage.at_least_16_bits.copy(self, blocks=storage.freeze(self.blocks))
@@ -197,25 +197,30 @@ class DiT(nnx.Module):
     ) -> tuple[jax.Array, list[Any]]:
         """From `embed`'s result at `positions` [rows or 1, frames]. Each block's attention has one of `memories`."""
         rotation, kept = Rotation.at(positions, self.frequencies[...], adjacent=True), []
+        shows_inside = is_probed_inside("dit", len(self.blocks))
 
-        def layer(block: DiTBlock, h: jax.Array, modulations: jax.Array, memory: Any) -> tuple[jax.Array, Any]:
+        def layer(block: DiTBlock, h: jax.Array, modulations: jax.Array, memory: Any) -> tuple[Any, ...]:
             with jax.named_scope("dit.attention"):
                 shift, scale, gate = modulations[:3]
-                mixed, memory = attention(*self._heads(block, _modulated(h, shift, scale), rotation), memory)
-                h = gated_residual(h, gate, block.out, mixed)
+                mixed, memory = attention(*(heads := self._heads(block, _modulated(h, shift, scale), rotation)), memory)
+                middle = gated_residual(h, gate, block.out, mixed)
+                inside = [h, *heads, gate * block.out(mixed)] if shows_inside else []
             with jax.named_scope("dit.mlp"):
                 shift, scale, gate = modulations[3:]
                 # With no cast before it, a GPU computes the GELU as part of the product.
-                return gated_residual(h, gate, block.down, jax.nn.gelu(block.up(_modulated(h, shift, scale)))), memory
+                hidden = jax.nn.gelu(block.up(_modulated(middle, shift, scale)))
+                inside += [gate * block.down(hidden)] if shows_inside else []
+                return gated_residual(middle, gate, block.down, hidden), memory, *inside
 
         run_layer = jax.jit(layer, inline=True)  # blocks of one storage type share one trace
         for index, (block, memory) in enumerate(zip(self.blocks, memories, strict=True)):
-            h, memory = run_layer(block, h, modulations[6 * index : 6 * index + 6], memory)
+            h, memory, *inside = run_layer(block, h, modulations[6 * index : 6 * index + 6], memory)
             kept.append(memory)
-            probe(f"dit.{index}", h)
+            probe_block(f"dit.{index}", h, inside)
         scale, shift = modulations[-2:]
         return self.project_out(_modulated(h, shift, scale)).astype(jnp.float32), kept
 
+    @network_call(arguments.estimator)
     def __call__(
         self,
         x: jax.Array,
