@@ -1,4 +1,6 @@
 import logging
+import random
+import secrets
 import time
 from contextlib import ExitStack
 from unittest import mock
@@ -16,6 +18,12 @@ def client(tmp_path_factory):
     """Of a server with the tiny Pocket TTS and YuE2 packs."""
     with serving([tiny(POCKET), tiny(YUE)], tmp_path_factory.mktemp("data"), max_upload_mib=4) as client:
         yield client
+
+
+@pytest.fixture(autouse=True)
+def repeatable_seeds(monkeypatch):
+    """A rare seed takes random weights to the length limit, which would break a stream."""
+    monkeypatch.setattr(secrets, "randbits", random.Random(0).getrandbits)
 
 
 @pytest.fixture
