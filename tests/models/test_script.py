@@ -136,6 +136,11 @@ def test_text_that_the_tokenizer_lacks_is_refused_or_warned_of(split):
         script(STARTER, "“Zoë’s café” (open) — yes!", split=split)
 
 
+def test_letters_that_the_tokenizer_has_only_as_bytes_are_warned_of():
+    with pytest.warns(JaxAudioWarning, match="lacks 今, 天"):
+        assert open_model("synthetic:pocket-tts").script(SpeechRequest("今天天气很好。")).chunks
+
+
 def test_the_readers_of_text_can_go_to_another_process():
     for tokenizer in (COSY.tokenizer, pickle.loads(pickle.dumps(STARTER.chunker)).tokenizer):
         assert tokenizer.encode("Go on.") == pickle.loads(pickle.dumps(tokenizer)).encode("Go on.")

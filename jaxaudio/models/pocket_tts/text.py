@@ -124,9 +124,8 @@ class Chunker:
         script = FrontEnd(request, self.language).script(text, cut)
         self._check_readable(text if request.split == "upstream" else "".join(script.chunks))
         chunks = [chunk(part) for part in script.chunks]
-        return script, chunks if request.force_seconds is None else self._forced(
-            chunks, request.force_seconds * request.speed
-        )
+        seconds = request.force_seconds
+        return script, chunks if seconds is None else self._forced(chunks, seconds * request.speed)
 
     def _forced(self, chunks: list[Chunk], seconds: float) -> list[Chunk]:
         """They share the frames by their tokens, and each has at least one."""
@@ -135,12 +134,15 @@ class Chunker:
         spans = zip(chunks, itertools.pairwise(spare * size // (sizes[-1] or 1) for size in sizes), strict=True)
         return [replace(chunk, max_frames=1 + end - start) for chunk, (start, end) in spans]
 
+    def _pieces(self, character: str) -> list[str]:
+        return list(map(self.tokenizer.id_to_piece, self.tokenizer.encode(character.translate(self._replacements))))
+
     def _is_unknown(self, character: str) -> bool:
+        """A letter that is encoded byte by byte counts too, since the training texts hardly had it."""
         if unicodedata.category(character)[0] not in "LNS":
             return False
-        return "<unk>" in map(
-            self.tokenizer.id_to_piece, self.tokenizer.encode(character.translate(self._replacements))
-        )
+        pieces = self._pieces(character)
+        return "<unk>" in pieces or (character.isalpha() and any(piece.startswith("<0x") for piece in pieces))
 
     def _check_readable(self, text: str) -> None:
         """The model cannot speak a letter, digit or symbol that its tokenizer lacks."""
@@ -153,7 +155,7 @@ class Chunker:
             return
         shown = ", ".join(itertools.islice(filter(unknown.__contains__, dict.fromkeys(text)), 8))
         letters = [character in unknown for character in text if character.isalnum()]
-        if 2 * sum(letters) > len(letters):
+        if 2 * sum(letters) > len(letters) and any("<unk>" in self._pieces(character) for character in unknown):
             raise JaxAudioError(
                 f"This model cannot read the text: its tokenizer lacks most of the letters, such as {shown}. Use a "
                 "model that speaks the text's language."
