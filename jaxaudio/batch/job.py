@@ -128,7 +128,8 @@ def _deserves_a_process(order: Order, voices: PathLike | None) -> bool:
     """Whether the manifest is large, and all that the job reads and writes is the same from another process."""
     manifest, output = order.manifest.location, order.output.location
     is_shared = output and (not is_address(output) or output.startswith(_BUCKETS)) and not is_address(voices)
-    is_large = os.path.isfile(manifest) and os.path.getsize(manifest) > LARGE_MANIFEST_BYTES
+    is_file = os.path.isfile(manifest) and not manifest.startswith(("/dev/", "/proc/"))  # not, say, standard input
+    is_large = is_file and os.path.getsize(manifest) > LARGE_MANIFEST_BYTES
     return bool(is_shared and is_large and local.spare_cores() and not callable(order.rules.listen))
 
 

@@ -18,7 +18,7 @@ from jaxaudio.runtime.job import Usage
 
 log = logging.getLogger(__name__)
 MAX_LOSSES = 4  # of workers, while they held one row
-_GATHER_SECONDS = 0.04  # rows that end within this are recorded together, which costs far less than one by one
+_GATHER_SECONDS = 0.04  # where rows end many at a time, those within this are recorded together, which costs less
 
 
 class Worker(Protocol):
@@ -47,7 +47,8 @@ def gather(reports: "SimpleQueue[Report]", patience: float) -> list[Report]:
     gathered = []
     with suppress(Empty):
         gathered.append(reports.get(timeout=patience))
-        time.sleep(_GATHER_SECONDS)
+        if len(gathered[0].outcomes) > 1:
+            time.sleep(_GATHER_SECONDS)
         gathered += [reports.get() for _ in range(reports.qsize())]
     return gathered
 
