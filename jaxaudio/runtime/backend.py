@@ -11,7 +11,13 @@ from jaxaudio.errors import check_choice, warn
 from jaxaudio.nn.ranges import fits_flash
 from jaxaudio.nn.storage import compute_type
 from jaxaudio.nn.target import ProbeSink, Target
-from jaxaudio.runtime.devices import host_cpu, is_ampere_or_later, is_before_ampere, is_shared_by_mps, kernels_available
+from jaxaudio.runtime.devices import (
+    cpu_features,
+    is_ampere_or_later,
+    is_before_ampere,
+    is_shared_by_mps,
+    kernels_available,
+)
 
 T = TypeVar("T")
 
@@ -64,9 +70,10 @@ class Backend:
     def fast_loops(self) -> bool:
         """Whether a fused loop on one CPU core reads weights about as fast as a dot does on two.
 
-        So it is with JAX 0.12 on an EPYC. On a Xeon, the same forms lose a third of the speed.
+        So it is with JAX 0.12 on AMD's Zen cores, which alone have the instruction CLZERO.
+        On a Xeon, the same forms lose a third of the speed.
         """
-        return self.platform == "cpu" and jax.__version_info__ >= (0, 12) and "EPYC" in host_cpu()[0]
+        return self.platform == "cpu" and jax.__version_info__ >= (0, 12) and "clzero" in cpu_features()
 
     @property
     def compiles_ahead(self) -> bool:

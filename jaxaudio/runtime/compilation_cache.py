@@ -23,7 +23,7 @@ from jax.experimental import serialize_executable
 
 from jaxaudio.errors import warn
 from jaxaudio.runtime.describe import LiveCode, digest, files_digest
-from jaxaudio.runtime.devices import cache_folder, host_cpu
+from jaxaudio.runtime.devices import cache_folder, cpu_features, host_cpu
 from jaxaudio.runtime.memory import parse_size
 
 log = logging.getLogger(__name__)
@@ -47,10 +47,7 @@ def _versions() -> list[Any]:
 @functools.cache
 def _processor() -> Any:
     """XLA compiles for its instructions, and splits loops by its number of cores."""
-    cpuinfo = Path("/proc/cpuinfo")
-    if not cpuinfo.exists():
-        return platform.node(), host_cpu()
-    return set(re.findall(r"^(?:flags|Features|CPU part)\s*:.*", cpuinfo.read_text(), re.MULTILINE)), host_cpu()
+    return sorted(cpu_features()) or platform.node(), host_cpu()
 
 
 def _surroundings(device: jax.Device) -> list[Any]:

@@ -1,6 +1,7 @@
 """Choosing a device, and finding out what it can run."""
 
 import ctypes
+import functools
 import importlib
 import os
 import re
@@ -109,6 +110,14 @@ def host_cpu() -> tuple[str, int]:
     named = re.search(r"^model name\s*: (.+)", cpuinfo.read_text(), re.MULTILINE) if cpuinfo.exists() else None
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return named[1] if named else machine(), cores
+
+
+@functools.cache
+def cpu_features() -> frozenset[str]:
+    """As Linux lists them, with an Arm core's part number. Elsewhere there are none."""
+    cpuinfo = Path("/proc/cpuinfo")
+    lines = re.findall(r"^(?:flags|Features|CPU part)\s*:(.*)", cpuinfo.read_text() if cpuinfo.exists() else "", re.M)
+    return frozenset(" ".join(lines).split())
 
 
 def device_name(device: jax.Device) -> str:

@@ -24,8 +24,8 @@ pytestmark = pytest.mark.skipif(
 def test_an_overlapped_step_keeps_to_one_of_two_fast_cores(monkeypatch, is_overlapped, processor, is_split):
     if program_module.host_cpu()[1] < 2:
         pytest.skip("XLA splits nothing on one core")
-    for module in (program_module, backend):
-        monkeypatch.setattr(module, "host_cpu", lambda: processor)
+    monkeypatch.setattr(program_module, "host_cpu", lambda: processor)
+    monkeypatch.setattr(backend, "cpu_features", lambda: {"avx2", "clzero" if processor[0] == "EPYC" else "amx_tile"})
     programs = programs_for(layer=StoredLinear(np.ones((4096, 1024), np.float32), None, "int8"))
     program = programs.add("step", StoredLinear.__call__, "layer", is_overlapped=is_overlapped)
     text = program.compile(np.ones((1, 1024), np.float32)).compiled.as_text()
