@@ -1,7 +1,7 @@
 """A request for speech in an engine: its segments, and their samples put in order, brought to speed and timed."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -71,10 +71,10 @@ class SpeechJob(Job):
         self._open: deque[Segment] = deque()
         self.parts: list[np.ndarray] = []
 
-    def ask_for(self, outputs: Iterable[str]) -> None:
+    def ask_for(self, outputs: Collection[str]) -> None:
         self.outputs = {name: {} for name in outputs}
 
-    def keep(self, segment: Segment, **values: np.ndarray) -> None:
+    def keep(self, segment: Segment, **values: Any) -> None:
         """A recipe calls it with all that the segment has made, if there are `outputs`."""
         for name, arrays in (self.outputs or {}).items():
             arrays[segment.index] = values[name]

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from jaxaudio.audio.clips import label_of, read_clip
+from jaxaudio.audio.clips import MIN_SECONDS, label_of, read_clip
 from jaxaudio.audio.sinc import resample
 from jaxaudio.audio.sound import Audio
 from jaxaudio.errors import JaxAudioError
@@ -64,13 +64,18 @@ def checked_ids(name: str, value: Any, count: int) -> np.ndarray:
     return array.astype(np.int32)
 
 
-def mono_samples(source: Any, rate: int, fewest: int) -> np.ndarray:
-    """A recording at `rate`, with its silences. Bare samples are taken to be at that rate."""
+def mono_clip(source: Any, rate: int) -> Audio:
+    """A recording at its own rate, with its silences. Bare samples are taken to be at `rate`."""
     if not isinstance(source, Audio | str | bytes | os.PathLike):
         if (samples := as_array(source)).ndim != 1 or samples.dtype.kind != "f":
             raise _refusal(f"Give an Audio, a recording's path, or float samples of shape [time] at {rate} Hz", source)
         source = Audio(samples, rate)
     clip = read_clip(source, MAX_ENCODED_SECONDS)
-    if clip.truncated or clip.seconds < fewest / rate:
-        raise JaxAudioError(f"{label_of(source)} must last from {fewest / rate:g} to {MAX_ENCODED_SECONDS} s.")
+    if clip.truncated or clip.seconds < MIN_SECONDS:
+        raise JaxAudioError(f"{label_of(source)} must last from {MIN_SECONDS} to {MAX_ENCODED_SECONDS} s.")
+    return clip
+
+
+def mono_samples(source: Any, rate: int) -> np.ndarray:
+    clip = mono_clip(source, rate)
     return resample(clip.samples, clip.sample_rate, rate)

@@ -16,7 +16,7 @@ import numpy as np
 
 from jaxaudio.audio.clips import Recording, label_of
 from jaxaudio.audio.sound import Audio
-from jaxaudio.errors import JaxAudioError, import_extra
+from jaxaudio.errors import JaxAudioError, import_extra, warn
 from jaxaudio.files import read_bytes
 from jaxaudio.models.cosyvoice3 import config, voices
 from jaxaudio.models.cosyvoice3.config import (
@@ -53,6 +53,7 @@ from jaxaudio.models.script import FrontEnd, Script
 from jaxaudio.models.speech import TEXT_SETTINGS, SpeechModel
 from jaxaudio.models.speech_job import Segments
 from jaxaudio.models.speech_request import SpeechRequest
+from jaxaudio.models.stage_arrays import as_array, checked_frames, checked_ids, mono_clip, mono_samples, one_or_many
 from jaxaudio.nn.freeze import Storage
 from jaxaudio.nn.ranges import KEY_BLOCK
 from jaxaudio.nn.storage import size_in_bytes
@@ -76,6 +77,7 @@ class CosyVoice3(SpeechModel):
     settings = TEXT_SETTINGS | {"voice_text", "instruct", "source", "steps", "guidance"}
     voices_need_weights = False  # the two ONNX graphs make them
     takes_streamed_text = True
+    output_names, encoded_names = ("tokens", "logprobs", "mel"), ("mel", "tokens")
     languages = ("en", "zh")
     options_type = CosyOptions
     options: CosyOptions
@@ -340,6 +342,31 @@ class CosyVoice3(SpeechModel):
         if request.steps and self.npu is None and "flow" in self.programs.weights.on_device:
             self.recipe.solver.with_modulations(job.flow_item([], False))  # cached now, it holds up no engine later
         return job
+
+    def _decoding_job(self, value: Any, request: SpeechRequest) -> CosyJob:
+        """Tokens have one axis, and a mel two."""
+        voice: Any = None
+        if is_mel := as_array(value).ndim != 1:
+            content = checked_frames("Unless it is tokens of one axis, a mel", value, MEL_BINS)
+            if request.voice is not None:
+                warn("A mel holds its voice already, so `voice` is not used. To change the voice, give tokens.")
+        else:
+            content = checked_ids("tokens", value, self.config.lm.speech_tokens)
+            voice = self.voice(request.voice).trimmed()
+            room = MAX_FRAMES // TOKEN_FRAMES - len(voice.tokens)
+            if not 0 < len(content) <= room:
+                raise JaxAudioError(f"With this voice, an array takes from 1 to {room:,} tokens, not {len(content):,}.")
+        job = CosyJob(request, False, Segments([content], 1), self.is_noise, voice, None)  # type: ignore[arg-type]
+        job.likely_tokens = [] if is_mel else [len(content)]
+        return job
+
+    def _encoded(self, audio: Any, output: str | None) -> Any:
+        def tokens(clips: list[Audio]) -> list[np.ndarray]:
+            return [np.concatenate(self.voice_encoder.source_tokens(clip)) for clip in clips]
+
+        if output == "tokens":
+            return one_or_many(audio, lambda each: mono_clip(each, SAMPLE_RATE), tokens)
+        return one_or_many(audio, lambda each: mono_samples(each, SAMPLE_RATE), functools.partial(map, voices.long_mel))
 
     def release(self) -> None:
         super().release()

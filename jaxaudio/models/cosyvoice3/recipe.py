@@ -3,7 +3,7 @@
 import logging
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -131,7 +131,7 @@ def at_speed(mel: np.ndarray, speed: float) -> np.ndarray:
 
 
 class CosyJob(SpeechJob):
-    """Each of its segments is a `TextSegment`, or the speech tokens of a recording."""
+    """Each of its segments is a `TextSegment`, or the speech tokens or the mel that the user gave."""
 
     def __init__(
         self,
@@ -151,6 +151,11 @@ class CosyJob(SpeechJob):
     def flow_item(self, tokens: Sequence[int], chunked: bool, stream: Stream | None = None, heard: int = 0) -> FlowItem:
         steps, guidance = int(self.request.steps or EULER_STEPS), self.request.guidance
         return FlowItem(self.voice, tokens, chunked, steps=steps, guidance=guidance, stream=stream, heard=heard)
+
+    def ask_for(self, outputs: Collection[str]) -> None:
+        if "logprobs" in outputs and self.request.source is not None:
+            raise JaxAudioError("A source recording gives the tokens, so they have no logprobs. Leave that output out.")
+        super().ask_for(outputs)
 
     def finish(self) -> Audio:
         if self.segments.count and not self.output_tokens:
@@ -193,16 +198,25 @@ class CosyRecipe(Recipe):
         )
 
     def run(self, stages: Stages, job: CosyJob, segment: Segment) -> Steps[None]:
-        if not isinstance(segment.content, TextSegment):
-            return (yield from self._speak(stages, job, segment, segment.content.tolist(), lambda: True))
-        with stages.lm.open(job.new_sequence(segment.index, segment.content)) as row:
-            yield from self._speak(stages, job, segment, row.tokens, lambda: row.ended)
-        job.truncated |= row.truncated
+        content, logprobs = segment.content, None
+        if isinstance(content, TextSegment):
+            with stages.lm.open(job.new_sequence(segment.index, content)) as row:
+                mel = yield from self._speak(stages, job, segment, tokens := row.tokens, lambda: row.ended)
+            job.truncated |= row.truncated
+            logprobs = row.token_logprobs() if job.outputs else None
+        elif content.ndim == 1:
+            mel = yield from self._speak(stages, job, segment, tokens := content.tolist(), lambda: True)
+        else:
+            job.output_tokens += -(-len(content) // TOKEN_FRAMES)
+            mel = content if job.request.speed == 1 else at_speed(content, job.request.speed)
+            return segment.write((yield from self.vocoder.new_samples(stages.vocoder, MelBuffer(mel, True))))
+        if job.outputs:
+            job.keep(segment, tokens=np.array(tokens, np.int32), logprobs=logprobs, mel=mel)
 
     def _speak(
         self, stages: Stages, job: CosyJob, segment: Segment, tokens: list[int], has_all: Callable[[], bool]
-    ) -> Steps[None]:
-        """`tokens` grows meanwhile."""
+    ) -> Steps[np.ndarray]:
+        """Returns the mel. `tokens` grows meanwhile."""
         buffer, stream, flowed, hops = MelBuffer(), Stream(job.voice), 0, 0
         if job.record is not None:
             job.record.append((tokens, buffer))
@@ -210,7 +224,7 @@ class CosyRecipe(Recipe):
             end = self.piece_end(job.voice, flowed, hops) if job.stream else sys.maxsize
             yield lambda end=end: (has_all() or len(tokens) >= end) and not job.is_behind  # type: ignore[misc]
             if not tokens:
-                return
+                break
             item = job.flow_item(tokens[:end], len(tokens) >= end, stream, TOKEN_FRAMES * flowed)
             urgency = (Urgency.SOON if hops else Urgency.FIRST) if job.stream else Urgency.NONE
             mel = yield from result(self.submit(stages, item, urgency))
@@ -219,6 +233,7 @@ class CosyRecipe(Recipe):
             flowed, hops = end - LOOKAHEAD_TOKENS, hops + 1
             segment.write((yield from self.vocoder.new_samples(stages.vocoder, buffer, urgency)))
         job.output_tokens += len(tokens)
+        return buffer.mel
 
     def piece_end(self, voice: CosyVoice, flowed: int, hops: int) -> int:
         """Pieces of a stream end where the attention's chunks do, which are counted from the start of the voice."""

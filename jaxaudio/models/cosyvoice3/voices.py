@@ -136,6 +136,15 @@ def prompt_mel(samples: np.ndarray) -> np.ndarray:
     return vocoder_mel(samples, SAMPLE_RATE, MEL_WINDOW, FRAME_SAMPLES, MEL_BINS)
 
 
+def long_mel(samples: np.ndarray) -> np.ndarray:
+    """`prompt_mel` a part at a time, since its windows take many times the samples' memory."""
+    parts, size, halo = [], MAX_SECONDS * SAMPLE_RATE, MEL_WINDOW
+    for start in range(0, len(samples), size):
+        mel = prompt_mel(samples[max(0, start - halo) : start + size + halo])
+        parts.append(mel[min(start, halo) // FRAME_SAMPLES :][: size // FRAME_SAMPLES])
+    return np.concatenate(parts)
+
+
 def _checked(clip: Audio, label: str, max_seconds: int, remedy: str) -> Audio:
     if clip.truncated:
         raise JaxAudioError(f"{label} is over the limit of {max_seconds} s. {remedy}")

@@ -202,7 +202,7 @@ class PocketTTS(SpeechModel):
             rows = Ladder(self.ladders["codec_rows"].up_to_fit(self.batch_size))
             return ((latents - mean) / deviation for latents in self.cloner.latents(clips, rows))
 
-        return one_or_many(audio, lambda each: mono_samples(each, self.sample_rate, mimi.frame_samples), normalised)
+        return one_or_many(audio, lambda each: mono_samples(each, self.sample_rate), normalised)
 
     def _more_compile_tasks(self) -> Iterator[CompileTask]:
         if isinstance(self.checkpoint, Synthetic) or self.can_clone():
