@@ -39,7 +39,7 @@ def _bytecode_folder():
 
 
 def start_job(manifest, output, env=None, **arguments):
-    """`arguments` are `run_batch`'s, `pause` (seconds for each 16 rows) and `patience` (seconds for a bucket)."""
+    """`arguments` are `run_batch`'s, `Speller`'s, and `patience` (seconds for a bucket)."""
     job = {"manifest": str(manifest), "output": str(output), "pause": 0.01, **ARGUMENTS, **arguments}
     command = [sys.executable, "-m", "tests.batch.stand_in", json.dumps(job)]
     env = {**(env or os.environ), "PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": _bytecode_folder().name}

@@ -4,7 +4,9 @@ As a program it runs one job, whose arguments come as JSON, and prints how many 
 """
 
 import io
+import itertools
 import json
+import os
 import re
 import sys
 import time
@@ -44,14 +46,16 @@ class _Clock(Stage):
 
 
 class _Spelling(Recipe):
-    def __init__(self, pause):
-        self._pause = pause
+    def __init__(self, pause, limit, gate):
+        self._pause, self._limit, self._gate, self._numbers = pause, limit, gate, itertools.count()
 
     def stages(self, batches, usage):
         return (_Clock(self._pause),)
 
     def run(self, stages, job, segment):
         [clock] = stages
+        if self._limit is not None and next(self._numbers) >= self._limit:
+            yield lambda: os.path.exists(self._gate)
         yield lambda before=clock.steps: clock.steps > before
         if "FAIL" in segment.content:
             raise JaxAudioError("This one failed.")
@@ -59,19 +63,22 @@ class _Spelling(Recipe):
 
 
 class Speller(Toy):
-    """Each batch takes `pause` seconds. A text with FAIL in it fails."""
+    """Each batch takes `pause` seconds. A text with FAIL in it fails.
+
+    After `limit` rows it waits for the file `gate`, so that a job cannot end before a test has stopped it.
+    """
 
     batch_size, is_noise = 16, False
 
-    def __init__(self, pause=0.0, options=None):
+    def __init__(self, pause=0.0, options=None, limit=None, gate=""):
         super().__init__(Synthetic("speller"), options or Options())
-        self._pause = pause
+        self._recipe_settings = pause, limit, gate
 
     def load(self):
         return self
 
     def new_engine(self, batch_size):
-        return Engine(_Spelling(self._pause), Ladder([batch_size]))
+        return Engine(_Spelling(*self._recipe_settings), Ladder([batch_size]))
 
     def check(self, request):
         self._check_voice(request.voice)
@@ -117,7 +124,8 @@ def _main(pause=0.0, spare_cores=None, by_name=False, patience=bucket.PATIENCE_S
     def show(summary):
         print(summary.made + summary.skipped, flush=True)
 
-    summary = run_batch(model=(SpellerName if by_name else Speller)(pause), on_progress=show, **arguments)
+    limits = {name: arguments.pop(name) for name in ("limit", "gate") if name in arguments}
+    summary = run_batch(model=(SpellerName if by_name else Speller)(pause, **limits), on_progress=show, **arguments)
     if show_peak:  # in KiB; `getrusage` would count the parent's too
         print(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
     return bool(summary.failed)

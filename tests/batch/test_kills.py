@@ -36,9 +36,12 @@ def test_five_kills_leave_every_row_once(layout, load, tmp_path, out):
     rows = kills.numbered_rows(ROWS)
     manifest = kills.write_table(tmp_path / "rows.parquet", rows)
     how = {"layout": layout} | ({} if layout == "files" else {"rows_per_file": 150})
+    found = []
     for done in (100, 450, 777, 1200, 1650):
-        kills.kill_at(kills.start_job(manifest, out, **how), done)
-        if layout != "files":
+        kills.kill_at(kills.start_job(manifest, out, limit=done + 100 - len(found), **how), done)
+        if layout == "files":
+            found = list(out.rglob("*.wav"))
+        else:
             found = kills.rows_in(out, layout)  # each shard that can be seen is whole
             assert len(found) % 150 == 0 and done - 4 * 150 < len(found) < ROWS
     kills.finish(kills.start_job(manifest, out, **how))

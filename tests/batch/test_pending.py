@@ -80,3 +80,23 @@ def test_a_row_that_cannot_be_transcribed_keeps_its_audio(job):
     assert (summary.skipped, summary.errors) == (4, ["Line 1: Broken."])
     job.assert_holds(ROWS)
     assert listen(job, hear_well)[1] == [[ROWS[0]["sentence"]]]
+
+
+def test_adding_listen_to_a_job_transcribes_its_rows_and_makes_only_the_misheard_again(job):
+    def recogniser(audio):
+        text = bytes((audio.samples * 512).round().astype("uint8")).decode()
+        heard.append(text)
+        return "Wrong." if heard.count(text) == 1 and text == ROWS[0]["sentence"] else text
+
+    heard = []
+    job.run(ROWS)
+    summary = job.run(ROWS, listen=recogniser, max_wer=0.2)
+    assert (summary.made, summary.skipped, summary.word_error_rate, len(heard)) == (1, 4, 0, 6)
+    assert [record["transcript"] for record in job.records()] == [row["sentence"] for row in ROWS]
+    job.assert_holds(ROWS)
+
+
+def test_a_new_folder_that_is_listened_to_has_the_transcripts_in_its_shards(job):
+    job.run(ROWS[:1], listen=lambda audio: "Row 0 sagt nichts.")
+    [row] = job.records() if job.layout == "files" else job.rows()
+    assert (row["transcript"], row["word_error_rate"]) == ("Row 0 sagt nichts.", 0.25)

@@ -2,7 +2,6 @@
 
 import json
 import os
-import signal
 import socket
 from contextlib import ExitStack
 
@@ -36,33 +35,31 @@ def download(s3, address, folder):
 def test_two_shards_outlive_five_kills_and_a_stopped_server(
     layout, server, s3, address, tmp_path, out, capfd, monkeypatch
 ):
-    rows, rows_per_file = kills.numbered_rows(2000), 1 if layout == "files" else 50
+    rows, rows_per_file = kills.numbered_rows(1000), 1 if layout == "files" else 50
     manifest = kills.write_table(tmp_path / "rows.parquet", rows)
     how = {"layout": layout} | ({} if layout == "files" else {"rows_per_file": rows_per_file})
     monkeypatch.setattr(bucket, "PATIENCE_SECONDS", 1)  # for this process's jobs; the others wait as long as usual
-    jobs = []
+    jobs, gate = [], tmp_path / "gate"
+    limits = {"limit": 100, "gate": str(gate)}
 
     def start(*shards):
         """Returns when rows have been stored, and each job has more to make."""
-        wanted = server.count(address, ENDINGS[layout]) + 50 // rows_per_file
-        jobs[:] = [kills.start_job(manifest, address, shard=shard, pause=0.1, **how) for shard in shards]
+        wanted = server.count(address, ENDINGS[layout]) + (100 * len(shards) - 50) // rows_per_file
+        jobs[:] = [kills.start_job(manifest, address, shard=shard, **limits, **how) for shard in shards]
         for job in jobs:
             stack.enter_context(job)
             stack.callback(job.kill)
-        for job in jobs:
-            kills.wait_for_rows(job, int(job.stdout.readline()) + 60)
-            job.send_signal(signal.SIGSTOP)  # or it could end while the other starts
-        for job in jobs:
-            job.send_signal(signal.SIGCONT)
         wait_until(lambda: server.count(address, ENDINGS[layout]) >= wanted, jobs)
 
     def stop_server(summary):
         if summary.made and not jobs:
             start("0/2")
+            wait_until(lambda: int(jobs[0].stdout.readline()), jobs)  # or it may not have reached the server yet
             server.stop()
+            gate.touch()
 
     def run_second_shard(**more):
-        return run_batch(manifest, address, Speller(), shard="1/2", **kills.ARGUMENTS, **how, **more)
+        return run_batch(manifest, address, Speller(0.01, **limits), shard="1/2", **kills.ARGUMENTS, **how, **more)
 
     with ExitStack() as stack:
         for shards in (["0/2", "1/2"], ["1/2", "0/2"], ["1/2"]):
@@ -75,7 +72,7 @@ def test_two_shards_outlive_five_kills_and_a_stopped_server(
         wait_until(lambda: "The job tries again" in capfd.readouterr().err, jobs)
         server.start()
         summary = run_second_shard()
-        assert summary.made and summary.skipped >= 50 and summary.made + summary.skipped == 1000
+        assert summary.made and summary.skipped >= 50 and summary.made + summary.skipped == 500
         kills.finish(jobs[0])
 
     kills.assert_same_rows(kills.rows_in(download(s3, address, out), layout), rows)
