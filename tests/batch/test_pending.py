@@ -91,6 +91,7 @@ def test_adding_listen_to_a_job_transcribes_its_rows_and_makes_only_the_misheard
     heard = []
     job.run(ROWS)
     summary = job.run(ROWS, listen=recogniser, max_wer=0.2)
+    assert not summary.errors
     assert (summary.made, summary.skipped, summary.word_error_rate, len(heard)) == (1, 4, 0, 6)
     assert [record["transcript"] for record in job.records()] == [row["sentence"] for row in ROWS]
     job.assert_holds(ROWS)
