@@ -18,6 +18,7 @@ from jaxaudio.text.language import language_of
 from jaxaudio.text.lexicon import Lexicon
 
 _RAW_SUBTYPES = {"pcm": "PCM_16", "ulaw": "ULAW", "alaw": "ALAW"}  # the formats that have no header
+_MOST_SECONDS = 7 * 24 * 3600  # longer than any row
 _one_at_a_time = threading.Lock()  # a process's devices share the user's function
 
 
@@ -30,7 +31,7 @@ class Stored(NamedTuple):
 
     def decoded(self) -> Audio:
         if self.format not in _RAW_SUBTYPES:
-            return read_clip(self.content, float("inf"))
+            return read_clip(self.content, _MOST_SECONDS)
         import soundfile
 
         layout = {"samplerate": self.sample_rate, "channels": 1, "subtype": _RAW_SUBTYPES[self.format]}
