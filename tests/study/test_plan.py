@@ -3,14 +3,14 @@
 import json
 import random
 
-import jax
 import pytest
 
 import jaxaudio
 from jaxaudio.models.loader import Loader
-from jaxaudio.runtime.backend import Backend
 from jaxaudio.runtime.program import Program
 from jaxaudio.study.packs import open_pack
+from tests.models.cosyvoice3 import support as cosyvoice3
+from tests.models.yue2 import support as yue2
 from tests.support import PACKS, SENTENCES, run_command
 
 pytestmark = pytest.mark.filterwarnings("ignore::jaxaudio.JaxAudioWarning")
@@ -38,9 +38,9 @@ def plan(capsys):
     return run
 
 
-def padding_of_job(rows, output, pack, platform, rungs, **settings):
-    with open_pack(pack, rungs=rungs, device=Backend.of(jax.devices("cpu")[0], platform)) as model:
-        summary = jaxaudio.run_batch(rows, output, model, settings=settings)
+def padding_of_job(rows, output, pack, rungs):
+    with open_pack(pack, rungs=rungs) as model:
+        summary = jaxaudio.run_batch(rows, output, model)
     assert not summary.errors
     return summary.padding
 
@@ -49,7 +49,7 @@ def test_a_real_job_has_the_planned_padding_and_less_on_the_proposed_rungs(tmp_p
     rows = manifest(tmp_path / "rows.jsonl", 14)
     report = plan(rows, "-m", POCKET, "--rungs", POOR)
     current, proposed = (
-        padding_of_job(rows, tmp_path / name, POCKET, "cpu", report[name]["rungs"]) for name in ("current", "proposed")
+        padding_of_job(rows, tmp_path / name, POCKET, report[name]["rungs"]) for name in ("current", "proposed")
     )
     assert current.keys() == {"prefill", "decode", "capacity", "codec"}
     assert report["current"]["padding"] == pytest.approx(current, abs=0.05)
@@ -93,3 +93,19 @@ def test_an_earlier_jobs_results_give_the_lengths(tmp_path, plan):
 def test_mistakes_are_named(tmp_path, capsys, flags, message):
     assert run_command("plan", manifest(tmp_path / "rows.jsonl", 2), "-m", POCKET, *flags) == 2
     assert message in capsys.readouterr().err
+
+
+def song(draw):
+    return {"style": "folk", "lyrics": "la " * draw.randint(1, 9), "cot": "off", "cfg_scale": draw.choice([1, 2])}
+
+
+@pytest.mark.full
+def test_cosyvoice3_and_yue2_have_the_planned_padding(tmp_path, plan):
+    cosyvoice3.random_voice(20).save(tmp_path / "voice.safetensors")
+    speech = manifest(tmp_path / "speech.jsonl", 6, lambda _: {"text": "Go on.", "voice": "voice.safetensors"})
+    songs = manifest(tmp_path / "songs.jsonl", 4, song, (0.2, 1.2))
+    for rows, family in ((speech, cosyvoice3), (songs, yue2)):
+        report = plan(rows, "-m", family.TINY, "--rungs", family.RUNGS)
+        real = padding_of_job(rows, tmp_path / rows.stem, family.TINY, family.RUNGS)
+        assert report["current"]["padding"] == pytest.approx(real, abs=0.05)
+        assert sum(report["proposed"]["padding"].values()) < sum(real.values()) - 0.1

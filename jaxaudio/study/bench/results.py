@@ -190,7 +190,7 @@ def compare(before: Document, after: Document) -> Document:
                 "is_spread_known": all(len(each.get("runs_ms", ())) > 1 for each in (old, new)),
                 "first_audio_speed_up": first_audio,
                 "first_audio_within_spread": _is_within(
-                    first_audio, (each.get("first_audio_spread", each.get("spread", 0)) for each in (old, new))
+                    first_audio, (each.get("first_audio_spread") or each.get("spread", 0) for each in (old, new))
                 ),
                 "stages": stages,
                 "stages_within_spread": _stages_within_spread(old, new, stages),

@@ -22,6 +22,7 @@ from jaxaudio.runtime.stages import Pending
 from jaxaudio.study.planning.families import Family
 
 _STATE = ()  # on the device, in a real job
+_LATE_STEPS = 2  # on an accelerator, a later stage's call runs behind the decode calls that are queued
 
 
 class _Outputs(np.ndarray):
@@ -43,7 +44,9 @@ class Rehearsal:
         self._all_forced = all(row.request.force_seconds for row in rows)
         for job in jobs:
             engine.add(job)
+        self._steps = 0
         while engine.jobs:
+            self._steps += 1
             for job in engine.step():
                 if job.error:
                     raise job.error
@@ -102,13 +105,14 @@ class Rehearsal:
 
     def _step(self, stage: Any, more_coming: bool = False) -> bool:
         calls = stage._next_calls(more_coming)
-        for call in calls:
-            for entry in call.group:
-                if isinstance(stage, BatchStage):
-                    self.needs["codec_frames"][self._family.codec_frames(entry.item)] += 1
+        for call in calls if isinstance(stage, BatchStage) else ():
+            self.needs["codec_frames"].update(self._family.codec_frames(entry.item) for entry in call.group)
+            self.needs["codec_rows"][len(call.group)] += call.group[0].key
+        is_late = stage._threads and self._family.model.backend.is_accelerator
+        stage._calls.extend((self._steps + _LATE_STEPS * bool(is_late), call.group) for call in calls)
+        while stage._calls and stage._calls[0][0] <= self._steps:
+            for entry in stage._calls.popleft()[1]:
                 entry.pending.settle(self._family.result(stage, entry.item))
-            if isinstance(stage, BatchStage):
-                self.needs["codec_rows"][len(call.group)] += call.group[0].key
         return bool(calls)
 
 
