@@ -10,7 +10,7 @@ import safetensors.numpy
 import yaml
 
 from jaxaudio.models.pocket_tts.voices import PocketVoice
-from jaxaudio.weights import synth
+from jaxaudio.weights.checkpoint import Pack
 
 PACK = Path(__file__).parent.parent / "tests" / "packs" / "pocket_tts" / "full"
 FRAMES = 125  # of the voice, and by default of each chunk's speech
@@ -26,7 +26,8 @@ def write_checkpoint(folder: Path, frames: int = FRAMES) -> Path:
     """Each chunk's speech is `frames` long. Returns the config's path; `voice.safetensors` lies beside it."""
     folder = folder.absolute()
     folder.mkdir(parents=True, exist_ok=True)
-    tensors = {name: values.astype(ml_dtypes.bfloat16) for name, values in synth.tensors(PACK, "model.safetensors")}
+    file = Pack(PACK, PACK.name).tensors("model.safetensors")
+    tensors = {name: file.read(name).astype(ml_dtypes.bfloat16) for name in file.shapes}
     safetensors.numpy.save_file(tensors, folder / "model.safetensors")
     shutil.copyfile(PACK / "checkpoint" / "tokenizer.json", folder / "tokenizer.json")
 

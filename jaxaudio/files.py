@@ -14,8 +14,9 @@ from typing import IO, Any
 from jaxaudio.errors import JaxAudioError
 
 PathLike = str | os.PathLike[str]
-_LOCK, _STAGING = ".jaxaudio.lock", ".jaxaudio.partial"
-_NOT_CONTENT = {_LOCK, _STAGING, "lost+found"}
+LOCK = ".jaxaudio.lock"  # there while a run holds the folder
+_STAGING = ".jaxaudio.partial"
+_NOT_CONTENT = {LOCK, _STAGING, "lost+found"}
 
 
 def resolved(path: PathLike) -> Path:
@@ -163,7 +164,7 @@ def new_folder(path: PathLike) -> Iterator[Path]:
     """
     target = resolved(path)
     temporary = target / _STAGING
-    with locked(target / _LOCK, f"Another run is writing {path}. Wait for it, or choose another folder."):
+    with locked(target / LOCK, f"Another run is writing {path}. Wait for it, or choose another folder."):
         check_new_folder(path)
         with _writing(path, temporary):
             shutil.rmtree(temporary, ignore_errors=True)  # a killed run's
@@ -204,15 +205,21 @@ def decode_text(content: bytes, source: object) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
+@contextmanager
+def reading(path: PathLike) -> Iterator[None]:
+    """Report a failure to read `path`."""
+    try:
+        yield
+    except OSError as error:
+        raise JaxAudioError(f"Cannot read {path}: {error.strerror or error}.") from error
+
+
 def read_bytes(source: PathLike | bytes, count: int) -> bytes:
     """At most the first `count` bytes of a file, given by path or by content."""
     if isinstance(source, bytes):
         return source[:count]
-    try:
-        with open(source, "rb") as file:
-            return file.read(count)
-    except OSError as error:
-        raise JaxAudioError(f"Cannot read {source}: {error.strerror}.") from error
+    with reading(source), open(source, "rb") as file:
+        return file.read(count)
 
 
 def sha256_of(source: PathLike | IO[bytes]) -> str:

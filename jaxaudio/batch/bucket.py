@@ -80,14 +80,14 @@ def open_address(address: str, **options: Any) -> tuple[Any, str]:
 
 
 @contextmanager
-def explained(address: str, action: str = "read") -> Iterator[None]:
+def explained(address: str) -> Iterator[None]:
     """Turn whatever a driver raises into one message."""
     try:
         yield
     except JaxAudioError:
         raise
     except Exception as error:
-        raise JaxAudioError(f"Cannot {action} {shown(address)}: {_reason(error, address)}") from error
+        raise JaxAudioError(f"Cannot read {shown(address)}: {_reason(error, address)}") from error
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:

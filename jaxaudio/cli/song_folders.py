@@ -10,19 +10,11 @@ from pathlib import Path
 from jaxaudio.audio.shaping import Shaping
 from jaxaudio.batch.output.encode import song_file
 from jaxaudio.errors import JaxAudioError, check_number, warn
-from jaxaudio.files import Inputs, check_writable, identity, locked, reachable, read_bytes, write_bytes
+from jaxaudio.files import LOCK, Inputs, check_writable, identity, locked, reachable, read_bytes, write_bytes
 from jaxaudio.models.speech_request import MAX_SEED
 from jaxaudio.models.yue2.recipe.stages import SongJob
 from jaxaudio.models.yue2.request import SongRequest
-from jaxaudio.models.yue2.song import (
-    LOCK,
-    PROGRESS,
-    SongResult,
-    holds_song,
-    replaced_files,
-    write_progress,
-    write_stage,
-)
+from jaxaudio.models.yue2.song import PROGRESS, SongResult, holds_song, replaced_files, write_progress, write_stage
 from jaxaudio.runtime.engine import Engine
 
 MAX_TAKES = 1000

@@ -8,10 +8,10 @@ from jaxaudio.errors import JaxAudioError
 from jaxaudio.models.speech_request import SpeechRequest
 from jaxaudio.text.cuts import CUT
 from jaxaudio.text.lexicon import Lexicon
+from jaxaudio.text.markup import Tags
 from jaxaudio.text.pauses import split_at_pauses
 from jaxaudio.text.reading import awaits_language, spell, visible_text
 from jaxaudio.text.splitting import check_has_speech, clean, has_speech, sentence_parts
-from jaxaudio.text.tags import Tags
 
 UNKNOWN_LANGUAGE = "und"  # ISO 639's code; digits stay as they are
 # Pauses may last about as long as the text would at the slowest speed, and ten minutes more.

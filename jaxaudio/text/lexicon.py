@@ -14,7 +14,7 @@ from jaxaudio.files import PathLike, read_text
 from jaxaudio.tables import BadQuotes, find_header, find_separator, split_row
 from jaxaudio.text.cuts import Edit, edited
 from jaxaudio.text.letters import composed, plain_letters
-from jaxaudio.text.tags import Tags, between_tags
+from jaxaudio.text.markup import Tags, between_tags
 
 MAX_TERM = 200  # characters; matching costs the text's length times that of a term
 MAX_SPELLING = 1000
@@ -172,7 +172,7 @@ def _header_columns(cells: list[str]) -> tuple[int, ...]:
 
 @functools.lru_cache(8)
 def _from_table(content: str, path: str) -> Lexicon:
-    lines = re.split(r"\r\n?|\n", content)
+    lines = content.split("\n")
     header = find_header(lines, lambda cells: len(_header_columns(cells)), _SEPARATORS)
     separator = header.separator if header else find_separator(lines[:200], _SEPARATORS)
     rows = list(_rows(lines, separator, path))

@@ -3,17 +3,18 @@
 import functools
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from jaxaudio.text.cuts import edited
-from jaxaudio.text.tags import Tags
 
 if TYPE_CHECKING:
     from markdown_it import MarkdownIt
     from markdown_it.rules_block import StateBlock
     from markdown_it.rules_inline import StateInline
     from markdown_it.token import Token
+
+Tags = re.Pattern[str] | None  # a model's own tags, which every step of reading leaves untouched
 
 _DEEPEST = 12  # levels of lists and their items; the parser drops whatever lies past its own limit of 20
 _END = "\n\n"
@@ -60,6 +61,14 @@ _STRAY_MARKS = re.compile(
     r"|(?<=[a-z.!?,])\*(?![\w(*])"
 )
 _ENDS_IN_OPERAND = re.compile(r"[A-Za-z0-9)]")
+
+
+def between_tags(change: Callable[[str], str], text: str, keep: Tags) -> str:
+    parts, start = [], 0
+    for tag in keep.finditer(text) if keep else ():
+        parts += [change(text[start : tag.start()]), tag[0]]
+        start = tag.end()
+    return "".join([*parts, change(text[start:])])
 
 
 def _model_tag(state: "StateInline", silent: bool) -> bool:

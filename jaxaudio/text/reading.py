@@ -9,9 +9,8 @@ from jaxaudio.text.cuts import CUT
 from jaxaudio.text.language import language_of
 from jaxaudio.text.letters import plain_letters, whole_words
 from jaxaudio.text.lexicon import Lexicon
-from jaxaudio.text.markup import without_markup
+from jaxaudio.text.markup import Tags, between_tags, without_markup
 from jaxaudio.text.splitting import sentence_parts
-from jaxaudio.text.tags import Tags, between_tags
 
 _MAY_NEED_SPELLING = re.compile(r"[0-9&²³¼-¾⅐-⅞°℃℉±×÷≈≤≥≠Ⅰ-Ⅻ]|[IVXL]\b(?<![a-z] I(?= [a-z]))|(?i:chapter|war) I\b")
 _NO_SIGN = "?"

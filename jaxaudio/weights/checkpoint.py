@@ -5,11 +5,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-import numpy as np
-
 from jaxaudio.errors import JaxAudioError
 from jaxaudio.files import read_json
-from jaxaudio.weights import hub, synth
+from jaxaudio.weights import hub
+from jaxaudio.weights.synth import PackTensors
 from jaxaudio.weights.tensors import TensorFile, open_tensors
 
 PACK_VERSION = 2  # 1, which a pack need not state, has a recipe for synthetic weights; 2 names a model in its place
@@ -120,17 +119,6 @@ class Synthetic(Checkpoint):
         raise JaxAudioError(f"{self.label} has no weight files: its values are drawn when it loads.")
 
 
-class _PackTensors:
-    def __init__(self, seed: int, recipes: dict[str, dict]) -> None:
-        self._seed = seed
-        self._recipes = recipes
-        self.shapes = {name: tuple(recipes[recipe.get("same_as", name)]["shape"]) for name, recipe in recipes.items()}
-
-    def read(self, name: str) -> np.ndarray:
-        name = self._recipes[name].get("same_as", name)
-        return synth.tensor(self._seed, name, **self._recipes[name])
-
-
 class Pack(Folder):
     """A reference pack: small files under `checkpoint/`, and weights rebuilt from the recipe in `pack.json`."""
 
@@ -151,7 +139,7 @@ class Pack(Folder):
 
     def tensors(self, name: str) -> TensorFile:
         if name in self.spec["weights"]:
-            return _PackTensors(self.spec["seed"], self.spec["weights"][name])
+            return PackTensors(self.spec["seed"], self.spec["weights"][name])
         return super().tensors(name)
 
 

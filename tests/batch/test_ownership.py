@@ -10,10 +10,9 @@ import pytest
 
 from jaxaudio import Audio, JaxAudioError
 from jaxaudio.batch import run_batch
-from jaxaudio.files import locked
+from jaxaudio.files import LOCK, locked
 from jaxaudio.models.local_files import local_files, model_files
 from jaxaudio.models.registry import open_model
-from jaxaudio.models.yue2.song import LOCK
 from tests.batch.jobs import FEW_RUNGS, TINY, assert_complete, records_in, short_rows, whole_seconds, write_manifest
 from tests.batch.outputs import before_each_change
 from tests.models.yue2 import support as yue

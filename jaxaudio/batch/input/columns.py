@@ -11,20 +11,10 @@ from jaxaudio.errors import JaxAudioError, warn
 REFERENCE = "_reference"  # a real recording of the text, for scoring
 # The keys of a record, and the names that shards and an audio folder's metadata add. No kept column can have one.
 RESERVED = frozenset(
-    {"version", "id", "line", "status", "text", "voice", "is_noise", "layout", "checks", "kept", "warning"}
-    | {"bytes", "sha256", "file_digests", "fingerprint", "revision", "transcript", "word_error_rate", "attempts"}
-    | {
-        "path",
-        "seconds",
-        "seed",
-        "truncated",
-        "error",
-        "sample_rate",
-        "segments",
-        "flags",
-        "id_from",
-        "reference_words",
-    }
+    {"version", "id", "id_from", "line", "status", "error", "warning", "text", "voice", "seed", "is_noise"}
+    | {"path", "layout", "kept", "bytes", "sha256", "file_digests", "fingerprint", "revision"}
+    | {"seconds", "sample_rate", "segments", "truncated"}
+    | {"flags", "checks", "attempts", "transcript", "word_error_rate", "reference_words"}
     | {"audio", "file_name", "__key__", "__url__"}
 )
 _NEEDED_FIELDS = ("text", "source", "lyrics")  # every row has one of these

@@ -12,7 +12,7 @@ from urllib.parse import quote, unquote
 from jaxaudio.batch.bucket import explained, open_address
 from jaxaudio.batch.store import is_address, protocol_of, shown
 from jaxaudio.errors import JaxAudioError
-from jaxaudio.files import PathLike
+from jaxaudio.files import PathLike, reading
 
 # Adding an ending would add voices to users' pools, and so change their rows.
 VOICE_ENDINGS = (
@@ -92,11 +92,8 @@ def is_streamed(location: str) -> bool:
 def opened(location: str) -> Iterator[io.BufferedReader]:
     """What goes wrong in reading it, too, becomes one message."""
     if not is_address(location):
-        try:
-            with open(location, "rb") as local:
-                yield local
-        except OSError as error:
-            raise JaxAudioError(f"Cannot read {location}: {error.strerror or error}.") from error
+        with reading(location), open(location, "rb") as local:
+            yield local
         return
     files, path = open_address(location)
     # A driver's own read-ahead would fetch the columns of a Parquet file that are not wanted.

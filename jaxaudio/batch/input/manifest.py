@@ -39,7 +39,6 @@ class Manifest:
         self.location = location_of(location)
         self.folder = folder_of(self.location)  # what its paths are relative to
         self._mapped, self._kept = mapped_columns(columns), kept_columns(keep)
-        self.kept_names = list(self._kept)
         self.count: int | None = None  # after `read`: of its rows, or of its lines if it is a long text file
         self._inferred: InferredTypes | None = None
         self._parquet_types: dict[str, Any] = {}

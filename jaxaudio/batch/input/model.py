@@ -11,8 +11,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from jaxaudio.errors import JaxAudioError
-from jaxaudio.files import sha256_of
+from jaxaudio.files import reading, sha256_of
 
 if TYPE_CHECKING:  # the functions that take a model import the rest, since they run where JAX is loaded already
     from jaxaudio.models.base import Model
@@ -77,12 +76,10 @@ def model_fingerprint(model: "Model") -> str:
     return digest_of([model.family, _checkpoint_identity(model), options])
 
 
-def _digests(paths: list[Path]) -> list[str]:
+def _file_digest(path: Path) -> str:
     """By content, since a copy to another machine changes paths and times."""
-    try:
-        return [sha256_of(path) for path in paths]
-    except OSError as error:
-        raise JaxAudioError(f"Cannot read {error.filename}: {error.strerror}.") from error
+    with reading(path):
+        return sha256_of(path)
 
 
 def _by_content(value: Any) -> Any:
@@ -91,7 +88,9 @@ def _by_content(value: Any) -> Any:
 
     if isinstance(value, Mapping | list | tuple):
         return [_by_content(part) for part in (value.items() if isinstance(value, Mapping) else value)]
-    return _digests(files_at(value)) if isinstance(value, str | os.PathLike) and os.path.exists(value) else value
+    if isinstance(value, str | os.PathLike) and os.path.exists(value):
+        return [_file_digest(path) for path in files_at(value)]
+    return value
 
 
 def _checkpoint_identity(model: "Model") -> Any:
@@ -102,7 +101,7 @@ def _checkpoint_identity(model: "Model") -> Any:
     checkpoint = model.checkpoint
     if isinstance(checkpoint, RecordedPack):
         return _checkpoint_identity(type(model)(checkpoint.origin, model.options))
-    digests = _digests(checkpoint_files(model))
+    digests = [_file_digest(path) for path in checkpoint_files(model)]
     if not isinstance(checkpoint, Folder):
         return digests if isinstance(checkpoint, Converted) else checkpoint.label
     return [[checkpoint.spec["seed"], checkpoint.spec["weights"]] if isinstance(checkpoint, Pack) else None, digests]

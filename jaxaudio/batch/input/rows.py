@@ -111,10 +111,10 @@ def _check_id(entry: Entry, id: str) -> None:
 
 def _as_type(name: str, kind: Any, value: Any) -> Any:
     """A cell as its field's type. What cannot be read stays as it is, for the request to refuse."""
-    if not isinstance(value, str):  # pandas writes whole numbers with gaps among them as floats
-        return (
-            int(value) if kind is int and isinstance(value, float) and value.is_integer() and value < 2**53 else value
-        )
+    if kind is int and isinstance(value, float) and value.is_integer() and value < 2**53:
+        return int(value)  # pandas writes whole numbers with gaps among them as floats
+    if not isinstance(value, str):
+        return value
     if kind is Mapping:
         with suppress(ValueError, RecursionError):
             return json.loads(value)
@@ -189,7 +189,7 @@ class RowMaker:
         self._lexicon_source = settings.pop("lexicon", None) if model.is_speech else None
         self._settings = self._read(settings, is_cell=False)
         self.columns |= dict.fromkeys(self._settings, True)
-        self._shared_files = list(self._files_named(settings, is_cell=False))
+        self._shared_files = list(self.files_named(settings, is_cell=False))
         self._shared_voice_name = _voice_name(settings.get("voice"))
         if self._lexicon_source is not None:
             self._settings["lexicon"] = Lexicon.of(self._lexicon_source)
@@ -212,11 +212,8 @@ class RowMaker:
         if isinstance(self._lexicon_source, str | os.PathLike):
             yield os.fspath(self._lexicon_source)
 
-    def files_named(self, values: Mapping[str, Any]) -> Iterator[str]:
+    def files_named(self, values: Mapping[str, Any], is_cell: bool = True) -> Iterator[str]:
         """Whether or not the row that they are from is good."""
-        return self._files_named(values, is_cell=True)
-
-    def _files_named(self, values: Mapping[str, Any], is_cell: bool) -> Iterator[str]:
         for name in (*_PATH_COLUMNS, REFERENCE):
             value = _content_or_path(values[name]) if name in values else None
             if value and isinstance(value, str | os.PathLike) and not self._is_voice_name(name, value):

@@ -17,7 +17,7 @@ from cachetools import LRUCache
 from jaxaudio.batch.input.locations import VOICE_ENDINGS, files_under, joined, location_of, read_whole
 from jaxaudio.batch.store import is_address, shown
 from jaxaudio.errors import JaxAudioError
-from jaxaudio.files import PathLike, decode_text, identity, resolved, sha256_of
+from jaxaudio.files import PathLike, decode_text, identity, reading, resolved, sha256_of
 from jaxaudio.weights import hub
 
 REMEMBERED = 65_536  # paths and addresses, in each cache
@@ -91,9 +91,8 @@ class Recordings:
             if not os.path.isfile(location):
                 return location, None
             # The model keeps voices by path, so all the names of one recording go by the first.
-            return remembered(self._files, identity(location), lambda _: (location, sha256_of(location)))
-        except OSError as error:
-            return JaxAudioError(f"Cannot read {location}: {error.strerror}.")
+            with reading(location):
+                return remembered(self._files, identity(location), lambda _: (location, sha256_of(location)))
         except JaxAudioError as error:
             return JaxAudioError(str(error))  # without the traceback, which holds what was read
 

@@ -1,7 +1,6 @@
 """A row's result as files: in the staging folder, from which the job moves them into place, or else as bytes."""
 
 import hashlib
-import os
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,7 +11,6 @@ from jaxaudio.audio.sound import Audio, Timing
 from jaxaudio.batch.store import cannot_write
 from jaxaudio.errors import JaxAudioError
 from jaxaudio.files import sha256_of
-from jaxaudio.models.yue2.song import LOCK
 
 
 class Attempt(NamedTuple):
@@ -46,14 +44,9 @@ class Outcome(NamedTuple):
     files: Mapping[str, bytes] = {}  # with no staging folder: speech under "", or a song's files by name
 
 
-def size_of_folder(folder: Path | str) -> int:
-    with os.scandir(folder) as entries:
-        return sum(entry.stat().st_size for entry in entries if entry.is_file())
-
-
-def digest_of_folder(folder: Path) -> str:
-    listing = sorted((path.name, sha256_of(path)) for path in folder.iterdir() if path.name != LOCK)
-    return hashlib.sha256(ascii(listing).encode()).hexdigest()
+def record_digest(digests: Mapping[str, str]) -> str:
+    """The `sha256` that a record gives for one file, whose digest is under "", or for a song's files by name."""
+    return digests.get("") or hashlib.sha256(ascii(sorted(digests.items())).encode()).hexdigest()
 
 
 def song_file(shaping: Shaping) -> str:
@@ -85,12 +78,13 @@ def _song(line: int, song: Any, path: str, shaping: Shaping) -> Outcome:
     song.save(path)
     if (audio := song.audio) and shaping != Shaping("flac"):
         Path(path, song_file(shaping)).write_bytes(shaping.encode(audio.samples, audio.sample_rate, warnings.append))
+    files = list(Path(path).iterdir())
     return Outcome(
         line,
-        size=size_of_folder(path),
+        size=sum(file.stat().st_size for file in files),
         seconds=audio.seconds if audio else 0.0,
         truncated=song.truncated,
-        sha256=digest_of_folder(Path(path)),
+        sha256=record_digest({file.name: sha256_of(file) for file in files}),
         warning=" ".join(warnings),
         sample_rate=shaping.rate_for(audio.sample_rate) if audio else None,
     )
@@ -99,8 +93,7 @@ def _song(line: int, song: Any, path: str, shaping: Shaping) -> Outcome:
 def _song_as_bytes(line: int, song: Any, shaping: Shaping) -> Outcome:
     with tempfile.TemporaryDirectory(prefix="jaxaudio-") as folder:  # a song can only save itself to a folder
         outcome = _song(line, song, folder, shaping)
-        paths = sorted(path for path in Path(folder).iterdir() if path.name != LOCK)
-        return outcome._replace(files={path.name: path.read_bytes() for path in paths})
+        return outcome._replace(files={path.name: path.read_bytes() for path in sorted(Path(folder).iterdir())})
 
 
 def stage(line: int, result: Any, staging: Path | None, name: str, shaping: Shaping) -> Outcome:

@@ -9,30 +9,25 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import TYPE_CHECKING
 
 from jaxaudio.batch.output import metadata
+from jaxaudio.batch.output.encode import record_digest
 from jaxaudio.batch.output.layout import Layout
 from jaxaudio.batch.output.ledgers import ShardName
 from jaxaudio.batch.output.records import RESULTS_NAME, Record, failed_row_record
 from jaxaudio.batch.output.writer import Commit, Result
 from jaxaudio.batch.store import CannotWrite, Share, inside
 from jaxaudio.errors import JaxAudioError
-from jaxaudio.files import locked
+from jaxaudio.files import LOCK, locked
 
 if TYPE_CHECKING:
     from jaxaudio.batch.input.rows import Row
 
 log = logging.getLogger(__name__)
 _MOST_CLASHES = 4
-_SONG_LOCK = ".jaxaudio.lock"  # in a folder that `jaxaudio sing` is writing
-
-
-def _digest_of(digests: Mapping[str, str]) -> str:
-    """The `sha256` that a record gives for one file, or for a song's files."""
-    return digests.get("") or hashlib.sha256(ascii(sorted(digests.items())).encode()).hexdigest()
 
 
 def _matches_record(record: Record, digests: Mapping[str, str]) -> bool:
     """Whether the objects are the record's own, or the part of them that a kill has left."""
-    return _digest_of(digests) == record.get("sha256") or digests.items() <= record.get("file_digests", {}).items()
+    return record_digest(digests) == record.get("sha256") or digests.items() <= record.get("file_digests", {}).items()
 
 
 class FilesLayout(Layout):
@@ -56,7 +51,7 @@ class FilesLayout(Layout):
         return self.store.sizes(path) if self.store.folder else self.index.sizes(path)
 
     def _digests(self, path: str) -> dict[str, str]:
-        return {name: digest for name, digest in self.store.digests(path).items() if name != _SONG_LOCK}
+        return {name: digest for name, digest in self.store.digests(path).items() if name != LOCK}
 
     def look_up(self, row: "Row") -> tuple[Record, bool]:
         first = row.path.partition("/")[0]
@@ -70,7 +65,7 @@ class FilesLayout(Layout):
         if not (sizes and self.stands(earlier, row) and _is_whole(earlier, sizes)):
             return earlier, False
         if "sha256" not in earlier and sum(sizes.values()) == earlier["bytes"]:
-            earlier["sha256"] = _digest_of(self._digests(row.path))
+            earlier["sha256"] = record_digest(self._digests(row.path))
         if "sample_rate" not in earlier:
             earlier["sample_rate"] = self._sample_rate(inside(row.path, "" if "" in sizes else "audio.flac"))
         return earlier, True
@@ -164,7 +159,7 @@ class FilesLayout(Layout):
 
     def _song_locked(self, path: str) -> AbstractContextManager[None]:
         busy = f"Another run is writing {self.store.where(path)}. Run again when it ends."
-        return locked(self.store.folder / path / _SONG_LOCK, busy) if self.store.folder else nullcontext()
+        return locked(self.store.folder / path / LOCK, busy) if self.store.folder else nullcontext()
 
     def _clear(self, path: str, result: Result) -> None:
         """Delete what has the name `path` if a job wrote it, and otherwise move it aside."""

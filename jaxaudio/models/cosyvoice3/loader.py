@@ -7,16 +7,9 @@ from flax import nnx
 
 from jaxaudio.models.cosyvoice3 import config
 from jaxaudio.models.cosyvoice3.codec import HiFT
-from jaxaudio.models.cosyvoice3.config import (
-    CONFIG_FILE,
-    QWEN_CONFIG_FILE,
-    Config,
-    read_config,
-)
+from jaxaudio.models.cosyvoice3.config import CONFIG_FILE, QWEN_CONFIG_FILE, Config, read_config
 from jaxaudio.models.cosyvoice3.networks import Flow, SpeechLM
-from jaxaudio.models.cosyvoice3.text import (
-    TOKENIZER_FILES,
-)
+from jaxaudio.models.cosyvoice3.text import TOKENIZER_FILES
 from jaxaudio.models.loader import Loader
 from jaxaudio.models.options import Defaults, Options
 from jaxaudio.nn.override import numbered

@@ -54,9 +54,8 @@ class PocketLoader(Loader):
         return PocketNetworks(weights.of_file(_FILE), self.config)
 
     def layers(self) -> dict[str, Any]:
-        codec, encoder = (
-            numbered(half.seanet.name, half.seanet.layers) for half in (self.abstract.codec, self.abstract.encoder)
-        )
+        halves = self.abstract.codec, self.abstract.encoder
+        codec, encoder = (numbered(half.seanet.name, half.seanet.layers) for half in halves)
         return super().layers() | codec | encoder
 
     def fingerprinted(self) -> Any:

@@ -100,10 +100,8 @@ class SongLoader(Loader):
         return super().layers() | decoder | encoder
 
     def freeze(self, part: str, read: Read) -> Any:
-        networks, storage = (
-            self.abstract,
-            replace(self.storage(self.weights, read), packs=self.options.packed_projections),
-        )
+        networks = self.abstract
+        storage = replace(self.storage(self.weights, read), packs=self.options.packed_projections)
         if part == "tokens":
             return networks.frozen_tokens(storage)
         if part == "flow":

@@ -22,7 +22,6 @@ from jaxaudio.files import PathLike, json_bytes, read_json, sha256_of, write_byt
 from jaxaudio.models.yue2.request import CONTEXT, STAGES, SongRequest
 
 PROGRESS = "progress.json"
-LOCK = ".jaxaudio.lock"  # there while a run holds the folder
 VERSION = 1
 PROTOCOL = "yue2-native-v1"
 _FILES = {  # in the order that they are written

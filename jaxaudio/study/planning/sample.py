@@ -12,6 +12,7 @@ from jaxaudio.batch.input.rows import Row, RowMaker
 from jaxaudio.batch.output.output import WINDOW_ROWS, in_running_order
 from jaxaudio.batch.output.records import parse_records
 from jaxaudio.errors import JaxAudioError, warn
+from jaxaudio.files import reading
 
 _FEW_VOICES = 3
 
@@ -63,14 +64,11 @@ def _made(results: Path) -> Iterator[tuple[str, str | None, float]]:
     if not files:
         raise JaxAudioError(f"{results} holds no results.jsonl. Give the output folder of an earlier job.")
     for path in files:
-        try:
-            with open(path, "rb") as lines:
-                for record, _ in parse_records(lines, path):
-                    if record.get("seconds"):
-                        spoken = sum(part["end"] - part["start"] for part in record.get("segments") or ())
-                        yield record["id"], record.get("text"), spoken or record["seconds"]
-        except OSError as error:
-            raise JaxAudioError(f"Cannot read {path}: {error.strerror}.") from error
+        with reading(path), open(path, "rb") as lines:
+            for record, _ in parse_records(lines, path):
+                if record.get("seconds"):
+                    spoken = sum(part["end"] - part["start"] for part in record.get("segments") or ())
+                    yield record["id"], record.get("text"), spoken or record["seconds"]
 
 
 def read_sample(manifest: Manifest, maker: RowMaker, results: Path | None) -> Sample:

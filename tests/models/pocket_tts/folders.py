@@ -5,14 +5,15 @@ import shutil
 import ml_dtypes
 import safetensors.numpy
 
-from jaxaudio.weights import synth
+from jaxaudio.weights.checkpoint import Pack
 from tests.support import PACKS
 
 TINY = PACKS / "pocket_tts" / "tiny"
 
 
 def pack_tensors(pack):
-    return {name: values.astype(ml_dtypes.bfloat16) for name, values in synth.tensors(pack, "model.safetensors")}
+    file = Pack(pack, pack.name).tensors("model.safetensors")
+    return {name: file.read(name).astype(ml_dtypes.bfloat16) for name in file.shapes}
 
 
 def without_encoder(tensors):

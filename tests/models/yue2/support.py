@@ -1,4 +1,3 @@
-import json
 import shutil
 from base64 import b64encode
 
@@ -6,7 +5,7 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from jaxaudio.models.yue2.request import SongRequest
-from jaxaudio.weights import synth
+from jaxaudio.weights.checkpoint import Pack
 from tests.support import PACKS, assert_equal_to_80_db
 
 TINY = PACKS / "yue2" / "tiny"
@@ -30,8 +29,10 @@ def assert_same_song(reference, song):
 def published_copy(folder):
     """The tiny pack as upstream would save it: real weight files, and every rank of the vocabulary."""
     shutil.copytree(TINY / "checkpoint", folder, copy_function=shutil.copyfile)
-    for name in json.loads((TINY / "pack.json").read_text())["weights"]:
-        save_file({key: np.ascontiguousarray(value) for key, value in synth.tensors(TINY, name)}, folder / name)
+    pack = Pack(TINY, TINY.name)
+    for name in pack.spec["weights"]:
+        file = pack.tensors(name)
+        save_file({key: np.ascontiguousarray(file.read(key)) for key in file.shapes}, folder / name)
     ranks = folder / "YuE2-3B" / "qwen.tiktoken"
     lines = ranks.read_bytes().splitlines()
     lines += [b"%s %d" % (b64encode(b"\xff%d" % rank), rank) for rank in range(len(lines), 151_643)]
