@@ -546,6 +546,8 @@ def test_a_pool_that_cannot_be_used_gets_one_message(save, tmp_path):
     voice = save("me.wav", "")
     with pytest.raises(JaxAudioError, match="output is inside"):
         VoicePool(tmp_path, tmp_path / "out")
+    with pytest.raises(JaxAudioError, match="output is inside"):
+        VoicePool("simplecache::memory://bucket/pool", "memory://bucket/pool/out")
     with pytest.raises(JaxAudioError, match="Leave out --voice"):
         rows_of(path, voices=tmp_path, voice=voice)
     with pytest.raises(JaxAudioError, match="makes songs"):

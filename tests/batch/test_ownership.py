@@ -100,10 +100,10 @@ def test_files_that_the_job_did_not_write_are_kept_even_if_they_come_while_it_ru
     (out / "r0.wav").write_bytes(b"early")
     prepare = tiny.prepare
 
-    def prepare_and_intrude(request):
+    def prepare_and_intrude(request, **read):
         if request.seed == 1:
             (out / "r1.wav").write_bytes(b"late")
-        return prepare(request)
+        return prepare(request, **read)
 
     monkeypatch.setattr(tiny, "prepare", prepare_and_intrude)
     assert run([row | {"seed": seed} for seed, row in enumerate(short_rows(2))]).made == 2

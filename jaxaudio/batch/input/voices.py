@@ -15,7 +15,7 @@ import numpy as np
 from cachetools import LRUCache
 
 from jaxaudio.batch.input.locations import VOICE_ENDINGS, files_under, joined, location_of, read_whole
-from jaxaudio.batch.store import is_address, shown
+from jaxaudio.batch.store import is_address, plain_form, shown
 from jaxaudio.errors import JaxAudioError
 from jaxaudio.files import PathLike, decode_text, identity, reading, resolved, sha256_of
 from jaxaudio.weights import hub
@@ -114,8 +114,10 @@ def _splitmix64(keys: np.ndarray) -> np.ndarray:
 
 
 def _is_within(output: str, folder: str) -> bool:
-    if is_address(output) or is_address(folder):
-        return f"{output.rstrip('/')}/".startswith(f"{folder.rstrip('/')}/")
+    if is_address(output) != is_address(folder):
+        return False
+    if is_address(output):
+        return f"{plain_form(output)}/".startswith(f"{plain_form(folder)}/")
     return resolved(output).is_relative_to(resolved(folder))
 
 
