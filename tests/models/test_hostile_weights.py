@@ -4,16 +4,17 @@ import jax
 import numpy as np
 import pytest
 
-from jaxaudio import JaxAudioError
+from jaxaudio import JaxAudioError, SpeechRequest
 from jaxaudio.models.cosyvoice3.checks import mels_of
 from jaxaudio.models.cosyvoice3.solver import FlowItem
 from jaxaudio.models.registry import checks_of, open_model
 from jaxaudio.nn.attention import KeyValues, attend_window
-from jaxaudio.nn.target import tracing_for
+from jaxaudio.nn.target import Target, tracing_for
 from jaxaudio.runtime.backend import Backend
 from jaxaudio.runtime.snr import snr_db
 from tests.hostile import GAIN, VARIANTS, hostile_networks
 from tests.models.cosyvoice3.support import random_voice
+from tests.nn.test_kernels import _transformer
 from tests.support import PACKS
 
 pytestmark = pytest.mark.filterwarnings("ignore::jaxaudio.JaxAudioWarning")
@@ -37,21 +38,24 @@ def backend(form):
 def assert_sound(padded, exact, study):
     request = study.example(padded, "Rain.", 0, 0.4)
     if padded.loader.family == "cosyvoice3":
-        request = type(request)(request.text, voice=random_voice(30), seed=0, force_seconds=0.4)
+        request = SpeechRequest(request.text, voice=random_voice(30), seed=0, force_seconds=0.4)
     sample, ratios = study.sample(padded, request), {}
     for name, stage in study.stages.items():
-        (made,), (expected,) = stage.run(padded, [sample]), stage.run(exact, [sample])
-        ratios |= {f"padded {name} {key}": snr_db(expected[key], made[key]) for key in made}
+        (made,) = stage.run(padded, [sample])
+        assert all(np.isfinite(values).all() for values in made.values())
+        if name not in ("vocoder", "vae"):  # which have no transformer
+            (expected,) = stage.run(exact, [sample])
+            ratios |= {f"padded {name}": snr_db(expected[key], made[key]) for key in made}
         sample |= made
     ratios |= {f"streamed {name}": snr_db(*pair) for name, pair in study.streamed(padded, sample).items()}
-    print(ratios)
+    print({name: round(ratio, 0) for name, ratio in ratios.items()})
     least = LEAST_DB["f32" if padded.weights == "f32" else "narrow"]
     assert {name: ratio for name, ratio in ratios.items() if not ratio >= least} == {}
 
 
 @pytest.mark.full
 @pytest.mark.parametrize("family", RUNGS)
-@pytest.mark.parametrize("form", ["cpu", "gpu", "tpu"])
+@pytest.mark.parametrize("form", ["gpu", "cpu", "tpu"])
 def test_in_default_storage(family, form):
     pack, device = PACKS / family / "tiny", backend(form)
     padded = open_model(pack, device=device, rungs=RUNGS[family]).load()
@@ -89,3 +93,18 @@ def test_a_float16_window_sees_nothing_outside_it(kernels):
         result = np.asarray(attend(queries, keys, values, KeyValues(*past), positions))
     assert np.isfinite(expected).all() and np.array_equal(result[:, :8], expected[:, :8])
     assert snr_db(values[0, 0].ravel().astype(float), expected[0, 0].astype(float)) > 60
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("lengths", [[37], [0, 70]], ids=["a whole layer", "attention alone"])
+def test_the_decode_kernels_see_nothing_past_a_rows_length(lengths):
+    (transformer, width), lengths, random = _transformer("qwen3", "f16"), np.int32(lengths), np.random.default_rng(0)
+    block = transformer.blocks[0]
+    block.query_norm.weight, block.key_norm.weight = (GAIN * norm.weight for norm in (block.query_norm, block.key_norm))
+    x = random.standard_normal((len(lengths), 1, width), np.float32)
+    cache = (GAIN * random.standard_normal((2, 2, 2 * len(lengths), 128, 32))).astype(np.float16)
+    is_real = np.arange(128)[:, None] < np.repeat(lengths, 2)[:, None, None]
+    with tracing_for(Target("gpu", kernels="compiled" if ON_GPU else "interpreted")):
+        step = jax.jit(lambda cache: transformer(x, [KeyValues(*layer) for layer in cache], lengths)[0])
+        results = [np.asarray(step(np.where(is_real, cache, np.float16(rest)))) for rest in (0, 60000, -60000)]
+    assert np.isfinite(results[0]).all() and all(np.array_equal(results[0], other) for other in results[1:])
