@@ -1,12 +1,15 @@
 """The manual's links resolve, its references are current, and its examples parse and run."""
 
+import importlib.util
 import json
 import re
 import runpy
 import shutil
 import subprocess
+import sys
 import tomllib
 from itertools import pairwise
+from types import SimpleNamespace
 from urllib.parse import unquote
 
 import pytest
@@ -188,6 +191,8 @@ def test_every_example_runs(page, folder, users_files, stand_ins, monkeypatch):
     monkeypatch.setattr(registry, "resolve", lambda name: resolve(stand_ins(name)))
     monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)  # or it reports each load to the hub
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", folder / "cache")
+    if not importlib.util.find_spec("torchcodec"):  # datasets imports it even for a path
+        monkeypatch.setitem(sys.modules, "torchcodec.encoders", SimpleNamespace(AudioEncoder=None))
     for block in (token for token in parsed(page) if token.type == "fence"):
         if block.info == "python" and page not in RUN_ELSEWHERE:
             exec(block.content, variables)
