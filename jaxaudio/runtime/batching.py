@@ -171,7 +171,7 @@ class BatchStage(CallStage[Item, Out], Generic[Item, Out]):
         results: list[Any] = []
         for entry, *row in zip(group, *leaves, strict=False):
             try:
-                results.append(self.op.unpack(entry.item, structure.unflatten(row)))
+                results.append(self.op.unpack(entry.item, jax.tree.unflatten(structure, row)))
             except Exception as error:
                 results.append(error)
         return results

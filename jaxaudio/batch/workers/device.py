@@ -26,6 +26,7 @@ from jaxaudio.errors import JaxAudioError, describe
 from jaxaudio.models.base import Model
 from jaxaudio.models.speech import SpeechModel
 from jaxaudio.models.speech_job import SpeechJob
+from jaxaudio.runtime.engine import Engine
 from jaxaudio.runtime.job import Job, Usage
 
 T = TypeVar("T")
@@ -80,6 +81,9 @@ def load_for_job(model: Model) -> None:
 class DeviceWorker:
     """Starts at once, calling `load` on its own thread. It posts to `reports` when it is ready, and as rows end."""
 
+    _engine: Engine
+    _compiles_ahead: bool
+
     def __init__(
         self, name: str, model: Model, load: Callable[[], object], setup: Setup, reports: "SimpleQueue[Report]"
     ) -> None:
@@ -114,8 +118,10 @@ class DeviceWorker:
 
     def stop(self) -> None:
         self._stopping = True
-        for queue in (self._prepared, self._unheard, *self._lanes):
-            queue.put(None)
+        self._prepared.put(None)
+        self._unheard.put(None)
+        for lane in self._lanes:
+            lane.put(None)
 
     def join(self) -> None:
         self._thread.join()
@@ -129,8 +135,8 @@ class DeviceWorker:
 
     def _run(self, load: Callable[[], object]) -> None:
         setup, speaker = self._setup, self._speaker
-        unspoken = speaker and speaker.unspoken
-        work = HostWork(setup.staging, setup.shaping, speaker and speaker.text_reader(), unspoken)
+        read_text, unspoken = (speaker.text_reader(), speaker.unspoken) if speaker else (None, None)
+        work = HostWork(setup.staging, setup.shaping, read_text, unspoken)
         with ExitStack() as stack:
             self._helpers = stack.enter_context(closing(Helpers(work, setup.helpers)))
             loops = [partial(self._prepare_lane, lane) for lane in self._lanes]

@@ -86,8 +86,8 @@ class Helpers:
         self._starters = [threading.Thread(target=self._start, args=[process]) for process in self._processes]
         for thread in self._starters:
             thread.start()
-        for process in self._processes or [None] * _THREADS:
-            self._idle.put(process)
+        for index in range(processes or _THREADS):
+            self._idle.put(self._processes[index] if processes else None)
 
     def _start(self, process: Process) -> None:
         with suppress(Exception):  # a family that cannot be sent there still works here

@@ -87,10 +87,10 @@ class Process:
                 value, error, notices = self._calls.submit(self._ask, method, arguments).result()
             else:
                 value, error, notices = self._ask(method, arguments)
-        except (OSError, EOFError) as error:
+        except (OSError, EOFError) as cause:
             self.kill()
             status = self._process.returncode
-            raise ProcessLost(f"A process of the job ended with status {status}. Run the job again.") from error
+            raise ProcessLost(f"A process of the job ended with status {status}. Run the job again.") from cause
         for level, message in notices:
             warn(message) if level is None else _log.log(level, message)
         if error:
