@@ -202,9 +202,10 @@ class DiT(nnx.Module):
         def layer(block: DiTBlock, h: jax.Array, modulations: jax.Array, memory: Any) -> tuple[Any, ...]:
             with jax.named_scope("dit.attention"):
                 shift, scale, gate = modulations[:3]
-                mixed, memory = attention(*(heads := self._heads(block, _modulated(h, shift, scale), rotation)), memory)
+                queries, keys, values = self._heads(block, _modulated(h, shift, scale), rotation)
+                mixed, memory = attention(queries, keys, values, memory)
                 middle = gated_residual(h, gate, block.out, mixed)
-                inside = [h, *heads, gate * block.out(mixed)] if shows_inside else []
+                inside = [h, queries, keys, values, gate * block.out(mixed)] if shows_inside else []
             with jax.named_scope("dit.mlp"):
                 shift, scale, gate = modulations[3:]
                 # With no cast before it, a GPU computes the GELU as part of the product.
