@@ -237,9 +237,8 @@ def _nth(match: Match) -> str | None:
 def _slash(match: Match) -> str | None:
     top, bottom = int(match[2]), int(match[3])
     may_be_date = word_before(match) in ("on", "by", "until", "due", "since", "from") and word_after(match) != "of"
-    is_usual = bottom in (2, 3, 4, 5, 6, 8, 16, 32, 64) or (
-        match[3] in ("7", "9", "10", "100") and word_after(match) == "of"
-    )
+    is_share = match[3] in ("7", "9", "10", "100") and word_after(match) == "of"
+    is_usual = is_share or bottom in (2, 3, 4, 5, 6, 8, 16, 32, 64)
     if 0 < top < bottom and is_usual and not may_be_date and "0" not in (match[2][0], match[3][0]):
         return _fraction(top, bottom, match[1] or "")
     if match[1]:
@@ -257,7 +256,7 @@ def _years(match: Match) -> str | None:
     counts = (after.endswith("s") or after in ("people", "men", "feet")) and not _NOT_A_NOUN.fullmatch(after)
     if before in _BEFORE_A_CODE or (counts and before not in _BEFORE_A_YEAR) or after in ("years", "days", "hours"):
         return None
-    if match.string[max(0, match.start() - 1) : match.start()] == "#":
+    if match.string.endswith("#", 0, match.start()):
         return None
     if not match[2]:
         return _year(match[1]) if int(match[1]) > 1050 else None

@@ -50,11 +50,9 @@ def _rewritten(match: Match) -> str:
 def _sign(match: Match) -> str:
     if match["sign"]:
         word = SIGNS_BEFORE[match["sign"]]
-        return (
-            ""
-            if word == word_before(match) != "minus"
-            else " " * (match.string[match.start() - 1 : match.start()] == "=") + f"{word} "
-        )
+        if word == word_before(match) != "minus":  # it has been written out already
+            return ""
+        return f" {word} " if match.string.endswith("=", 0, match.start()) else f"{word} "
     if operator := match["operator"] or match["times"]:
         return f" {OPERATORS[operator]} "
     if match["star"]:

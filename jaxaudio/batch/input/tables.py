@@ -36,10 +36,9 @@ class Table(NamedTuple):
         unnamed = next(index for index, name in enumerate(names) if name)
         names[:unnamed] = ["_index"] * unnamed  # pandas and R number the rows there
         text_position = next(index for index, name in enumerate(names) if name in columns.needed)
-        is_spaced, is_quoted = f"{header.separator} " in lines[header.position], header.cells[text_position]
-        return cls(
-            header.position + 1, header.separator, names, text_position, is_spaced, isinstance(is_quoted, Quoted)
-        )
+        is_spaced = f"{header.separator} " in lines[header.position]
+        quotes_text = isinstance(header.cells[text_position], Quoted)
+        return cls(header.position + 1, header.separator, names, text_position, is_spaced, quotes_text)
 
     def is_unmistakable(self, columns: Columns) -> bool:
         """A line of plain text may well be the word "text", or hold it between commas."""
