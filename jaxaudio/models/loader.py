@@ -33,7 +33,7 @@ class Loader(ABC):
     family: ClassVar[str]  # the name of its folder
     parts: ClassVar[tuple[str, ...]] = ("lm", "codec")  # of the weights; each goes to the device whole
     lazy_parts: ClassVar[tuple[str, ...]] = ()  # more of them, which are read on first use
-    fits_float16: ClassVar[bool] = True  # its activations do, so that can be the default on a card without bfloat16
+    fits_float16: ClassVar[bool] = False  # trained weights are known to, so a card without bfloat16 takes that
     config: Any = None  # all that it reads from the checkpoint's small files; compiled programs are kept by this
 
     def __init__(self, checkpoint: Checkpoint, options: Options, backend: Backend, defaults: Defaults) -> None:

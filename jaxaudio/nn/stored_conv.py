@@ -79,7 +79,6 @@ class StoredConv(ConvBase):
     def _on_kernel(self, x: jax.Array, weight: jax.Array, padding: tuple[int, int]) -> jax.Array:
         from jaxaudio.nn.kernels.conv import convolved
 
-        target().has_kernels = True
         bias = jnp.zeros(self.outputs, jnp.float32) if self.bias is None else self.bias
         return convolved(x, weight, bias, self.dilation, padding, self.groups)
 

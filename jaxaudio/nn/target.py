@@ -41,7 +41,6 @@ class Target:
     has_fused_matvec: bool = False
     has_narrow_matmul: bool = False
     has_flash_attention: bool = False
-    has_kernels: bool = False
     has_large_products: bool = False  # an ODE stage
 
 

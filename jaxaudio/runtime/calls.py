@@ -112,10 +112,10 @@ class CallStage(Stage, Generic[Item, Out]):
 def _toward_host(start: Callable[[], Any]) -> Any:
     """A GPU copies to pinned memory several times as fast, and with no thread waiting for it."""
     outputs = start()
-    [device] = jax.tree.leaves(outputs)[0].devices()
-    if device.platform != "gpu":
+    first = jax.tree.leaves(outputs)[0]
+    if first.device.platform != "gpu":
         return outputs
-    return device_put(outputs, jax.sharding.SingleDeviceSharding(device, memory_kind="pinned_host"))
+    return device_put(outputs, first.sharding.with_memory_kind("pinned_host"))
 
 
 @own_settings()

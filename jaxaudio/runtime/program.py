@@ -21,7 +21,7 @@ from jaxaudio.runtime.compilation_cache import ExecutableCache, compile_lowered
 from jaxaudio.runtime.describe import Indescribable, digest
 from jaxaudio.runtime.devices import host_cpu
 from jaxaudio.runtime.guest import own_settings
-from jaxaudio.runtime.shared_lock import device_lock, device_to_itself
+from jaxaudio.runtime.shared_lock import device_lock, device_put, device_to_itself
 from jaxaudio.runtime.weight_store import WeightStore
 
 log = logging.getLogger(__name__)
@@ -133,62 +133,61 @@ class Program:
         settings = self._donate, self.is_tuned, self._is_overlapped
         return digest((self.name, self._namesakes, self._function, weights, settings))
 
-    def _cache_key(self, cache: ExecutableCache, shapes: tuple[Any, ...], static: dict[str, Hashable]) -> str | None:
+    def _cache_key(
+        self, cache: ExecutableCache, target: Target, shapes: Any, static: dict[str, Hashable]
+    ) -> str | None:
         try:
-            return cache.key(self._identity, _signature(shapes, static), self.owner.backend.target(kernels=True))
+            return cache.key(self._identity, _signature(shapes, static), target)
         except Indescribable as error:
             log.debug("%s is not kept on disk, since a part of it cannot be compared: %s", self.name, error)
             return None
 
     @own_settings()
     def _compile(self, shapes: tuple[Any, ...], static: dict[str, Hashable], probe_sink: ProbeSink | None) -> Variant:
-        started, device, cache = time.perf_counter(), self.owner.backend.device, self.owner.cache
-        if device is None:
+        """With the kernels, unless they have failed to compile in this program."""
+        owner, backend = self.owner, self.owner.backend
+        if backend.device is None:
             raise JaxAudioError("This model has no device, so its programs can be lowered but not run.")
-        key = self._cache_key(cache, shapes, static) if cache and not probe_sink else None
+        uses_kernels = bool(backend.kernels or backend.matrix_kernels) and self not in owner.without_kernels
+        try:
+            return self._variant(backend.target(probe_sink, uses_kernels), shapes, static)
+        except Exception as error:  # Pallas, LLVM and ptxas each fail in their own way
+            if not uses_kernels or "RESOURCE_EXHAUSTED" in str(error):
+                raise
+            variant = self._variant(backend.target(probe_sink), shapes, static)
+            with _tracing:
+                if not owner.without_kernels:
+                    cause = str(error).partition("\n")[0][:200]
+                    warn(f"A GPU kernel did not compile, so slower XLA takes its place in {self.name}: {cause}")
+                owner.without_kernels.add(self)
+            return variant
+
+    def _variant(self, target: Target, shapes: tuple[Any, ...], static: dict[str, Hashable]) -> Variant:
+        """From the cache, or else compiled and kept there."""
+        started, device, cache = time.perf_counter(), self.owner.backend.device, self.owner.cache
+        key = self._cache_key(cache, target, shapes, static) if cache and not target.probe_sink else None
         with device_lock.shared():
             found = cache.read(key) if cache and key else None
         if not found:
             log.log(logging.DEBUG if _is_counted.get() else logging.INFO, "Compiling %s", self.name)
-            compiled, target, is_new = self._built(shapes, static, probe_sink)
+            sharding = device_put(0, device).sharding
+            with _tracing, jax.default_device(device):
+                lowered = self.trace(target, shapes, static, in_shardings=sharding, out_shardings=sharding).lower()
+            compiled, is_new = self._compiled(lowered, target)
             found = compiled, target.has_flash_attention
-            if cache and key and (is_new or device.platform == "gpu") and target.kernels == self.owner.backend.kernels:
+            if cache and key and (is_new or (device and device.platform == "gpu")):
                 cache.write(key, *found)
         return Variant(found[0], shapes, static, time.perf_counter() - started, must_run_alone=found[1])
 
-    def _built(
-        self, shapes: tuple[Any, ...], static: dict[str, Hashable], probe_sink: ProbeSink | None
-    ) -> tuple[jax.stages.Compiled, Target, bool]:
-        """With the kernels, unless one of them has failed to compile."""
-        owner = self.owner
-        target = owner.backend.target(probe_sink, kernels=not owner.kernel_faults)
-        try:
-            return self._built_for(target, shapes, static)
-        except Exception as error:  # Pallas, LLVM and ptxas each fail in their own way
-            if not target.has_kernels or "RESOURCE_EXHAUSTED" in str(error):
-                raise
-            built = self._built_for(owner.backend.target(probe_sink), shapes, static)
-            owner.kernel_faults.append(fault := [str(error).partition("\n")[0][:200]])
-            if owner.kernel_faults[0] is fault:
-                warn(f"A GPU kernel did not compile, so decoding is slower: {fault[0]}. JAXAUDIO_KERNELS=0 skips them.")
-            return built
-
-    def _built_for(
-        self, target: Target, shapes: tuple[Any, ...], static: dict[str, Hashable]
-    ) -> tuple[jax.stages.Compiled, Target, bool]:
-        sharding = jax.sharding.SingleDeviceSharding(device := self.owner.backend.device)
-        with _tracing, jax.default_device(device):
-            lowered = self.trace(target, shapes, static, in_shardings=sharding, out_shardings=sharding).lower()
-        options = _compiler_options(target, self.is_tuned, self._is_overlapped)
+    def _compiled(self, lowered: jax.stages.Lowered, target: Target) -> tuple[jax.stages.Compiled, bool]:
         with device_lock.shared():
             try:
-                compiled, is_new = compile_lowered(lowered, options)
+                return compile_lowered(lowered, _compiler_options(target, self.is_tuned, self._is_overlapped))
             except jax.errors.JaxRuntimeError as error:
                 if "No such compile option" not in str(error):
                     raise
                 log.warning("This JAX release lacks a tuning option, so %s will be slower: %s", self.name, error)
-                compiled, is_new = compile_lowered(lowered, {})
-        return compiled, target, is_new
+                return compile_lowered(lowered, {})
 
     def jaxpr(self, variant: Variant) -> Any:
         """What `variant` computes, in plain XLA operations."""
@@ -261,7 +260,7 @@ class Programs:
 
     def __init__(self, backend: Backend, weights: WeightStore, cache: ExecutableCache | None = None) -> None:
         self.backend, self.weights, self.cache = backend, weights, cache
-        self.kernel_faults: list[list[str]] = []
+        self.without_kernels: set[Program] = set()
         self.compilers: list[ThreadPoolExecutor] = []  # of programs that nobody waits for
         self.probe_sink: ProbeSink | None = None  # receives probed values; programs compile anew for each sink
         self.observer: Callable[[Program, Variant, Callable[[], Any]], Any] | None = None  # makes each call

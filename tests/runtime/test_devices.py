@@ -146,15 +146,14 @@ def test_under_mps_no_kernel_waits_for_its_whole_grid(status, enabled, has_pipe,
 def test_a_kernel_that_does_not_compile_gives_way_to_xla_with_one_warning():
     def doubled(x):
         if target().kernels:
-            target().has_kernels = True
             raise RuntimeError("ptxas gave up")
         return 2 * x
 
     programs = programs_for(Backend(jax.devices()[0], "gpu", "compiled"))
     with pytest.raises(ZeroDivisionError):  # which is no fault of a kernel's
-        programs.add("broken", lambda x: 1 / 0)(np.ones(1))
+        programs.add("broken", lambda x: 1 / 0)(np.ones(1, np.float32))
     with pytest.warns(JaxAudioWarning, match=r"did not compile.*ptxas gave up") as caught:
-        assert [programs.add("doubled", doubled)(np.ones(size)).sum() for size in (1, 2)] == [2, 4]
+        assert [programs.add("doubled", doubled)(np.ones(size, np.float32)).sum() for size in (1, 2)] == [2, 4]
     assert len(caught) == 1
 
 
@@ -162,13 +161,13 @@ def test_a_kernel_that_does_not_compile_gives_way_to_xla_with_one_warning():
     ("name", "card", "weights", "expected"),
     [
         ("pocket-tts", _card("7.5"), None, "f16"),
-        ("cosyvoice3", _card("7.0"), None, "f16"),
+        ("cosyvoice3", _card("7.0"), None, "bf16"),
         ("yue2", _card("7.5"), None, "bf16"),
         ("pocket-tts", _card("7.5"), "bf16", "bf16"),
         ("pocket-tts", _card("8.0"), None, "bf16"),
         ("pocket-tts", _card("gfx942", "rocm 60400"), None, "bf16"),
     ],
 )
-def test_speech_is_float16_by_default_on_a_card_without_bfloat16(name, card, weights, expected, monkeypatch):
+def test_pocket_tts_is_float16_by_default_on_a_card_without_bfloat16(name, card, weights, expected, monkeypatch):
     monkeypatch.setenv("JAXAUDIO_KERNELS", "0")
     assert open_model(f"synthetic:{name}", device=Backend.of(card), weights=weights, memory="16GiB").weights == expected

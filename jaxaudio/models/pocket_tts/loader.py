@@ -31,6 +31,7 @@ class PocketNetworks(nnx.Module):
 
 class PocketLoader(Loader):
     family = "pocket_tts"
+    fits_float16 = True
     lazy_parts = ("encoder",)  # most users never clone
 
     def __init__(self, checkpoint: Checkpoint, options: Options, backend: Backend, defaults: Defaults) -> None:

@@ -42,7 +42,6 @@ class SongNetworks(Stacks):
 
 class SongLoader(Loader):
     family = "yue2"
-    fits_float16 = False  # upstream runs it in bfloat16 alone, so nothing has kept its activations in range
     options: SongOptions
     parts, lazy_parts = ("tokens", "flow", "codec"), ("encoder",)
 

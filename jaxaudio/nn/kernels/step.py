@@ -60,7 +60,7 @@ class _Kernel:
             self.output("totals", (heads, plan.splits))
 
     def run(self, name: str, updated: dict[str, jax.Array]) -> dict[str, jax.Array]:
-        target().has_kernels, interpret = True, target().kernels == "interpreted"
+        interpret = target().kernels == "interpreted"
         return launch(name, tuple(self.phases), self.inputs, updated, tuple(self.outputs.items()), interpret)
 
 
