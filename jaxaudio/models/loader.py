@@ -70,6 +70,10 @@ class Loader(ABC):
     def contents(self) -> tuple[list[str], list[str]]:
         """The checkpoint's small files and its weight files: what `convert` copies."""
 
+    def nested_files(self) -> list[str]:
+        """The files in subfolders that the model is still read from when an option replaces some of `contents`."""
+        return []
+
     @cached_property
     def abstract(self) -> Any:
         """The networks, with shapes in place of values."""

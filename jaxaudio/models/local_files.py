@@ -34,7 +34,8 @@ def checkpoint_files(model: Model) -> list[Path]:
         return files_at(checkpoint.root)
     if not isinstance(checkpoint, Folder):
         return []
-    names = _contents(model) or [*checkpoint.listing("*.json"), *checkpoint.listing("*.safetensors")]
+    if not (names := _contents(model)):
+        names = [*checkpoint.listing("*.json"), *checkpoint.listing("*.safetensors"), *model.loader.nested_files()]
     return [path for name in names if not hub.is_address(name) and (path := checkpoint.find(name))]
 
 

@@ -10,6 +10,7 @@ import io
 import json
 import os
 import pickle
+import shutil
 import subprocess
 import sys
 import threading
@@ -457,6 +458,15 @@ def test_a_models_fingerprint_follows_the_weights_that_it_is_given():
     assert len({plain, edited, model_fingerprint(model)}) == 3
     model.update(networks)
     assert model_fingerprint(model) == edited
+
+
+def test_a_pipelines_fingerprint_follows_its_language_model_when_another_vae_is_given(tmp_path):
+    folder = shutil.copytree(PACKS / "yue2" / "tiny" / "checkpoint", tmp_path / "model")
+    fingerprints = set()
+    for weights in (b"first", b"second"):
+        (folder / "YuE2-3B" / "model.safetensors").write_bytes(weights)
+        fingerprints.add(model_fingerprint(open_model(folder, vae=folder / "YuE2-Vae")))
+    assert len(fingerprints) == 2
 
 
 def test_a_score_follows_the_manifests_address(bucket):

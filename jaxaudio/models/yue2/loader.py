@@ -13,8 +13,10 @@ from jaxaudio.models.loader import Loader
 from jaxaudio.models.options import Defaults
 from jaxaudio.models.yue2.codec import VaeHalf
 from jaxaudio.models.yue2.config import (
+    CONFIG,
     LM_REPO,
     LM_REVISION,
+    TOKENIZER,
     WEIGHTS,
     LMConfig,
     SongOptions,
@@ -109,6 +111,10 @@ class SongLoader(Loader):
 
     def contents(self) -> tuple[list[str], list[str]]:
         return self.sources.contents()
+
+    def nested_files(self) -> list[str]:
+        lm = self.sources.lm
+        return [lm.name(file) for file in (CONFIG, TOKENIZER, WEIGHTS)] if lm.before else []
 
     def load(self, store: WeightStore, parts: Collection[str], edits: Edits, read: Read) -> None:
         is_first = not store.on_device
