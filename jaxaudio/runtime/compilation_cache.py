@@ -108,8 +108,9 @@ class ExecutableCache:
                 is_private, checksum, content = _is_private(os.fstat(file.fileno())), file.read(32), file.read()
             if not is_private or checksum != _checksum(key, content):
                 return None
-            serialised, note = pickle.loads(content)
-            compiled = serialize_executable.deserialize_and_load(*serialised, self._device.client, [self._device])
+            (code, inputs, outputs), note = pickle.loads(content)
+            device = self._device
+            compiled = serialize_executable.deserialize_and_load(code, inputs, outputs, device.client, [device])
         except Exception as error:  # absent, or refused by pickle or XLA, which have many types of error
             log.debug("Not reading %s: %s", path, error)
             return None
