@@ -6,6 +6,7 @@ the logits nor another row's NaN can change a result.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -111,34 +112,39 @@ def _heads_first(x: jax.Array, more: int) -> jax.Array:
     return jnp.pad(x, ((0, more), (0, 0), (0, 0))).swapaxes(0, 1)
 
 
+def _tile_of_one_head(queries: jax.Array, keys: jax.Array, values: jax.Array, tile: tuple[jax.Array, ...]) -> jax.Array:
+    """A running softmax over blocks of keys."""
+    (first, _, low, _, high), (starts, ends) = tile[0], tile[1][..., None]
+    own = jax.lax.dynamic_slice_in_dim(queries, first, len(starts))
+
+    def absorb(turn: jax.Array, running: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        (peak, total, mixed), start = running, low + turn * KEY_BLOCK
+        key, value = (jax.lax.dynamic_slice_in_dim(x, start, KEY_BLOCK) for x in (keys, values))
+        place = start + jnp.arange(KEY_BLOCK)
+        scores = jnp.where((place >= starts) & (place < ends), einsum("qd,kd->qk", own, key), -jnp.inf)
+        new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
+        shares, decay = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
+        added = einsum("qk,kd->qd", shares.astype(value.dtype), jnp.where(place[:, None] < high, value, 0))
+        return new_peak, total * decay + shares.sum(-1, keepdims=True), mixed * decay + added
+
+    zeros = jnp.zeros(starts.shape, jnp.float32)
+    empty = zeros + HIDDEN, zeros, jnp.zeros(own.shape, jnp.float32)
+    _, total, mixed = jax.lax.fori_loop(0, -((low - high) // KEY_BLOCK), absorb, empty)
+    return (mixed / jnp.where(total == 0, 1, total)).astype(values.dtype)
+
+
 def _in_plain_xla(queries: jax.Array, keys: jax.Array, values: jax.Array, ranges: KeyRanges) -> jax.Array:
-    """A running softmax over blocks of keys. The CPU takes one tile at a time, whose scores stay in its cache."""
-    (_, heads, width), size = queries.shape, ranges.bounds.shape[2]
-    queries = _heads_first(queries * width**-0.5, size)
-    keys, values = _heads_first(keys, KEY_BLOCK), _heads_first(values, KEY_BLOCK)
+    """The CPU takes one tile of one head at a time, whose scores stay in its cache. An accelerator takes them all."""
+    size, width = ranges.bounds.shape[2], queries.shape[2]
 
-    def one_tile(tile: tuple[jax.Array, jax.Array]) -> jax.Array:
-        (first, _, low, _, high), (starts, ends) = tile[0], tile[1][..., None]
-        own = jax.lax.dynamic_slice_in_dim(queries, first, size, axis=1)
+    def mapped(function: Callable[[Any], jax.Array], arrays: tuple[jax.Array, ...]) -> jax.Array:
+        return jax.lax.map(function, arrays) if target().platform == "cpu" else jax.vmap(function)(arrays)
 
-        def absorb(turn: jax.Array, running: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-            (peak, total, mixed), start = running, low + turn * KEY_BLOCK
-            key, value = (jax.lax.dynamic_slice_in_dim(x, start, KEY_BLOCK, axis=1) for x in (keys, values))
-            place = start + jnp.arange(KEY_BLOCK)
-            scores = jnp.where((place >= starts) & (place < ends), einsum("hqd,hkd->hqk", own, key), -jnp.inf)
-            new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
-            shares, decay = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
-            added = einsum("hqk,hkd->hqd", shares.astype(value.dtype), jnp.where(place[:, None] < high, value, 0))
-            return new_peak, total * decay + shares.sum(-1, keepdims=True), mixed * decay + added
+    def one_head(head: tuple[jax.Array, ...]) -> jax.Array:
+        return mapped(partial(_tile_of_one_head, *head), (ranges.tiles, ranges.bounds)).reshape(-1, width)
 
-        zeros = jnp.zeros((heads, size, 1), jnp.float32)
-        empty = zeros + HIDDEN, zeros, jnp.zeros(own.shape, jnp.float32)
-        _, total, mixed = jax.lax.fori_loop(0, -((low - high) // KEY_BLOCK), absorb, empty)
-        return (mixed / jnp.where(total == 0, 1, total)).astype(values.dtype).swapaxes(0, 1)
-
-    together = None if target().platform == "cpu" else len(ranges.tiles)
-    tiles = jax.lax.map(one_tile, (ranges.tiles, ranges.bounds), batch_size=together)
-    return tiles.reshape(-1, heads, width)[ranges.places]
+    heads = _heads_first(queries * width**-0.5, size), _heads_first(keys, KEY_BLOCK), _heads_first(values, KEY_BLOCK)
+    return mapped(one_head, heads).swapaxes(0, 1)[ranges.places]
 
 
 def _in_splash(queries: jax.Array, keys: jax.Array, values: jax.Array, ranges: KeyRanges) -> jax.Array:
