@@ -19,7 +19,8 @@ HIDDEN = -1e30  # finite, so that a query that sees no key gives no NaN
 _PLAIN_TILE, _KERNEL_TILE = 128, 64  # queries that go through the keys together
 KEY_BLOCK = 128
 _SPLASH_BLOCK = 256
-# What cuDNN needs: rows that are all the same size. In "whole" rows, every query sees its row's first keys alike.
+_MOST_QUERIES = 800  # of an even row, whose scores the CPU holds at a time
+# Rows that are all the same size, which cuDNN needs. In "whole" rows, every query sees its row's first keys alike.
 Even = Literal["whole", "masked"] | None
 
 
@@ -83,6 +84,8 @@ def attend_ranges(queries: jax.Array, keys: jax.Array, values: jax.Array, ranges
         form = _in_kernel
     elif ranges.even and has_flash(values.dtype, queries.shape[2]):
         form = _in_cudnn
+    elif ranges.even and target().platform == "cpu":
+        form = _row_by_row
     return form(queries.astype(values.dtype), keys.astype(values.dtype), values, ranges).reshape(len(queries), -1)
 
 
@@ -93,11 +96,20 @@ def _in_kernel(queries: jax.Array, keys: jax.Array, values: jax.Array, ranges: K
     return attend_tiles(*(x.reshape(len(x), -1) for x in (queries, keys, values)), ranges.tiles, ranges.bounds)
 
 
+def _by_row(x: jax.Array, rows: int) -> jax.Array:
+    return x.reshape(rows, -1, *x.shape[1:])
+
+
+def _within_rows(ranges: KeyRanges, keys: int) -> list[jax.Array]:
+    """Of even rows: the starts and the ends [rows, queries], counted from each row's first key."""
+    origins = keys // ranges.rows * jnp.arange(ranges.rows)[:, None]
+    return [_by_row(bound, ranges.rows) - origins for bound in (ranges.starts, ranges.ends)]
+
+
 def _in_cudnn(queries: jax.Array, keys: jax.Array, values: jax.Array, ranges: KeyRanges) -> jax.Array:
     """JAX would turn a mask into a finite constant, which large logits pass. So it is given lengths, or infinity."""
-    queries, keys, values = (x.reshape(ranges.rows, -1, *x.shape[1:]) for x in (queries, keys, values))
-    origins = keys.shape[1] * jnp.arange(ranges.rows)[:, None]
-    starts, ends = (bound.reshape(ranges.rows, -1) - origins for bound in (ranges.starts, ranges.ends))
+    starts, ends = _within_rows(ranges, len(keys))
+    queries, keys, values = (_by_row(x, ranges.rows) for x in (queries, keys, values))
     if ranges.even == "whole":
         return jax.nn.dot_product_attention(
             queries, keys, values, key_value_seq_lengths=ends[:, 0], implementation="cudnn"
@@ -106,6 +118,28 @@ def _in_cudnn(queries: jax.Array, keys: jax.Array, values: jax.Array, ranges: Ke
     place = jnp.arange(keys.shape[1])
     bias = jnp.where((place >= starts[..., None]) & (place < ends[..., None]), 0, -jnp.inf).astype(values.dtype)
     return jax.nn.dot_product_attention(queries, keys, values, bias[:, None], implementation="cudnn")
+
+
+def _row_by_row(queries: jax.Array, keys: jax.Array, values: jax.Array, ranges: KeyRanges) -> jax.Array:
+    """One softmax over a whole row of one head, which on the CPU is a third faster than a running one."""
+    rows, (_, heads, width) = ranges.rows, queries.shape
+
+    def one_head(head: tuple[jax.Array, ...]) -> jax.Array:
+        queries, keys, values, *bounds = head
+        place = jnp.arange(len(keys))
+
+        def one_query(query: tuple[jax.Array, ...]) -> jax.Array:
+            scores = jnp.where((place >= query[1]) & (place < query[2]), einsum("d,kd->k", query[0], keys), -jnp.inf)
+            shares = jnp.exp(scores - scores.max())
+            return einsum("k,kd->d", shares, values) / shares.sum()
+
+        return jax.lax.map(one_query, (queries, *bounds), batch_size=min(len(queries), _MOST_QUERIES))
+
+    split = (
+        _by_row(x, rows).swapaxes(1, 2).reshape(rows * heads, -1, width) for x in (queries * width**-0.5, keys, values)
+    )
+    bounds = (jnp.repeat(bound, heads, axis=0) for bound in _within_rows(ranges, len(keys)))
+    return jax.lax.map(one_head, (*split, *bounds)).reshape(rows, heads, -1, width).swapaxes(1, 2)
 
 
 def _heads_first(x: jax.Array, more: int) -> jax.Array:

@@ -103,7 +103,7 @@ def test_the_tpus_form_exports():
     assert "tpu_custom_call" in exported(*arrays(np.float32), *bounds_of([])).mlir_module()
 
 
-@pytest.mark.parametrize("form", ["plain gpu", KERNEL, CUDNN])
+@pytest.mark.parametrize("form", ["cpu", "plain gpu", KERNEL, CUDNN])
 @pytest.mark.parametrize("even", ["whole", "masked"])
 def test_rows_of_one_size_in_float16_with_logits_of_a_million(form, even):
     place, origins = np.arange(150), 200 * np.arange(ROWS)[:, None]

@@ -105,10 +105,13 @@ class FlowStage(CallStage[FlowItem, np.ndarray]):
     def _kind(self, item: FlowItem) -> _Kind:
         fits = self._solver.branches(item) * item.frames <= len(self._pages) * self._chunk
         is_cached = item.stream is not None and item.chunked and item.steps <= EULER_STEPS and fits
-        return _Kind(item.steps, is_cached, self._even(item.chunked))
+        return _Kind(item.steps, is_cached, self._even(item.chunked, is_cached))
 
-    def _even(self, chunked: bool) -> Even:
-        return ("masked" if chunked else "whole") if self._solver.needs_even_rows else None
+    def _even(self, chunked: bool, is_cached: bool) -> Even:
+        if self._solver.needs_even_rows:
+            return "masked" if chunked else "whole"
+        # A request that has a call to itself gains nothing from packing.
+        return "masked" if self._most_requests == 1 and not (is_cached or self._solver.backend.is_accelerator) else None
 
     def _page_names(self, item: FlowItem) -> list[list[Hashable]]:
         """For each chunk of each branch. Only a voice alone writes shared pages, so no stream can spoil them."""
@@ -125,7 +128,8 @@ class FlowStage(CallStage[FlowItem, np.ndarray]):
 
     def _shapes(self, kind: _Kind, batch_size: int, branches: int = BRANCHES) -> Iterator[tuple[Shape, bool]]:
         """Smallest first, each with whether a batch of this size may need it. Past the top, rungs go on doubling."""
-        ladder = self._solver.ladders["stream_frames" if kind.is_cached or kind.even == "masked" else "frames"]
+        has_own_programs = kind.is_cached or (kind.even == "masked" and self._solver.needs_even_rows)
+        ladder = self._solver.ladders["stream_frames" if has_own_programs else "frames"]
         longest = LONG_REQUEST if kind.even else batch_size * (_LONG_PIECE if kind.is_cached else LONG_REQUEST)
         top, together = ladder.up_to_fit(longest)[-1], min(_EVEN_REQUESTS, self._most_requests) if batch_size > 1 else 1
         for rung in itertools.chain(ladder, (ladder.top << power for power in itertools.count(1))):
@@ -242,7 +246,7 @@ class FlowStage(CallStage[FlowItem, np.ndarray]):
                 yield from self._tasks(self._best_call(call, kind)[1], kind.steps)
 
     def _usual_tasks(self, batch_size: int, is_cached: bool, chunked: bool) -> Iterator[CompileTask]:
-        shapes = self._shapes(_Kind(EULER_STEPS, is_cached, self._even(chunked)), batch_size)
+        shapes = self._shapes(_Kind(EULER_STEPS, is_cached, self._even(chunked, is_cached)), batch_size)
         for shape, _ in itertools.takewhile(lambda pair: pair[1], shapes):
             yield from self._tasks(shape, EULER_STEPS)
 

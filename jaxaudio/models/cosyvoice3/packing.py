@@ -42,7 +42,7 @@ class Shape(NamedTuple):
     keys: int
     requests: int
     is_cached: bool
-    even: Even = None  # for cuDNN, each of so many `rows` has an equal share of the room
+    even: Even = None  # each of so many `rows` has an equal share of the room
     rows: int = 0
 
     def span(self, frames: int, room: int) -> int:
