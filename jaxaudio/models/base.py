@@ -123,7 +123,7 @@ class Model(ABC):
         identity = type(self), self.loader.config, options, dict(self.ladders), jax.tree.flatten(weights.shapes)
         modules = [kind.__module__ for kind in type(self).__mro__ if issubclass(kind, Model)]
         modules += ["jaxaudio.nn.kernels.step"] if self.backend.kernels else []
-        modules += ["jaxaudio.nn.kernels.conv", "jaxaudio.nn.kernels.ranges"] if self.backend.matrix_kernels else []
+        modules += ["jaxaudio.nn.hopper.conv", "jaxaudio.nn.hopper.ranges"] if self.backend.matrix_kernels else []
         return Programs(self.backend, weights, self.device and ExecutableCache.open(self.device, identity, modules))
 
     @cached_property

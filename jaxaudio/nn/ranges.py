@@ -90,7 +90,7 @@ def attend_ranges(queries: jax.Array, keys: jax.Array, values: jax.Array, ranges
 
 
 def _in_kernel(queries: jax.Array, keys: jax.Array, values: jax.Array, ranges: KeyRanges) -> jax.Array:
-    from jaxaudio.nn.kernels.ranges import attend_tiles
+    from jaxaudio.nn.hopper.ranges import attend_tiles
 
     target().has_large_products = True
     return attend_tiles(*(x.reshape(len(x), -1) for x in (queries, keys, values)), ranges.tiles, ranges.bounds)

@@ -77,7 +77,7 @@ class StoredConv(ConvBase):
         return y if self.bias is None else y + self.bias.astype(y.dtype)
 
     def _on_kernel(self, x: jax.Array, weight: jax.Array, padding: tuple[int, int]) -> jax.Array:
-        from jaxaudio.nn.kernels.conv import convolved
+        from jaxaudio.nn.hopper.conv import convolved
 
         bias = jnp.zeros(self.outputs, jnp.float32) if self.bias is None else self.bias
         return convolved(x, weight, bias, self.dilation, padding, self.groups)

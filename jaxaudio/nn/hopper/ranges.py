@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxaudio.nn.kernels.matrix import MATRIX, SETTINGS, WIDTH, Views, shared_tiles, spread
+from jaxaudio.nn.hopper.matrix import MATRIX, SETTINGS, WIDTH, Views, load, shared_tiles, spread
 
 _BLOCK, _STAGES = 64, 2  # keys in a turn, and turns in flight; with more, fewer blocks share a multiprocessor
 _SCALE = math.log2(math.e) / math.sqrt(WIDTH)
@@ -28,7 +28,7 @@ def _attend_ranges(queries: Any, keys: Any, values: Any, tiles: Any, bounds: Any
 
     def fetch(turn: Any, slot: Any) -> None:
         @pl.when(turn < turns)
-        def _() -> None:
+        def _fetch() -> None:
             for source, slots in ((keys, key_slots), (values, value_slots)):
                 rows = source.at[pl.ds(low + turn * block, block), head]
                 plgpu.copy_gmem_to_smem(rows, slots.copied.at[slot], has_block.at[slot])
@@ -49,9 +49,9 @@ def _attend_ranges(queries: Any, keys: Any, values: Any, tiles: Any, bounds: Any
             scores = jnp.where(is_seen, scores, -jnp.inf)
 
             @pl.when(start + block > high)
-            def _() -> None:  # the rest are the next row's, and zero times NaN is NaN
+            def _clear() -> None:  # the rest are the next row's, and zero times NaN is NaN
                 is_own = plgpu.broadcasted_iota(jnp.int32, value.shape, 0, layout=MATRIX) < high - start
-                value[...] = jnp.where(is_own, plgpu.load(value, layout=MATRIX), 0)
+                value[...] = jnp.where(is_own, load(value, layout=MATRIX), 0)
                 plgpu.commit_smem()
 
         new_peak = jnp.maximum(peak, scores.max(axis=1) * _SCALE)
@@ -63,13 +63,13 @@ def _attend_ranges(queries: Any, keys: Any, values: Any, tiles: Any, bounds: Any
         return new_peak, total, mixed
 
     @pl.when(count > 0)
-    def _() -> None:
+    def _attend() -> None:
         plgpu.copy_gmem_to_smem(queries.at[pl.ds(first, size), head], own.copied, has_queries)
         for slot in range(stages):
             fetch(slot, slot)
         peak, total = (plgpu.layout_cast(jnp.full(size, value, jnp.float32), _ROWS) for value in (-1e30, 0))
         running = peak, total, plgpu.layout_cast(jnp.zeros(own.plain.shape, jnp.float32), MATRIX)
-        limits = [plgpu.load(bounds.at[tile, index], layout=_ROWS, optimized=False) for index in range(2)]
+        limits = [load(bounds.at[tile, index], layout=_ROWS, optimized=False) for index in range(2)]
         unmasked = jax.lax.div(shared - low, block)
         plgpu.barrier_wait(has_queries)
         running = jax.lax.fori_loop(0, unmasked, partial(absorb, []), running)
@@ -79,7 +79,7 @@ def _attend_ranges(queries: Any, keys: Any, values: Any, tiles: Any, bounds: Any
         pl.when(count == size)(lambda: plgpu.copy_smem_to_gmem(own.plain, out.at[pl.ds(first, size), head]))
 
         @pl.loop(0, jnp.where(count < size, count, 0))
-        def _(row: jax.Array) -> None:
+        def _copy_row(row: jax.Array) -> None:
             plgpu.copy_smem_to_gmem(own.plain.at[pl.ds(row, 1)], out.at[pl.ds(first + row, 1), head])
 
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxaudio.nn.kernels.matrix import MATRIX, SETTINGS, WIDTH, Views, shared_tiles, spread
+from jaxaudio.nn.hopper.matrix import MATRIX, SETTINGS, WIDTH, Views, load, shared_tiles, spread
 
 _STEPS, _STAGES = 128, 3  # in a tile, and turns in flight
 _TAPS = 16
@@ -48,9 +48,7 @@ def _convolve(groups: int, x: Any, weight: Any, bias: Any, spacing: Any, out: An
 
     pl.loop(0, jnp.minimum(stages, turns))(fetch)
     total = pl.run_scoped(multiply, plgpu.ACC((steps, outputs), jnp.float32))
-    total += spread(
-        plgpu.load(bias.at[pl.ds(first_output, outputs)], layout=MATRIX.reduce(0), optimized=False), 1, total
-    )
+    total += spread(load(bias.at[pl.ds(first_output, outputs)], layout=MATRIX.reduce(0), optimized=False), 1, total)
     for slot, start in enumerate(range(0, outputs, WIDTH)):
         x_slots.tiled.at[slot][...] = total[:, start : start + WIDTH].astype(out.dtype)
         plgpu.commit_smem()

@@ -8,6 +8,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 WIDTH = 64  # one row of a tile is the 128 bytes over which addresses are swizzled
 MATRIX = plgpu.Layout.WGMMA
 SETTINGS = plgpu.CompilerParams(approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Lane)
+load: Any = plgpu.load  # JAX 0.10, whose types CI checks, has another signature and never runs these
 
 
 class Views(NamedTuple):

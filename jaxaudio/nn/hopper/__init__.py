@@ -1,0 +1,1 @@
+"""Pallas Mosaic GPU kernels for long sequences, on the matrix units of Hopper cards."""
