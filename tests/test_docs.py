@@ -38,7 +38,7 @@ CANNOT_RUN = re.compile(r"^(serve|rknn) |--(ray|rknn|upstream) |--device [gt]pu|
 # The Python examples of these pages run beside the tests of their subject, which check the results.
 RUN_ELSEWHERE = ("docs/flax.md", "docs/numerics.md", "docs/server.md", "docs/text.md")
 # In place of the values that a benchmark or a report is given.
-SMALL_VALUES = {"--batch": "1", "--batch-size": "2", "--job": "2", "--runs": "1", "--seeds": "1", "--seconds": "0.4"}
+SMALL_VALUES = {"--batch": "1", "--batch-size": "2", "--job": "2", "--runs": "1", "--steps": "2", "--seconds": "0.4"}
 
 
 def parsed(page):
