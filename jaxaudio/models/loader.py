@@ -42,7 +42,7 @@ class Loader(ABC):
         self.weights = options.weights or ("f16" if takes_float16 else defaults.weights)
         self.codec_weights = options.codec_weights or ("f32" if options.weights == "f32" else defaults.codec_weights)
         self.edits: Edits = {}  # the weights that take the place of the checkpoint's
-        self._switches = False
+        self.switches = False  # overridden layers hold their weights in both types; it changes `part_shapes`
 
     @classmethod
     @abstractmethod
@@ -84,7 +84,7 @@ class Loader(ABC):
         return [variable.published for variable in variables_of(self.abstract)]
 
     def reader(self, files: Mapping[str, WeightFile] | None = None) -> Read:
-        """Of the published tensors. Every file is checked before any is read."""
+        """Return a function that reads a published tensor. Every file is checked before any is read."""
         readers = {
             name: file.reader(tensor for tensor in self.tensors if tensor.file == name)
             for name, file in (files or self.weight_files()).items()
@@ -145,7 +145,7 @@ class Loader(ABC):
         """`kind`, but for the layers that have their own."""
         layers = self.layers() if self.overridden else {}
         by_layer = {id(layers[name]): own for name, own in self.overridden.items()}
-        return Storage(kind, read, by_layer=by_layer, switches=self._switches)
+        return Storage(kind, read, by_layer=by_layer, switches=self.switches)
 
     def widest_storage(self, part: str) -> str:
         """Of the types that `part` is given, the one whose activations take the most memory."""
@@ -153,7 +153,7 @@ class Loader(ABC):
         return max([usual, *self.own_storages(part)], key=self.backend.value_bytes)
 
     def own_storages(self, part: str) -> list[str]:
-        """Those that `override` gives to layers of `part`."""
+        """The storage types that `override` gives to layers of `part`."""
         names = self.layers_in(part) if self.overridden else ()
         return [self.overridden[name] for name in names if name in self.overridden]
 
@@ -183,12 +183,11 @@ class Loader(ABC):
                 store.get(part)
 
     def overriding_in_turn(self, store: WeightStore, part: str) -> Iterator[str]:
-        """In place of `load`, for a new float32 model whose `override` names layers of `part`.
+        """In place of `load`, for a new float32 model with `switches`, whose `override` names layers of `part`.
 
         Yields the name of each while it alone has its own storage. The programs compile once for them all, and a part
         is read only if one of them needs it.
         """
-        self._switches = True
         read = self.reader()
         store.replace({each: partial(self._build, each, read) for each in self.part_shapes})
         for number, name in enumerate(self.overridden):

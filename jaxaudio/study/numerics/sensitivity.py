@@ -63,6 +63,7 @@ def harm_by_layer(subject: Subject, patterns: Sequence[str] = (), min_snr: float
         storages = ((codec if is_codec else None) or weights or DEFAULT_STORAGE for weights, codec in subject.storages)
         for storage in dict.fromkeys(storage for storage in storages if names and storage != "f32"):
             model = subject.open_reference(override=dict.fromkeys(names, storage))
+            model.loader.switches = True  # before `programs` takes the weights' shapes
             gc.collect()  # the last model refers to itself, and this one needs its memory
             for layer in model.loader.overriding_in_turn(model.programs.weights, part):
                 yield _harm(model, subject.study, reference, stage, layer, least_db)
