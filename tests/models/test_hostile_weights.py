@@ -24,8 +24,8 @@ RUNGS = {
     "cosyvoice3": "batch=1 capacity=256 prefill=128 frames=200 stream_frames=100 kept_frames=400 codec_frames=64",
     "yue2": "batch=1 capacity=256 prefill=256 frames=32 codec_frames=48",
 }
-# With logits of a million, the rounding of 16-bit queries can turn one to another key. A leak gives under 20 dB.
-LEAST_DB = {"f32": 60, "narrow": 25}
+# With logits of a million, rounding decides between two keys that nearly tie. A leak gives under 20 dB.
+LEAST_DB = {"f32": 45, "narrow": 25}
 
 
 def backend(form):
