@@ -182,6 +182,8 @@ def scaled_down(arguments, stand_ins):
             yield value if value == "none" else SMALL_VALUES.get(flag, value)
     if arguments[:1] == ["bench"]:
         yield from ["--no-stages", "--no-first-audio"] + ["--seconds", "0.4"] * ("--texts" not in arguments)
+    if arguments[:1] == ["verify"] and "--listen" in arguments:
+        yield from ("--only", "listen")  # the tests of verify run all its checks on the starter
 
 
 @pytest.mark.peers
