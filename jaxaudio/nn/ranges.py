@@ -175,7 +175,8 @@ def _in_plain_xla(queries: jax.Array, keys: jax.Array, values: jax.Array, ranges
         return jax.lax.map(function, arrays) if target().platform == "cpu" else jax.vmap(function)(arrays)
 
     def one_head(head: tuple[jax.Array, ...]) -> jax.Array:
-        return mapped(partial(_tile_of_one_head, *head), (ranges.tiles, ranges.bounds)).reshape(-1, width)
+        one_tile = partial(_tile_of_one_head, head[0], head[1], head[2])
+        return mapped(one_tile, (ranges.tiles, ranges.bounds)).reshape(-1, width)
 
     heads = _heads_first(queries * width**-0.5, size), _heads_first(keys, KEY_BLOCK), _heads_first(values, KEY_BLOCK)
     return mapped(one_head, heads).swapaxes(0, 1)[ranges.places]

@@ -208,7 +208,9 @@ class FlowStage(CallStage[FlowItem, np.ndarray]):
         is_cached = kind.is_cached
         solver, needs = self._solver, [self._need(item, is_cached) for item in items]
         chosen, shape = self._best_call(needs, kind)
-        rows = [self._page_names(items[i]) if is_cached else [[]] * solver.branches(items[i]) for i in chosen]
+        rows: list[Any] = [
+            self._page_names(items[i]) if is_cached else [[]] * solver.branches(items[i]) for i in chosen
+        ]
         pages = iter(self._pages.reserve([names for own in rows for names in own]))
         parts = [
             solver.part(items[index], needs[index].first, [next(pages) for _ in own])

@@ -34,7 +34,8 @@ def _attend_end_to_end(reach: jax.Array, queries: jax.Array, keys: jax.Array, va
     rows, frames = reach.shape
     starts = jnp.repeat(frames * jnp.arange(rows), frames)
     ranges = KeyRanges.of(starts, starts + reach.ravel(), rows, "masked")
-    return attend_ranges(*map(jnp.concatenate, (queries, keys, values)), ranges).reshape(rows, frames, -1), memory
+    queries, keys, values = map(jnp.concatenate, (queries, keys, values))
+    return attend_ranges(queries, keys, values, ranges).reshape(rows, frames, -1), memory
 
 
 def _peak_products(flow: Flow, x: jax.Array, mu: jax.Array, cond: jax.Array, spks: jax.Array) -> jax.Array:

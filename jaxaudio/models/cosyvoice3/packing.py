@@ -85,18 +85,21 @@ class Layout(NamedTuple):
 
 def laid_out(parts: Sequence[Part], shape: Shape, chunk: int) -> Layout:
     spaced = shape.packed + BRANCHES * shape.requests * (_BEFORE + _AFTER)
-    pages = [size // chunk * shape.is_cached for size in (shape.packed, shape.keys)]
     layout = Layout(
-        np.zeros((shape.requests, SPEAKER_WIDTH), np.float32),
-        np.full(token_room(spaced), -1, np.int32),
-        np.zeros((spaced, MEL_BINS), np.float32),
-        *np.full((2, spaced), -1, np.int32),
-        np.zeros((shape.packed, MEL_BINS), np.float32),
-        *np.full((2, shape.packed), -1, np.int32),
-        *np.full((2, shape.packed), shape.keys, np.int32),
-        np.tile(np.arange(shape.packed, dtype=np.int32), (BRANCHES, 1)),
-        np.zeros(shape.packed, np.float32),
-        *(np.full(count, -1, np.int32) for count in pages),
+        speakers=np.zeros((shape.requests, SPEAKER_WIDTH), np.float32),
+        tokens=np.full(token_room(spaced), -1, np.int32),
+        cond=np.zeros((spaced, MEL_BINS), np.float32),
+        owners=np.full(spaced, -1, np.int32),
+        sources=np.full(spaced, -1, np.int32),
+        noise=np.zeros((shape.packed, MEL_BINS), np.float32),
+        positions=np.full(shape.packed, -1, np.int32),
+        places=np.full(shape.packed, -1, np.int32),
+        starts=np.full(shape.packed, shape.keys, np.int32),
+        ends=np.full(shape.packed, shape.keys, np.int32),
+        twins=np.tile(np.arange(shape.packed, dtype=np.int32), (BRANCHES, 1)),
+        guidance=np.zeros(shape.packed, np.float32),
+        written=np.full(shape.packed // chunk * shape.is_cached, -1, np.int32),
+        read=np.full(shape.keys // chunk * shape.is_cached, -1, np.int32),
     )
     if shape.even:  # padding sees its row's first key
         layout.starts[:] = np.repeat(np.arange(0, shape.keys, shape.keys // shape.rows), shape.packed // shape.rows)
@@ -167,8 +170,8 @@ def solve(
     def euler_step(step: jax.Array, state: tuple[FlowCache, jax.Array]) -> tuple[FlowCache, jax.Array]:
         def attention(queries: jax.Array, keys: jax.Array, values: jax.Array, pools: Any) -> tuple[jax.Array, Any]:
             both = (_with_earlier(new[0], pool, step, layout) for new, pool in zip((keys, values), pools, strict=True))
-            whole, pools = zip(*both, strict=True)
-            return attend_ranges(queries[0], *whole, ranges)[None], pools
+            (keys, values), pools = zip(*both, strict=True)
+            return attend_ranges(queries[0], keys, values, ranges)[None], pools
 
         (x_pool, pools), x = state
         whole, x_pool = _with_earlier(x, x_pool, step, layout)
