@@ -72,7 +72,7 @@ def test_uploads_run_side_by_side_and_only_a_full_queue_holds_up_the_job(job, op
             gate.wait(20)
 
     def results(numbers):
-        return [Result({}, content={f"{number}.wav": bytes(1 << 20)}) for number in numbers]
+        return [Result({}, content={f"{number}.wav": bytes(1 << 20)}, size=1 << 20) for number in numbers]
 
     def write(results):
         uploads.commit(Commit("results.jsonl", [], dict(item for one in results for item in one.content.items())))

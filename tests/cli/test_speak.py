@@ -12,6 +12,7 @@ import pytest
 import soundfile
 
 from jaxaudio.audio.encoders import FORMATS
+from jaxaudio.cli.common import out
 from jaxaudio.models.base import Model
 from jaxaudio.models.loader import Loader
 from jaxaudio.study.packs import open_pack
@@ -199,6 +200,7 @@ def test_a_full_standard_output_is_one_message(tiny, monkeypatch, capsys, argume
         patch.setattr("sys.stdout", full)
         assert run_command(*arguments) == 2
     assert "Cannot write to standard output: No space left" in capsys.readouterr().err.splitlines()[-1]
+    out.print()  # the console still holds the text that it could not write, which another test would get
 
 
 @pytest.mark.soak
