@@ -1,5 +1,6 @@
 """A real S3 server, MinIO, which the tests start on loopback."""
 
+import fnmatch
 import os
 import shutil
 import socket
@@ -42,7 +43,9 @@ class Server:
 
     def count(self, address, ending):
         """MinIO keeps a folder for each object, and counting those is cheaper than a listing."""
-        return sum(1 for _ in (self.folder / "data" / address.removeprefix("s3://")).rglob(f"[!.]*.{ending}"))
+        # Unlike `rglob`, this passes over a folder that the server has just removed.
+        walk = os.walk(self.folder / "data" / address.removeprefix("s3://"))
+        return sum(len(fnmatch.filter(folders + files, f"[!.]*.{ending}")) for _, folders, files in walk)
 
 
 def wait_until(condition, processes):

@@ -212,7 +212,8 @@ def test_the_start_is_timed_cold_and_warm_and_its_cache_is_kept(tmp_path, monkey
 
     def counting(*arguments, **options):
         process = run(*arguments, **options)
-        entries.append({path.stat().st_ino for path in (tmp_path / "cache").glob("*.program")})
+        if arguments[0][0] != "git":
+            entries.append({path.stat().st_ino for path in (tmp_path / "cache").glob("*.program")})
         return process
 
     monkeypatch.setattr(subprocess, "run", counting)

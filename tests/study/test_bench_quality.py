@@ -226,7 +226,7 @@ def snr_sweep(tmp_path, monkeypatch):
 
 def test_a_plot_of_random_weights_has_the_snr_of_each_count_of_steps(snr_sweep, tmp_path, capsys):
     document = snr_sweep("pocket_tts", "--weights", "f32", "--steps", "1,2", "--rungs", RUNGS, "--plot", tmp_path)
-    assert snr_sweep.asked == [1, 1, 2, 2]
+    assert snr_sweep.asked == [1, 2, 1, 2]  # all points warm up before any is timed
     exact, stepped = document["results"]
     assert (exact["snr_db"], exact["snr_range"]) == (None, [None, None])
     assert 0 < stepped["snr_range"][0] < stepped["snr_db"] < stepped["snr_range"][1] < 80

@@ -209,6 +209,7 @@ def test_the_workload_is_the_same_for_every_tokenizer(cosy):
 def test_the_synthetic_model_speaks_with_no_files():
     with pytest.warns(JaxAudioWarning, match="noise"):
         model = jaxaudio.load("synthetic:cosyvoice3", rungs="prefill=64 frames=32 codec_frames=64")
-    assert model.memory_plan().peak < 4e9
+    plan = model.memory_plan()
+    assert plan.peak - plan.resident["stream cache"] < 4e9  # that takes spare memory, and only once a stream needs it
     audio = model.generate("Gate 7.", voice=clip(0.3), seed=0, force_seconds=0.2)
     assert audio.seconds == 0.2 and 0.001 < audio.samples.std() < 0.9
