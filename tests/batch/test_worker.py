@@ -1,3 +1,4 @@
+from collections import Counter
 from queue import SimpleQueue
 from unittest.mock import Mock
 
@@ -11,6 +12,7 @@ from jaxaudio.batch.output.encode import Outcome
 from jaxaudio.batch.quality import TakeRules, Takes
 from jaxaudio.batch.workers.dispatch import MAX_LOSSES, Dispatcher, Report
 from jaxaudio.runtime.engine import Engine
+from jaxaudio.runtime.job import Usage
 from tests.batch.jobs import assert_complete, records_in, short_rows, write_manifest
 
 
@@ -115,3 +117,17 @@ def test_rows_are_kept_for_a_device_that_is_loading_but_not_for_an_actor_without
     dispatcher.collect(1)
     dispatcher.hand_out([Row(line, "", "", None, "", "", 1) for line in range(8)], 0)
     assert len(early.submit.call_args.args[0]) == first_share
+
+
+def test_padding_can_be_read_while_an_engine_reaches_a_new_stage():
+    class Growing(Counter):
+        def __getitem__(self, stage):
+            usage.total["codec"] = 2  # as the engine's thread may do at any moment
+            return super().__getitem__(stage)
+
+    dispatcher, usage = Dispatcher(Takes(TakeRules(), None)), Usage()
+    usage.count("decode", 3, 4)
+    usage.useful = Growing(usage.useful)
+    dispatcher.reports.put(Report(Mock(usages=[usage])))
+    dispatcher.collect(1)
+    assert dispatcher.padding_shares() == {"decode": 0.25}

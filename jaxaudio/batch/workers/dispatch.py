@@ -111,7 +111,7 @@ class Dispatcher:
     def padding_shares(self) -> dict[str, float]:
         everyone = Usage()
         for usage in (usage for worker in self._workers for usage in worker.usages):
-            for stage, total in usage.total.items():
+            for stage, total in usage.total.copy().items():  # its engine may be adding a stage
                 everyone.count(stage, usage.useful[stage], total)
         return everyone.padding_shares()
 
