@@ -8,6 +8,7 @@ from jaxaudio.models.script import FrontEnd, Script
 from jaxaudio.models.speech import TEXT_SETTINGS, SpeechModel
 from jaxaudio.models.speech_job import Segments, SpeechJob
 from jaxaudio.models.speech_request import SpeechRequest
+from jaxaudio.models.traits import Traits
 from jaxaudio.nn.storage import size_in_bytes
 from jaxaudio.runtime.memory import MemoryPlan
 from jaxaudio.text.splitting import split_text
@@ -20,6 +21,7 @@ from .recipe import ToyRecipe
 
 FILE = "toy.safetensors"
 RUNGS = {"batch": (1, 4), "capacity": (256,), "codec_rows": (1, 4), "codec_frames": (8,)}
+DEFAULTS = dict.fromkeys(("cpu", "gpu", "tpu"), Defaults("f32", "f32", RUNGS))
 
 
 class ToyLoader(Loader):
@@ -48,10 +50,10 @@ class ToyLoader(Loader):
 
 
 class Toy(SpeechModel):
-    loader_type, sample_rate, settings = ToyLoader, SAMPLE_RATE, TEXT_SETTINGS
-    defaults = dict.fromkeys(("cpu", "gpu", "tpu"), Defaults("f32", "f32", RUNGS))
+    traits = Traits(ToyLoader, DEFAULTS, settings=TEXT_SETTINGS)
+    sample_rate = SAMPLE_RATE
 
-    def plan_for(self, batch_size: int) -> MemoryPlan:
+    def _plan_for(self, batch_size: int) -> MemoryPlan:
         samples = batch_size * self.ladders["codec_frames"].top * FRAME_SAMPLES
         return MemoryPlan({"weights": size_in_bytes(self.loader.part_shapes)}, {"codec": 4 * samples})
 

@@ -113,7 +113,7 @@ def run_batch(
         assert not isinstance(model, Model)
         weights = Weights(facts.fingerprint, chosen_files(opened))
         assignment = Assignment(model, options, setup, os.getcwd(), weights)
-        need = opened.plan_for(opened.options.batch_size or opened.ladders["batch"].top).peak
+        need = opened.memory_plan(opened.options.batch_size or opened.ladders["batch"].top).peak
         stack.enter_context(cluster.staffed(connection, assignment, need, workers, rows, reports))
 
     with ExitStack() as stack:

@@ -89,7 +89,7 @@ def _show_engines(report: dict[str, Any]) -> None:
 def _open(model: str, **options: Any) -> CosyVoice3:
     kind, _ = resolve(model)
     if kind is not CosyVoice3:
-        raise JaxAudioError(f"Only CosyVoice3 runs on the NPU, and {model} is a {kind.loader_type.family} model.")
+        raise JaxAudioError(f"Only CosyVoice3 runs on the NPU, and {model} is a {kind.traits.loader_type.family} one.")
     return cast(CosyVoice3, open_model(model, weights="f32", **options))
 
 

@@ -25,7 +25,7 @@ def voice(
     check_writable(output, [clip] if os.path.isfile(clip) else [])
     tts = open_speech_model(model, {"weights": "f32", **options})
     check_writable(output, local_files(tts))
-    if tts.voices_need_weights:
+    if tts.traits.voices_need_weights:
         tts.load()
     tts.voice(clip, voice_text).save(output)
     err.print(f"Wrote {output}. Use it with --voice and --model {tts.name}.")

@@ -3,7 +3,7 @@
 import sys
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property
@@ -12,8 +12,8 @@ from typing import Any, ClassVar, Self
 import jax
 
 from jaxaudio.errors import warn
-from jaxaudio.models.loader import Loader
-from jaxaudio.models.options import Defaults, Options
+from jaxaudio.models.options import Options
+from jaxaudio.models.traits import Traits
 from jaxaudio.runtime.backend import Backend
 from jaxaudio.runtime.compilation_cache import ExecutableCache
 from jaxaudio.runtime.devices import find_device
@@ -32,13 +32,7 @@ from jaxaudio.weights.weight_file import Edits
 class Model(ABC):
     """Constructing one reads only its config and tokenizer, which is enough to check requests and plan memory."""
 
-    request_type: ClassVar[type]  # a frozen dataclass
-    text_field: ClassVar[str] = "text"  # the request's field that holds its words
-    other_keys: ClassVar[tuple[str, ...]] = ()  # that a request's JSON form may have besides its fields
-    characters_per_second: ClassVar[float] = 15  # roughly; a batch job orders its rows by it
-    options_type: ClassVar[type[Options]] = Options
-    defaults: ClassVar[Mapping[str, Defaults]]  # by platform
-    loader_type: ClassVar[type[Loader]]
+    traits: ClassVar[Traits]
     sample_rate: int
 
     def __init__(self, checkpoint: Checkpoint, options: Options) -> None:
@@ -47,8 +41,8 @@ class Model(ABC):
         given = options.device
         self.backend = given if isinstance(given, Backend) else Backend.of(find_device(given))
         self.device: Any = self.backend.device
-        defaults = self.backend.choose(self.defaults)
-        self.loader = self.loader_type(checkpoint, options, self.backend, defaults)
+        defaults = self.backend.choose(self.traits.defaults)
+        self.loader = self.traits.loader_type(checkpoint, options, self.backend, defaults)
         self.weights, self.codec_weights = self.loader.weights, self.loader.codec_weights
         self.ladders = choose_ladders(defaults.rungs, options.rungs)
         if options.memory is None:
@@ -58,7 +52,7 @@ class Model(ABC):
         self._engines: weakref.WeakSet[Engine] = weakref.WeakSet()
 
     @abstractmethod
-    def plan_for(self, batch_size: int) -> MemoryPlan: ...
+    def _plan_for(self, batch_size: int) -> MemoryPlan: ...
 
     @abstractmethod
     def check(self, request: Any) -> None:
@@ -104,20 +98,20 @@ class Model(ABC):
     def batch_size(self) -> int:
         """The user's choice, or else the highest rung that fits the memory budget."""
         rungs = self.ladders["batch"].rungs
-        fitting = (rung for rung in reversed(rungs) if self.plan_for(rung).peak <= self.budget)
+        fitting = (rung for rung in reversed(rungs) if self._plan_for(rung).peak <= self.budget)
         return self.options.batch_size or next(fitting, rungs[0])
 
-    def memory_plan(self) -> MemoryPlan:
-        return self.plan_for(self.batch_size)
+    def memory_plan(self, batch_size: int | None = None) -> MemoryPlan:
+        return self._plan_for(batch_size or self.batch_size)
 
     @property
-    def memory_saver(self) -> bool:
+    def _saves_memory(self) -> bool:
         """Whether only one part of the weights is on the device at a time."""
         return False
 
     @cached_property
     def programs(self) -> Programs:
-        weights = WeightStore(self.device, self.loader.part_shapes, self.memory_saver)
+        weights = WeightStore(self.device, self.loader.part_shapes, self._saves_memory)
         # The weights' values are arguments, and so a fine-tune shares its base model's programs.
         options = replace(self.options, device=None, batch_size=None, memory=None, rungs=None)
         identity = type(self), self.loader.config, options, dict(self.ladders), jax.tree.flatten(weights.shapes)

@@ -46,16 +46,16 @@ def _families() -> Iterator[type[Model]]:
 
 
 def model_names() -> list[str]:
-    return [name for kind in _families() for name in kind.loader_type.names()]
+    return [name for kind in _families() for name in kind.traits.loader_type.names()]
 
 
 def _published(name: str) -> tuple[type[Model], Checkpoint] | None:
-    return next(((kind, found) for kind in _families() if (found := kind.loader_type.published(name))), None)
+    return next(((kind, found) for kind in _families() if (found := kind.traits.loader_type.published(name))), None)
 
 
 def _recognised(checkpoint: Checkpoint) -> tuple[type[Model], Checkpoint]:
     for kind in _families():
-        if kind.loader_type.recognises(checkpoint):
+        if kind.traits.loader_type.recognises(checkpoint):
             return kind, checkpoint
     raise JaxAudioError(f"{checkpoint.label} holds no model that jaxaudio knows: {_why_unknown(checkpoint)}")
 
@@ -128,12 +128,12 @@ def open_model(model: PathLike = DEFAULT_MODEL, **options: Any) -> Model:
     kind, checkpoint = resolve(model)
     given = {name: value for name, value in options.items() if value is not None}
     given = checkpoint.options | given if isinstance(checkpoint, Pack) else given
-    known = [field.name for field in fields(kind.options_type)]
+    known = [field.name for field in fields(kind.traits.options_type)]
     if unknown := given.keys() - known:
         raise JaxAudioError(
             f"{checkpoint.label} has no option {', '.join(sorted(unknown))}. It has {', '.join(known)}."
         )
-    return kind(checkpoint, kind.options_type(**given))
+    return kind(checkpoint, kind.traits.options_type(**given))
 
 
 @overload

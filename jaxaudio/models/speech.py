@@ -9,9 +9,8 @@ import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import fields, replace
-from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 from cachetools import LRUCache, cached
@@ -32,7 +31,6 @@ from jaxaudio.weights.checkpoint import Checkpoint
 VOICES_KEPT = 64
 TRUNCATED = "The speech reached its length limit before the model ended it, so it may be cut short."
 TEXT_SETTINGS = frozenset({"normalize", "lexicon"})  # of a family that reads its text with a `FrontEnd`
-_COMMON_SETTINGS = {"text", "voice", "seed", "speed", "split", "force_seconds"}
 _SETTINGS = [field.name for field in fields(SpeechRequest)]
 
 
@@ -52,12 +50,6 @@ class _OnlyVoice(Voice):
 class SpeechModel(Model):
     """A text-to-speech model, as `load` returns it. Several threads may use it at once."""
 
-    request_type = SpeechRequest
-    settings: ClassVar[frozenset[str]] = frozenset()  # the family's own fields of a request
-    output_names: ClassVar[tuple[str, ...]] = ()  # that `generate` can give
-    encoded_names: ClassVar[tuple[str, ...]] = ()  # that `encode_audio` can give
-    voices_need_weights: ClassVar[bool] = True
-    takes_streamed_text: ClassVar[bool] = False
     languages: tuple[str, ...] = ()  # that it is known to speak, by Whisper's codes
     unspoken: re.Pattern[str] | None = None  # finds what its chunks hold that is no word, such as its own tags
 
@@ -80,7 +72,7 @@ class SpeechModel(Model):
         """The names of the voices that come with the model, the default first."""
         return ["default"]
 
-    def named_voice(self, name: str | None) -> Voice:
+    def _named_voice(self, name: str | None) -> Voice:
         """One of `voice_names`, or the default. Never reads `name` as a path."""
         return _OnlyVoice()
 
@@ -110,13 +102,8 @@ class SpeechModel(Model):
         self.check_settings(request)
         self._check_voice(request.voice)
 
-    @cached_property
-    def lacks(self) -> tuple[str, ...]:
-        """The fields of a request that belong to other families."""
-        return tuple(name for name in _SETTINGS if name not in _COMMON_SETTINGS and name not in self.settings)
-
     def check_settings(self, request: SpeechRequest) -> None:
-        for name in self.lacks:
+        for name in self.traits.lacks:
             if getattr(request, name) is not None:
                 raise JaxAudioError(f"{self.name} has no setting {name}. Leave it out, or use another model.")
 
@@ -146,7 +133,7 @@ class SpeechModel(Model):
         if isinstance(source, Audio | bytes):
             return self._kept_voice((_digest(source), text), lambda: self.read_voice(source, text))
         if self._is_named(source):
-            return self._kept_voice(source, lambda: self.named_voice(source))
+            return self._kept_voice(source, lambda: self._named_voice(source))
         path = _voice_path(source)
         status = path.stat()
         key = (path.absolute(), status.st_mtime_ns, status.st_size, text)
@@ -195,7 +182,7 @@ class SpeechModel(Model):
         names = [outputs] if isinstance(outputs, str) or not isinstance(outputs, Iterable) else list(outputs)
         if outputs is None or not names:
             return self.prepare
-        self._check_outputs(names, self.output_names)
+        self._check_outputs(names, self.traits.output_names)
 
         def prepare(request: SpeechRequest) -> SpeechJob:
             (job := self.prepare(request)).ask_for(names)
@@ -227,7 +214,7 @@ class SpeechModel(Model):
         silences are kept. Pocket TTS gives `latents`, and needs weights with an encoder. CosyVoice3 gives the `mel`,
         or with `output="tokens"` the speech tokens.
         """
-        self._check_outputs([] if output is None else [output], self.encoded_names)
+        self._check_outputs([] if output is None else [output], self.traits.encoded_names)
         return self._encoded(audio, output)
 
     def _encoded(self, audio: Any, output: str | None) -> Any:

@@ -59,7 +59,7 @@ class _Overview:
         return json_reply(self._describe(next(named, None) or self._pool.find(name, "speech")))
 
     def _describe(self, served: Served) -> dict[str, Any]:
-        settings = served.model.settings if served.kind == "speech" else ()
+        settings = served.model.traits.settings if served.kind == "speech" else ()
         return {
             "id": served.name,
             "object": "model",

@@ -134,7 +134,7 @@ def open_served(names: Sequence[str], options: Mapping[str, Any]) -> tuple[list[
     """The models, without weights, and the budget they share. An option goes to each model that has it."""
     memory = options.get("memory")
     budget = free_memory(find_device(options.get("device"))) if memory is None else parse_size(memory)
-    known = {name: {field.name for field in fields(resolve(name)[0].options_type)} for name in names}
+    known = {name: {field.name for field in fields(resolve(name)[0].traits.options_type)} for name in names}
     if unknown := options.keys() - set().union(*known.values()):
         raise JaxAudioError(f"None of these models has the option {', '.join(sorted(unknown))}.")
     shared, overrides = {**options, "memory": budget}, _overrides(names, options)

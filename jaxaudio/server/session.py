@@ -157,7 +157,7 @@ class Session(ABC):
         """Queue a turn, whose text goes into its `sentences`."""
         if len(self.turns) >= MAX_TURNS:
             raise ApiError(f"The session has {MAX_TURNS} turns waiting already. Wait for one.", 429, "queue_full")
-        by_word = call.stream and call.served.model.takes_streamed_text and not call.request.force_seconds
+        by_word = call.stream and call.served.model.traits.takes_streamed_text and not call.request.force_seconds
         turn = Turn(call, Sentences(self.settings.lexicon, by_word, split), voice)
         turn.task = self._tasks.create_task(self._speak_turn(turn))
         turn.task.add_done_callback(lambda _: self._forget(turn))

@@ -32,7 +32,7 @@ class Speaker:
 
     def read(self, reader: Callable[[Any, ModelPool, Voices, Settings], SpeechCall], fields: Any) -> SpeechCall:
         call = reader(fields, self.pool, self._voices, self.settings)
-        if "lexicon" in call.served.model.settings:
+        if "lexicon" in call.served.model.traits.settings:
             call.request = replace(call.request, lexicon=self.settings.lexicon)
         return call
 

@@ -106,7 +106,7 @@ def from_openai(body: dict[str, Any], pool: ModelPool, voices: Voices, settings:
         raise ApiError(message, param="response_format")
     if given.instructions:
         refusal = f"{served.name} takes no instructions."
-        if "instruct" in served.model.settings:
+        if "instruct" in served.model.traits.settings:
             call.request = replace(request, instruct=given.instructions)
         elif served.is_called(given.model):
             raise ApiError(f"{refusal} Leave them out.", code="unsupported_parameter", param="instructions")

@@ -45,7 +45,7 @@ class Upload(NamedTuple):
 
     async def voice(self, served: Served, pool: ModelPool) -> Voice:
         transcript = self.transcript
-        if transcript and "voice_text" not in served.model.settings:  # clients send one whatever the model
+        if transcript and "voice_text" not in served.model.traits.settings:  # clients send one whatever the model
             warn(f"{served.name} clones from the recording alone, so the transcript was ignored.")
             transcript = None
         with blaming(self.param):

@@ -104,7 +104,7 @@ def _resolve(model, resolve=registry.resolve):
     def speller(checkpoint, options):
         return Speller(model.pause, options)
 
-    speller.options_type = Options
+    speller.traits = Speller.traits
     return (speller, None) if isinstance(model, SpellerName) else resolve(model)
 
 

@@ -82,7 +82,7 @@ def test_each_part_of_the_key_gives_a_new_program(compiles, monkeypatch, tmp_pat
     own, checkpoint = importlib.import_module("own_family.model").Own, resolve(TINY)[1]
 
     def is_new(kind=own, options=(), edit=lambda model: None, **program):
-        edit(model := kind(checkpoint, kind.options_type(**{"weights": "f32", **dict(options)})))
+        edit(model := kind(checkpoint, kind.traits.options_type(**{"weights": "f32", **dict(options)})))
         model.loader.part_shapes = shapes.setdefault(str(options), None) or model.loader.part_shapes
         shapes[str(options)] = model.loader.part_shapes  # which take a while to trace
         _forget()

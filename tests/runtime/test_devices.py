@@ -107,7 +107,7 @@ def test_the_memory_plan_counts_the_scores_on_a_card_without_cudnn_attention(mon
     needs = []
     for capability in ("8.0", "7.5"):
         model.backend = Backend.of(_card(capability))
-        needs.append(model.plan_for(1).stages["flow"])
+        needs.append(model.memory_plan(1).stages["flow"])
     assert needs[0] < needs[1]
 
 

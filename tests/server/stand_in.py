@@ -9,6 +9,7 @@ import numpy as np
 from jaxaudio import JaxAudioError
 from jaxaudio.models.speech import SpeechModel
 from jaxaudio.models.speech_job import Segments, SpeechJob
+from jaxaudio.models.traits import Traits
 from jaxaudio.runtime.backend import Backend
 from jaxaudio.runtime.engine import Engine, Recipe
 from jaxaudio.runtime.ladder import Ladder
@@ -69,8 +70,8 @@ def stand_in_family():
     controls.may_load.set()
 
     class StandIn:
-        sample_rate, batch_size, is_noise, backend, settings = 24_000, 2, False, Backend.of(None), frozenset()
-        takes_streamed_text = False
+        sample_rate, batch_size, is_noise, backend = 24_000, 2, False, Backend.of(None)
+        traits = Traits(None, {})
 
         def __init__(self, name, memory=100 * MIB):
             self.name, self.budget = name, memory

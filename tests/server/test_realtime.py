@@ -11,6 +11,7 @@ from openai.types.realtime import RealtimeServerEvent, RealtimeSessionCreateRequ
 from pydantic import TypeAdapter
 from websockets.exceptions import InvalidStatus
 
+from jaxaudio.models.traits import Traits
 from jaxaudio.server import session as shared
 from tests.server import stand_in
 from tests.server.serving import reading, recording
@@ -101,7 +102,7 @@ def test_only_the_delivery_instructions_reach_a_model_that_takes_them(serve_stan
     with client.realtime() as session:
         session.send("session.update", session={"instructions": "Read it aloud.\n\nDelivery instructions: Whisper."})
         assert "takes no instructions" in session.response(session.ask("One."))["warnings"][0]
-        monkeypatch.setattr(model, "settings", {"instruct"})
+        monkeypatch.setattr(model, "traits", Traits(None, {}, settings={"instruct"}))
         for fields in ({}, {"instructions": "Read it aloud."}):
             assert not session.response(session.ask("One.", **fields))["warnings"]
     assert [request.instruct for request in seen] == [None, "Whisper.", None]

@@ -11,6 +11,7 @@ import pytest
 import soundfile
 
 from jaxaudio.audio.encoders import FORMATS
+from jaxaudio.models.traits import Traits
 from jaxaudio.server import http, warm_up
 from jaxaudio.text.lexicon import Lexicon
 from tests.server.serving import POCKET, POCKET_ID, YUE, YUE_ID, assert_refused, seconds_in
@@ -215,7 +216,7 @@ def test_the_servers_lexicon_is_used_and_a_request_cannot_name_one(serve_stand_i
     client = serve_stand_ins("a60", lexicon=Lexicon.of({"Go": "Come"}))
     model, seen = client.server.pool.models["a60"].model, []
     prepare = model.prepare
-    monkeypatch.setattr(model, "settings", {"lexicon"})
+    monkeypatch.setattr(model, "traits", Traits(None, {}, settings={"lexicon"}))
     monkeypatch.setattr(model, "prepare", lambda request, stream: seen.append(request) or prepare(request, stream))
     assert client.speak().status_code == client.http.post("/tts", data={"text": "Go."}).status_code == 200
     assert [request.lexicon.entries for request in seen] == [(("Go", "Come"),)] * 2

@@ -45,12 +45,12 @@ def describe_model(model: "Model", fingerprint: bool = True) -> ModelFacts:
         fingerprint=model_fingerprint(model) if fingerprint else "",
         is_noise=model.is_noise,
         is_speech=speaker is not None,
-        request_type=model.request_type,
-        text_field=model.text_field,
-        other_keys=model.other_keys,
-        lacks=frozenset(speaker.lacks if speaker else ()),
+        request_type=model.traits.request_type,
+        text_field=model.traits.text_field,
+        other_keys=model.traits.other_keys,
+        lacks=frozenset(speaker.traits.lacks if speaker else ()),
         voice_names=frozenset(speaker.voice_names() if speaker else ()),
-        characters_per_second=model.characters_per_second,
+        characters_per_second=model.traits.characters_per_second,
     )
 
 

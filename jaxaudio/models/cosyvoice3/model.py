@@ -54,6 +54,7 @@ from jaxaudio.models.speech import TEXT_SETTINGS, SpeechModel
 from jaxaudio.models.speech_job import Segments
 from jaxaudio.models.speech_request import SpeechRequest
 from jaxaudio.models.stage_arrays import as_array, checked_frames, checked_ids, mono_clip, mono_samples, one_or_many
+from jaxaudio.models.traits import Traits
 from jaxaudio.nn.freeze import Storage
 from jaxaudio.nn.ranges import KEY_BLOCK
 from jaxaudio.nn.storage import size_in_bytes
@@ -71,33 +72,36 @@ _KEPT_SHARE = 0.25
 
 
 class CosyVoice3(SpeechModel):
-    defaults = config.DEFAULTS
-    loader_type = CosyLoader
-    loader: CosyLoader
-    settings = TEXT_SETTINGS | {"voice_text", "instruct", "source", "steps", "guidance"}
-    voices_need_weights = False  # the two ONNX graphs make them
-    takes_streamed_text = True
-    output_names, encoded_names = ("tokens", "logprobs", "mel"), ("mel", "tokens")
+    traits = Traits(
+        CosyLoader,
+        config.DEFAULTS,
+        CosyOptions,
+        settings=TEXT_SETTINGS | {"voice_text", "instruct", "source", "steps", "guidance"},
+        output_names=("tokens", "logprobs", "mel"),
+        encoded_names=("mel", "tokens"),
+        voices_need_weights=False,  # the two ONNX graphs make them
+        takes_streamed_text=True,
+    )
     languages = ("en", "zh")
-    options_type = CosyOptions
+    loader: CosyLoader
     options: CosyOptions
     workloads: CosyWorkloads
     sample_rate = SAMPLE_RATE
 
     def __init__(self, checkpoint: Checkpoint, options: Options) -> None:
         super().__init__(checkpoint, options)
-        self.is_synthetic = isinstance(checkpoint, Synthetic)
+        self._is_synthetic = isinstance(checkpoint, Synthetic)
         self.config, self.workloads = self.loader.config, CosyWorkloads(self)
-        self.tokenizer = Tokenizer.stand_in() if self.is_synthetic else Tokenizer.read(checkpoint)
+        self.tokenizer = Tokenizer.stand_in() if self._is_synthetic else Tokenizer.read(checkpoint)
         self.unspoken = re.compile(rf"(?s)\A.*{re.escape(MARKER)}|{self.tokenizer.tags.pattern}")
         if self.tokenizer.size > self.config.lm.text_tokens:
             raise JaxAudioError(
                 f"The tokenizer of {self.name} has more tokens than its config. Are both from one model?"
             )
-        self.voice_encoder = (voices.StandInVoiceEncoder if self.is_synthetic else voices.VoiceEncoder)(checkpoint)
+        self.voice_encoder = (voices.StandInVoiceEncoder if self._is_synthetic else voices.VoiceEncoder)(checkpoint)
         self.backends_used: Counter[str] = Counter()  # how many flow solves each backend has run
 
-    def plan_for(self, batch_size: int) -> MemoryPlan:
+    def _plan_for(self, batch_size: int) -> MemoryPlan:
         plan = self._plan_without_streams(batch_size)
         kept = self._kept_frames(batch_size) * self._kept_frame_bytes
         return MemoryPlan(plan.resident | {"stream cache": kept}, plan.stages)
@@ -149,7 +153,7 @@ class CosyVoice3(SpeechModel):
 
     def _load(self, parts: Collection[str], edits: Edits, read: Read) -> None:
         if self.npu is not None:
-            source = EstimatorTensors(self.loader.tensors, read, self.is_synthetic)
+            source = EstimatorTensors(self.loader.tensors, read, self._is_synthetic)
             built_from = [tensor for tensor in source.published.values() if tensor in edits]
             if not all(np.array_equal(edits[tensor], source.read(tensor.name)) for tensor in built_from):
                 raise JaxAudioError(
@@ -159,7 +163,7 @@ class CosyVoice3(SpeechModel):
         if "flow" in parts:
             # Synthetic weights cannot change, and a GPU rounds their products by their shape.
             at_start = (
-                None if self.is_synthetic else np.asarray(self.programs.weights.get("flow").modulations)[0].copy()
+                None if self._is_synthetic else np.asarray(self.programs.weights.get("flow").modulations)[0].copy()
             )
             self._tables = self._new_tables(edits, at_start)
 
@@ -175,8 +179,8 @@ class CosyVoice3(SpeechModel):
     def _modulations_at(self, times: np.ndarray) -> np.ndarray:
         return self._tables.at(times)
 
-    def estimator_tensors(self) -> EstimatorTensors:
-        return EstimatorTensors(self.loader.tensors, self.loader.flow_reader(), self.is_synthetic)
+    def _estimator_tensors(self) -> EstimatorTensors:
+        return EstimatorTensors(self.loader.tensors, self.loader.flow_reader(), self._is_synthetic)
 
     @cached_property
     def estimator(self) -> XlaEstimator:
@@ -191,14 +195,14 @@ class CosyVoice3(SpeechModel):
 
         device = board.Board(settings.core_mask(self.options.rknn_core_mask))
         return ladder.EngineLadder(
-            folder, MEL_BINS, lambda: self.estimator_tensors().sha256(), device, self.options.rknn_budget
+            folder, MEL_BINS, lambda: self._estimator_tensors().sha256(), device, self.options.rknn_budget
         )
 
     def npu_source(self) -> Any:
         """What building and checking NPU engines need. It reads the flow alone, when that is first used."""
         from jaxaudio.npu import contract, test_inputs
 
-        tensors = self.estimator_tensors()
+        tensors = self._estimator_tensors()
 
         def graph(frames: int) -> Any:
             import_extra("onnx", "rknn")
@@ -225,11 +229,11 @@ class CosyVoice3(SpeechModel):
         return test_inputs.Estimator(self.name, MEL_BINS, tensors.sha256, graph, step, wide_blocks)
 
     def voice_names(self) -> list[str]:
-        if self.is_synthetic:
+        if self._is_synthetic:
             return ["default"]
         return voices.speaker_names(self.loader.speakers) if self.loader.speakers else []
 
-    def named_voice(self, name: str | None) -> voices.CosyVoice:
+    def _named_voice(self, name: str | None) -> voices.CosyVoice:
         self._check_voice(name)
         if self.loader.speakers is None:
             return self.workloads.even_voice
@@ -261,7 +265,7 @@ class CosyVoice3(SpeechModel):
         return voice if text is None else replace(voice, text=text)
 
     def can_clone(self) -> bool:
-        return self.is_synthetic or importlib.util.find_spec("onnxruntime") is not None
+        return self._is_synthetic or importlib.util.find_spec("onnxruntime") is not None
 
     def read_voice(self, source: Recording, text: str | None = None) -> voices.CosyVoice:
         label, opening = label_of(source), b"" if isinstance(source, Audio) else read_bytes(source, 9)

@@ -25,6 +25,7 @@ from jaxaudio.models.speech import TEXT_SETTINGS, SpeechModel
 from jaxaudio.models.speech_job import Segments, SpeechJob
 from jaxaudio.models.speech_request import SpeechRequest
 from jaxaudio.models.stage_arrays import checked_frames, mono_samples, one_or_many
+from jaxaudio.models.traits import Traits
 from jaxaudio.nn.storage import size_in_bytes
 from jaxaudio.runtime.ladder import Ladder
 from jaxaudio.runtime.memory import MemoryPlan
@@ -35,18 +36,15 @@ _Read = tuple[Script, list[Chunk]]
 
 
 class PocketTTS(SpeechModel):
-    defaults = config.DEFAULTS
-    loader_type = PocketLoader
+    traits = Traits(
+        PocketLoader,
+        config.DEFAULTS,
+        settings=TEXT_SETTINGS
+        | {"temperature", "steps", "noise_clamp", "eos_threshold", "frames_after_eos", "max_tokens"},
+        output_names=("latents",),
+        encoded_names=("latents",),
+    )
     loader: PocketLoader
-    output_names = encoded_names = ("latents",)
-    settings = TEXT_SETTINGS | {
-        "temperature",
-        "steps",
-        "noise_clamp",
-        "eos_threshold",
-        "frames_after_eos",
-        "max_tokens",
-    }
 
     def __init__(self, checkpoint: Checkpoint, options: Options) -> None:
         super().__init__(checkpoint, options)
@@ -66,7 +64,7 @@ class PocketTTS(SpeechModel):
             tokenizer = read_tokenizer(self.checkpoint.file(table.tokenizer_path), table)
         return Chunker(self.config, tokenizer, config.language_of(self.checkpoint, self.config))
 
-    def plan_for(self, batch_size: int) -> MemoryPlan:
+    def _plan_for(self, batch_size: int) -> MemoryPlan:
         mimi, backbone = self.config.mimi, self.config.flow_lm.transformer
         seanet, window = mimi.decoder_seanet or mimi.seanet, mimi.decoder_transformer or mimi.transformer
         language_bytes, window_bytes, codec_bytes = map(
@@ -95,7 +93,7 @@ class PocketTTS(SpeechModel):
         return voices.Cloner(self.programs, self.config.mimi)
 
     @cached_property
-    def voice_fit(self) -> voices.VoiceFit:
+    def _voice_fit(self) -> voices.VoiceFit:
         return voices.VoiceFit(self.name, self.config.flow_lm.transformer, self.loader.fingerprint)
 
     def load(self, networks: Any = None) -> Self:
@@ -115,7 +113,7 @@ class PocketTTS(SpeechModel):
     def voice_names(self) -> list[str]:
         return list(self.loader.layout.voices)
 
-    def named_voice(self, name: str | None) -> voices.PocketVoice:
+    def _named_voice(self, name: str | None) -> voices.PocketVoice:
         if isinstance(self.checkpoint, Synthetic):
             return self.workloads.voice(0, 1)
         file = self.checkpoint.file(self.loader.layout.voices[name or self.voice_names()[0]])
@@ -128,7 +126,7 @@ class PocketTTS(SpeechModel):
         if isinstance(source, Audio) or not voices.is_voice_file(read_bytes(source, 9)):
             audio = voices.prompt_audio(self._prompt(source), self.sample_rate)
             return self.cloner.voice_from_rows(self.cloner.encode(audio)[1]).made_with(self.loader.fingerprint.value)
-        return self.voice_fit.checked(voices.read_voice_file(source, label), label)
+        return self._voice_fit.checked(voices.read_voice_file(source, label), label)
 
     def _prompt(self, source: Recording) -> Audio:
         try:
@@ -163,7 +161,7 @@ class PocketTTS(SpeechModel):
     ) -> SpeechJob:
         """`noise`, given a chunk's index and the temperature, replaces the seed's draws."""
         request, (script, chunks) = request.seeded(), self._chunks(request, read)
-        voice = self.voice_fit.checked(self.voice(request.voice), "The voice")
+        voice = self._voice_fit.checked(self.voice(request.voice), "The voice")
         threshold = (
             math.inf if request.force_seconds else _given(request.eos_threshold, self.config.default_eos_threshold)
         )

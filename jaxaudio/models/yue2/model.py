@@ -11,6 +11,7 @@ from jaxaudio.audio.sound import Audio
 from jaxaudio.errors import JaxAudioError, warn
 from jaxaudio.models.base import Model
 from jaxaudio.models.stage_arrays import as_array, checked_frames, one_or_many
+from jaxaudio.models.traits import Traits
 from jaxaudio.models.yue2.config import (
     DEFAULTS,
     TILE_FRAMES,
@@ -41,12 +42,16 @@ FULL_SONG = SongSize(rows=2, prefix=5000, frames=9000)  # six minutes, with guid
 class YuE2(Model):
     """The song model. A song starts from a request, its JSON form or an earlier result. `settings` replace fields."""
 
-    request_type = SongRequest
-    text_field, other_keys, characters_per_second = "lyrics", OTHER_KEYS, 6
-    options_type = SongOptions
+    traits = Traits(
+        SongLoader,
+        DEFAULTS,
+        SongOptions,
+        SongRequest,
+        text_field="lyrics",
+        other_keys=OTHER_KEYS,
+        characters_per_second=6,
+    )
     options: SongOptions
-    defaults = DEFAULTS
-    loader_type = SongLoader
     loader: SongLoader
 
     def __init__(self, checkpoint: Checkpoint, options: SongOptions) -> None:
@@ -86,15 +91,15 @@ class YuE2(Model):
         return MemoryEstimate(*configs, self.ladders, self.attention, weight_bytes, value_bytes, self.backend)
 
     @cached_property
-    def memory_saver(self) -> bool:  # type: ignore[override]
+    def _saves_memory(self) -> bool:  # type: ignore[override]
         if self.options.memory_saver is not None:
             return self.options.memory_saver
         return self.backend.is_accelerator and self._estimate.plan(FULL_SONG, saver=False).peak > self.budget
 
     def plan_for_size(self, size: SongSize) -> MemoryPlan:
-        return self._estimate.plan(size, self.memory_saver)
+        return self._estimate.plan(size, self._saves_memory)
 
-    def plan_for(self, batch_size: int) -> MemoryPlan:
+    def _plan_for(self, batch_size: int) -> MemoryPlan:
         """For songs of a minute. Longer ones are checked as they come, and fewer of them run together."""
         return self.plan_for_size(_MINUTE._replace(rows=batch_size))
 
@@ -103,7 +108,7 @@ class YuE2(Model):
             return self.plan_for_size(size).peak <= self.budget
 
         codec = Codec(self.programs, self.vae_config, self.ladders["codec_frames"], self.tile_frames)
-        return SongRecipe(self.programs, self.ladders, self.attention, codec, fits, self.memory_saver)
+        return SongRecipe(self.programs, self.ladders, self.attention, codec, fits, self._saves_memory)
 
     def load(self, networks: Any = None) -> Self:
         self.loader.adapters  # noqa: B018  (a bad adapter should fail before the weights are fetched)

@@ -37,7 +37,7 @@ def _options(model: Model, name: str, needs: Counter[int]) -> list[Ladder]:
     present = _usable(model, name)
     if not needs:
         return [present, Ladder([present.top])]
-    multiple = math.gcd(*model.backend.choose(model.defaults).rungs[name], 128 if name == "capacity" else 8)
+    multiple = math.gcd(*model.backend.choose(model.traits.defaults).rungs[name], 128 if name == "capacity" else 8)
     sizes, weights = np.array(list(needs.items())).T
     best = (Ladder(least_padded(sizes, count + 1, multiple, weights)) for count in range(_MOST_RUNGS))
     return list(dict.fromkeys([present, *best]))

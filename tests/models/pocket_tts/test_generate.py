@@ -203,7 +203,7 @@ def test_streaming_ten_times_the_text_holds_no_more_memory(tiny):
 
 
 def test_the_budget_chooses_the_batch_size_or_refuses():
-    plan = open_model(TINY).plan_for
+    plan = open_model(TINY).memory_plan
     assert open_model(TINY, memory=plan(4).peak).batch_size == 4
     with pytest.raises(JaxAudioError, match=r"needs \d+ MiB"):
         jaxaudio.load(TINY, memory=plan(1).peak - 1)

@@ -37,7 +37,7 @@ def test_the_loader_takes_exactly_the_published_tensors():
         shapes = {tensor.name: tensor.shape for tensor in model.loader.tensors if tensor.file == file}
         assert shapes == {name: tuple(tensor["shape"]) for name, tensor in tensors.items()}
     assert len(model.prepare(model.workload(0)).song.prefix) == 1500
-    assert model.plan_for(1).peak < 12e9
+    assert model.memory_plan(1).peak < 12e9
 
 
 def test_the_defaults_are_the_published_configs():
