@@ -203,3 +203,12 @@ def test_every_example_runs(page, folder, users_files, stand_ins, monkeypatch):
             if program == "jaxaudio" and not CANNOT_RUN.search(line) and line not in done:
                 assert run_command(*arguments) == 0, line
                 done.add(line)
+
+
+@pytest.mark.parametrize("family", registry.FAMILIES)
+def test_a_model_lists_the_members_that_the_manual_describes_and_no_others(family):
+    model, reference = registry.open_model(PACKS / family / "tiny"), (ROOT / "docs/api.md").read_text("utf-8")
+    kind = "SpeechModel" if isinstance(model, jaxaudio.SpeechModel) else "YuE2"
+    members = set(re.findall(rf"^#### {kind}\.(\w+)", reference, re.M))
+    attributes = set(re.findall(r"`(\w+)`", reference.partition("it has the attributes")[2].partition("#")[0]))
+    assert {name for name in dir(model) if name[0] != "_"} - {"backends_used"} == members | attributes

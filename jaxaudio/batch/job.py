@@ -30,10 +30,10 @@ from jaxaudio.batch.workers.process import ProcessLost
 from jaxaudio.batch.workers.remote import Assignment, Weights, chosen_files
 from jaxaudio.errors import JaxAudioError, check_choice, check_number
 from jaxaudio.files import PathLike
-from jaxaudio.models.base import Model
+from jaxaudio.models.base import Model, warn_if_noise
 from jaxaudio.models.local_files import model_files
 from jaxaudio.models.registry import DEFAULT_MODEL, open_model
-from jaxaudio.models.speech import SpeechModel
+from jaxaudio.models.speech import SpeechModel, why_no_words
 from jaxaudio.models.speech_request import MAX_SEED
 
 LARGE_MANIFEST_BYTES = 128 << 10  # about a thousand rows
@@ -88,7 +88,7 @@ def run_batch(
     opened = _without_weights(model, options, on_cluster=ray is not None)
     shaping = Shaping(format or ("wav" if isinstance(opened, SpeechModel) else "flac"), sample_rate, loudness)
     if listen is not None:
-        if reason := opened.why_no_words():
+        if reason := why_no_words(opened):
             raise JaxAudioError(reason)
         check_transcriber(rules.listen or "")
     facts = describe_model(opened, fingerprint=not dry_run)
@@ -104,7 +104,7 @@ def run_batch(
     def start_workers(stack: ExitStack, rows: int, staging: Path | None, dispatcher: Dispatcher) -> None:
         setup, reports = Setup(staging, shaping, rules.listen), dispatcher.reports
         if opened is not model:
-            opened.warn_if_noise()
+            warn_if_noise(opened)
         connection = None if ray is None else stack.enter_context(cluster.connected(ray))
         stack.enter_context(closing(dispatcher))
         if connection is None:

@@ -28,6 +28,7 @@ from jaxaudio.cli.common import (
 from jaxaudio.cli.song_folders import SongFolder, check_replaceable, new_takes, record, saved_takes, write_shaped
 from jaxaudio.errors import JaxAudioError, check_number, warn
 from jaxaudio.files import Inputs, PathLike, read_json, read_text
+from jaxaudio.models.base import warn_if_noise
 from jaxaudio.models.registry import open_model
 from jaxaudio.models.yue2.model import TRUNCATED, YuE2
 from jaxaudio.models.yue2.recipe.stages import SongJob
@@ -177,7 +178,7 @@ def sing(
         check_replaceable(jobs, Inputs(path for path in read if path and os.path.isfile(path)))
         if any(job.song.stages_left for job in jobs):
             singer.load()
-            singer.warn_if_noise()
+            warn_if_noise(singer)
         for job, take in jobs.items() if source else ():  # or --resume, after a kill, would plan another score
             job.song.save(take.path)
         _make(singer, jobs)

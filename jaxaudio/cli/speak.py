@@ -33,6 +33,7 @@ from jaxaudio.cli.common import (
 )
 from jaxaudio.errors import JaxAudioError, check_choice, warn
 from jaxaudio.files import PathLike, check_writable, decode_text, identity, is_stream, read_text, written_whole
+from jaxaudio.models.base import warn_if_noise
 from jaxaudio.models.local_files import local_files
 from jaxaudio.models.registry import DEFAULT_MODEL
 from jaxaudio.models.speech import TRUNCATED, SpeechModel
@@ -189,7 +190,7 @@ def speak(
     tts.check(request)
     _check_outputs(output, subtitles, local_files(tts))
     tts.load()
-    tts.warn_if_noise()
+    warn_if_noise(tts)
     job = tts.prepare(request, is_streamed)
     if is_streamed:
         _to_standard_output(tts, job, shaping)

@@ -28,6 +28,13 @@ from jaxaudio.weights.checkpoint import Checkpoint
 from jaxaudio.weights.loading import Read
 from jaxaudio.weights.weight_file import Edits
 
+_FOR_USERS = {
+    *("name", "family", "sample_rate", "is_noise", "device", "weights", "codec_weights", "overridden", "batch_size"),
+    *("update", "warm_up", "release", "workload", "decode_audio", "encode_audio"),
+    *("generate", "stream", "generate_pieces", "generate_batch", "voice", "voice_names", "script"),
+    *("run", "run_batch", "plan", "generate_semantic", "synthesize_latents", "backends_used"),
+}
+
 
 class Model(ABC):
     """Constructing one reads only its config and tokenizer, which is enough to check requests and plan memory."""
@@ -85,14 +92,6 @@ class Model(ABC):
     def overridden(self) -> dict[str, str]:
         """The storage type of each layer that `override` names."""
         return self.loader.overridden
-
-    def why_no_words(self) -> str | None:
-        """Why a speech recogniser cannot judge its audio, if it cannot."""
-        return f"{self.name} makes songs, and a speech recogniser is no judge of singing."
-
-    def warn_if_noise(self) -> None:
-        if self.is_noise:
-            warn(f"{self.name} has random weights, so its audio is noise.")
 
     @cached_property
     def batch_size(self) -> int:
@@ -194,3 +193,12 @@ class Model(ABC):
 
     def __exit__(self, *_: object) -> None:
         self.release()
+
+    def __dir__(self) -> list[str]:
+        """Completion offers what the manual describes. The rest is for the engine, the commands and new families."""
+        return [name for name in super().__dir__() if name.startswith("_") or name in _FOR_USERS]
+
+
+def warn_if_noise(model: Model) -> None:
+    if model.is_noise:
+        warn(f"{model.name} has random weights, so its audio is noise.")

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 
 from jaxaudio.errors import JaxAudioError
 from jaxaudio.files import PathLike
-from jaxaudio.models.base import Model
+from jaxaudio.models.base import Model, warn_if_noise
 from jaxaudio.models.speech import SpeechModel
 from jaxaudio.weights import hub
 from jaxaudio.weights.checkpoint import Checkpoint, Folder, Hub, Pack, Synthetic, read_pack
@@ -151,5 +151,5 @@ def load(model: PathLike = DEFAULT_MODEL, *, networks: Any = None, **options: An
     or `YuE2` for songs. Leaving a `with` block calls its `release`.
     """
     loaded = open_model(model, **options).load(networks)
-    loaded.warn_if_noise()
+    warn_if_noise(loaded)
     return loaded

@@ -48,7 +48,11 @@ class _OnlyVoice(Voice):
 
 
 class SpeechModel(Model):
-    """A text-to-speech model, as `load` returns it. Several threads may use it at once."""
+    """A text-to-speech model, as `load` returns it. Several threads may use it at once.
+
+    Like `YuE2`, it has the attributes `name`, `family`, `sample_rate`, `device`, `weights`, `codec_weights` and
+    `batch_size`, with the values that loading chose. `is_noise` says whether its weights are random.
+    """
 
     languages: tuple[str, ...] = ()  # that it is known to speak, by Whisper's codes
     unspoken: re.Pattern[str] | None = None  # finds what its chunks hold that is no word, such as its own tags
@@ -59,14 +63,6 @@ class SpeechModel(Model):
         self._kept_voice = cached(LRUCache(VOICES_KEPT), lambda key, _: key, threading.Lock())(lambda _, make: make())
         self._streams: weakref.WeakSet[Generator[Audio, None, None]] = weakref.WeakSet()
         self.workloads = Workloads(self)
-
-    @property
-    def only_language(self) -> str | None:
-        """None where a recogniser has to detect it."""
-        return self.languages[0] if len(self.languages) == 1 else None
-
-    def why_no_words(self) -> str | None:
-        return f"{self.name} has random weights, so there are no words to hear." if self.is_noise else None
 
     def voice_names(self) -> list[str]:
         """The names of the voices that come with the model, the default first."""
@@ -248,6 +244,18 @@ class SpeechModel(Model):
     def _drop_caches(self) -> None:
         super()._drop_caches()
         self._kept_voice.cache_clear()
+
+
+def only_language(model: SpeechModel) -> str | None:
+    """None where a recogniser has to detect it."""
+    return model.languages[0] if len(model.languages) == 1 else None
+
+
+def why_no_words(model: Model) -> str | None:
+    """Why a speech recogniser cannot judge its audio, if it cannot."""
+    if not isinstance(model, SpeechModel):
+        return f"{model.name} makes songs, and a speech recogniser is no judge of singing."
+    return f"{model.name} has random weights, so there are no words to hear." if model.is_noise else None
 
 
 def _voice_path(source: PathLike) -> Path:

@@ -13,6 +13,7 @@ from itertools import count
 from typing import Any
 
 from jaxaudio.errors import JaxAudioError
+from jaxaudio.models.base import warn_if_noise
 from jaxaudio.models.registry import open_model, resolve
 from jaxaudio.models.speech import SpeechModel
 from jaxaudio.models.yue2.model import FULL_SONG
@@ -74,7 +75,7 @@ class Served:
         started = time.perf_counter()
         log.info("Loading %s, which needs %s.", self.name, in_units(self.needs))
         model = self._open().load()  # a new one, so that a failure leaves no weights behind
-        model.warn_if_noise()
+        warn_if_noise(model)
         self.can_clone = isinstance(model, SpeechModel) and model.can_clone()
         self.model, self.worker = model, get_ready(model)
         log.info("Loaded %s in %.1f s.", self.name, time.perf_counter() - started)

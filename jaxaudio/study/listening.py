@@ -10,7 +10,7 @@ from jaxaudio.audio.sound import Audio
 from jaxaudio.errors import JaxAudioError, check_choice, check_number
 from jaxaudio.models.base import Model
 from jaxaudio.models.checks import Unavailable
-from jaxaudio.models.speech import SpeechModel
+from jaxaudio.models.speech import SpeechModel, only_language, why_no_words
 from jaxaudio.study.sentences import SENTENCES
 
 MAX_ERROR_RATE = 0.3  # leaves room for a small recogniser's own mistakes; a broken model is near 1
@@ -38,7 +38,7 @@ def languages_of(model: SpeechModel) -> list[str]:
 
 
 def check_audible(model: Model, voice: Any) -> None:
-    if reason := model.why_no_words():
+    if reason := why_no_words(model):
         raise CannotListen(reason)
     assert isinstance(model, SpeechModel)
     if voice is None and not model.voice_names():
@@ -101,6 +101,6 @@ def listen(
         texts = [text for code in own for text in SENTENCES[code][1]]
         languages = [code for code in own for _ in SENTENCES[code][1]]
     else:
-        languages = [language or model.only_language] * len(texts)
+        languages = [language or only_language(model)] * len(texts)
     audios = (model.generate(text, **{"seed": seed, **settings}) for seed, text in enumerate(texts))
     return _transcribe_and_score(texts, languages, audios, transcriber, max_error_rate)

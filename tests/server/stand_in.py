@@ -99,7 +99,7 @@ def stand_in_family():
         def voice_names(self):
             return ["default"]
 
-        voice = can_clone = warm_up = warn_if_noise = release = lambda *_: None
+        voice = can_clone = warm_up = release = lambda *_: None
 
     SpeechModel.register(StandIn)
     return StandIn, controls

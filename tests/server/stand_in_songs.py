@@ -57,7 +57,7 @@ class Singer:
         return Engine(SingingRecipe(self._controls), Ladder([self.batch_size]))
 
     check = prepare
-    warm_up = warn_if_noise = release = lambda *_: None
+    warm_up = release = lambda *_: None
 
 
 def stand_ins():

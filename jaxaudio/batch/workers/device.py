@@ -24,7 +24,7 @@ from jaxaudio.batch.workers.helpers import Helpers, HostWork, Take
 from jaxaudio.batch.workers.listener import Heard, Listener, Speech, Stored
 from jaxaudio.errors import JaxAudioError, describe
 from jaxaudio.models.base import Model
-from jaxaudio.models.speech import SpeechModel
+from jaxaudio.models.speech import SpeechModel, only_language
 from jaxaudio.models.speech_job import SpeechJob
 from jaxaudio.runtime.engine import Engine
 from jaxaudio.runtime.job import Job, Usage
@@ -141,7 +141,7 @@ class DeviceWorker:
             self._helpers = stack.enter_context(closing(Helpers(work, setup.helpers)))
             loops = [partial(self._prepare_lane, lane) for lane in self._lanes]
             if speaker and setup.listen is not None:
-                listener = stack.enter_context(closing(Listener(setup.listen, speaker.only_language, unspoken)))
+                listener = stack.enter_context(closing(Listener(setup.listen, only_language(speaker), unspoken)))
                 loops.append(partial(self._listen, listener))
             for loop in loops:
                 (thread := threading.Thread(target=self._guarded, args=[loop], daemon=True)).start()

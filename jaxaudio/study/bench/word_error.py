@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxaudio import asr
 from jaxaudio.audio.sound import Audio
+from jaxaudio.models.speech import only_language
 from jaxaudio.study import listening
 from jaxaudio.study.bench.texts import Texts
 
@@ -38,7 +39,7 @@ class WordErrorMeter:
     def __init__(self, model: Any, recogniser: str, texts: Texts, seeds: int, language: str | None) -> None:
         listening.check_audible(model, texts.voice)
         self._sentences, self._seeds = texts.sentences, seeds
-        languages = [language or model.only_language] * len(self._sentences)
+        languages = [language or only_language(model)] * len(self._sentences)
         self._judges = listening.judges_for(self._sentences, languages, recogniser)
         self._heard: dict[tuple[int, bytes], str] = {}  # points may make the very same samples
 
