@@ -26,7 +26,6 @@ from jaxaudio.batch.supply import Order, Supply, in_own_process
 from jaxaudio.batch.workers import cluster, local
 from jaxaudio.batch.workers.device import Setup
 from jaxaudio.batch.workers.dispatch import Dispatcher
-from jaxaudio.batch.workers.process import ProcessLost
 from jaxaudio.batch.workers.remote import Assignment, Weights, chosen_files
 from jaxaudio.errors import JaxAudioError, check_choice, check_number
 from jaxaudio.files import PathLike
@@ -35,6 +34,7 @@ from jaxaudio.models.local_files import model_files
 from jaxaudio.models.registry import DEFAULT_MODEL, open_model
 from jaxaudio.models.speech import SpeechModel, why_no_words
 from jaxaudio.models.speech_request import MAX_SEED
+from jaxaudio.process import ProcessLost
 
 LARGE_MANIFEST_BYTES = 128 << 10  # about a thousand rows
 _MANY_ROWS = 1 << 30  # for a manifest whose length is not known yet

@@ -16,8 +16,8 @@ from jaxaudio.batch.output.layout import OutputSettings
 from jaxaudio.batch.output.output import Output
 from jaxaudio.batch.quality import TakeRules
 from jaxaudio.batch.summary import Summary
-from jaxaudio.batch.workers.process import ONE_THREAD, Process
 from jaxaudio.errors import JaxAudioError
+from jaxaudio.process import ONE_THREAD, Process
 
 _READING_SECONDS = 0.1  # in one turn, while workers wait for rows
 

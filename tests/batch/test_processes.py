@@ -16,9 +16,9 @@ from jaxaudio import JaxAudioError, SpeechRequest
 from jaxaudio.batch import job as job_module
 from jaxaudio.batch import run_batch
 from jaxaudio.batch.workers import helpers, local
-from jaxaudio.batch.workers.process import Process, ProcessLost
 from jaxaudio.errors import JaxAudioWarning, warn
 from jaxaudio.models.registry import open_model
+from jaxaudio.process import Process, ProcessLost
 from tests.batch import kills
 from tests.batch.jobs import records_in, run_suite, short_rows, write_manifest
 from tests.batch.stand_in import Speller

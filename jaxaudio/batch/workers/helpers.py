@@ -16,9 +16,9 @@ from jaxaudio.audio.shaping import Shaping
 from jaxaudio.batch.output.encode import Outcome, stage
 from jaxaudio.batch.quality import Passages, song_flags, speech_flags
 from jaxaudio.batch.store import CannotWrite
-from jaxaudio.batch.workers.process import ONE_THREAD, Process, ProcessLost
 from jaxaudio.errors import describe
 from jaxaudio.models.script import Script
+from jaxaudio.process import ONE_THREAD, Process, ProcessLost
 
 _THREADS = 4  # at least; without processes they do the work themselves
 

@@ -7,11 +7,11 @@ import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from jaxaudio import process
 from jaxaudio.asr import Transcriber, Whisper, word_errors
 from jaxaudio.audio.clips import read_clip
 from jaxaudio.audio.sound import Audio
 from jaxaudio.batch.quality import Passages
-from jaxaudio.batch.workers import process
 from jaxaudio.errors import JaxAudioError, describe
 from jaxaudio.models.script import Script
 from jaxaudio.text.language import language_of

@@ -11,11 +11,11 @@ import jax
 from jaxaudio.batch.input.rows import Row
 from jaxaudio.batch.workers.device import DeviceWorker, Setup, load_for_job
 from jaxaudio.batch.workers.dispatch import Report
-from jaxaudio.batch.workers.process import CAN_START, Process
 from jaxaudio.batch.workers.remote import Assignment, BatchActor, News, RemoteWorker
 from jaxaudio.files import PathLike
 from jaxaudio.models.base import Model
 from jaxaudio.models.registry import open_model
+from jaxaudio.process import CAN_START, Process
 from jaxaudio.runtime.devices import find_device, host_cpu
 
 FEW_ROWS = 64  # helpers would take longer to start than to do so much
