@@ -42,9 +42,17 @@ class Transformer(nnx.Module):
         return tuple(KeyValues.zeros(batch, *sizes, dtype) for _ in self.blocks)
 
     def __call__(
-        self, x: jax.Array, memory: Sequence[Any], starts: jax.Array, attention: Attention = attend_cached
+        self,
+        x: jax.Array,
+        memory: Sequence[Any],
+        starts: jax.Array,
+        attention: Attention = attend_cached,
+        shared: jax.Array | None = None,
     ) -> tuple[jax.Array, tuple[Any, ...]]:
-        """Run `x` [batch, time, width], from the positions `starts` [batch], or at [batch, time]. No final norm."""
+        """Run `x` [batch, time, width], from the positions `starts` [batch], or at [batch, time]. No final norm.
+
+        `shared` [batch, 2] names a row whose cache begins as this row's does, and for how many positions.
+        """
         positions = starts if starts.ndim == 2 else starts[:, None] + jnp.arange(x.shape[1])
         frequencies = rope_frequencies(self.heads.rope_base, self.heads.width)
         rotation = Rotation.at(positions, frequencies, self.heads.rope_adjacent)
@@ -75,7 +83,7 @@ class Transformer(nnx.Module):
                 if on_kernels:
                     blocks, caches = zip(*pairs, strict=True)
                     with jax.named_scope(f"{self.name}.step"):
-                        results = list(layer_steps(blocks, x, self.heads, rotation, caches, starts))
+                        results = list(layer_steps(blocks, x, self.heads, rotation, caches, starts, shared))
                     x = results[-1][0]
                     yield from results
                 else:

@@ -9,13 +9,14 @@ import pytest
 
 from jaxaudio.models.pocket_tts.networks import pocket_block
 from jaxaudio.models.registry import open_model
+from jaxaudio.nn.attention import KeyValues
 from jaxaudio.nn.block import Heads
 from jaxaudio.nn.kernels import step
 from jaxaudio.nn.kernels.launch import check_support
 from jaxaudio.nn.linear import Linear
 from jaxaudio.nn.modulated import modulated_mlps
 from jaxaudio.nn.qwen import QwenShape, qwen_block
-from jaxaudio.nn.target import Target, tracing_for
+from jaxaudio.nn.target import Target, target, tracing_for
 from jaxaudio.nn.transformer import Transformer
 from jaxaudio.runtime.backend import Backend
 from jaxaudio.runtime.snr import snr_db
@@ -93,6 +94,27 @@ def test_a_step_on_the_kernels_equals_plain_xla(kind, storage, capacity, lengths
         written = (old != expected).any(axis=-1)
         assert np.array_equal(result[~written], old[~written])
         assert snr_db(expected[written], result[written]) > 35
+
+
+@pytest.mark.parametrize("kind", ["pocket", pytest.param("Pocket TTS", marks=gpu_only)])
+def test_rows_read_a_shared_beginning_from_one_row_and_an_ended_row_writes_nothing(kind):
+    (transformer, width), random = _transformer(kind, "bf16"), np.random.default_rng(0)
+    lengths, shared = np.array([-1, 150, 140], np.int32), np.array([[0, 131], [0, 131], [2, 0]], np.int32)
+    x, heads = random.standard_normal((3, 1, width), np.float32), transformer.heads
+    whole = 2 * random.standard_normal((2, 2, 3, heads.key_values, 160, heads.width), np.float32)
+    whole[:, :, 1, :, :131] = whole[:, :, 0, :, :131]
+    lacking = whole.copy()
+    lacking[:, :, 1, :, :128] = 5
+
+    def cache(array):
+        return tuple(KeyValues(*layer) for layer in array.astype(jnp.bfloat16).reshape(2, 2, -1, 160, heads.width))
+
+    def run(transformer, *caches):
+        return transformer(x, caches[bool(target().kernels)], lengths, shared=shared)
+
+    (plain, _), (fused, after) = _both_ways(run, transformer, cache(whole), cache(lacking))
+    assert all(snr_db(plain[row] - x[row], fused[row] - x[row]) > 35 for row in (1, 2))
+    assert np.array_equal(after[0].keys[: heads.key_values], cache(whole)[0].keys[: heads.key_values])
 
 
 @pytest.mark.parametrize("width", [128, pytest.param(512, marks=gpu_only)])

@@ -1,5 +1,6 @@
 """The language model's programs: open a row from a voice, read its text, and sample frames until it ends."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -35,6 +36,7 @@ class Rules(NamedTuple):
 
 
 _RULE_TYPES = Rules(np.int32, np.int32, np.float32, np.int32)
+_SETTINGS = np.dtype([("voice", np.int32), ("length", np.int32), *zip(Rules._fields, _RULE_TYPES, strict=True)])
 
 
 class RowState(NamedTuple):
@@ -45,6 +47,7 @@ class RowState(NamedTuple):
     frame: jax.Array  # frames made
     eos_frame: jax.Array  # −1 until the logit crosses the threshold
     rules: Rules  # `max_frames` comes down at that crossing
+    voice: jax.Array  # [rows, 2]: a number that only rows of the same voice share, and the voice's length
 
 
 class Frames(NamedTuple):
@@ -92,21 +95,24 @@ class Utterance(Sequence):
         return self.frames == limit
 
 
-def _open(
-    language: LanguageModel, voices: list[jax.Array], lengths: jax.Array, rules: Rules, capacity: int
-) -> RowState:
-    """`voices` are each [layers, 2, ...] of one row's `KeyValues`, with at most `capacity` positions."""
+def _open(language: LanguageModel, voices: list[jax.Array], settings: jax.Array, capacity: int) -> RowState:
+    """`voices` are each [layers, 2, ...] of one row's `KeyValues`, with at most `capacity` positions.
+
+    `settings` holds the bits of each row's `voice` and `rules`, since each array costs a transfer of its own.
+    """
+    rules = Rules(*map(jax.lax.bitcast_convert_type, settings[:, 2:].T, _RULE_TYPES))
     rows = len(voices)
     joined = jnp.concatenate(voices, axis=2)
     joined = jnp.pad(joined, [(0, 0)] * 3 + [(0, capacity - joined.shape[3]), (0, 0)])
     return RowState(
         tuple(KeyValues(layer[0], layer[1]) for layer in joined),
-        lengths,
+        settings[:, 1],
         jnp.tile(language.first_latent[...], (rows, 1)),
         jnp.zeros((rows, language.hidden_width), jnp.float32),
         jnp.zeros(rows, jnp.int32),
         jnp.full(rows, -1, jnp.int32),
         rules,
+        settings[:, :2],
     )
 
 
@@ -123,22 +129,30 @@ def latent_sampler(head: StoredHead, looped: bool) -> Callable[[jax.Array, jax.A
     return lambda hidden, noise, steps: head.one_step(hidden, noise, time)
 
 
+def _shared_voices(voices: jax.Array) -> jax.Array | None:
+    """For each row, the first that has its voice, and the voice's length."""
+    if len(voices) == 1:
+        return None
+    return jnp.stack([jnp.argmax(voices[:, :1] == voices[:, 0], axis=1).astype(jnp.int32), voices[:, 1]], axis=1)
+
+
 def _speak(language: LanguageModel, state: RowState, noise: jax.Array, looped: bool) -> tuple[RowState, Frames]:
     """One frame for each of `noise` [steps, rows, latent]. A row that has ended stands still."""
     target().has_fused_matvec |= noise.shape[1] == 1 and target().platform == "cpu"  # in float32 too
-    sample = latent_sampler(language.head, looped)
+    sample, shared = latent_sampler(language.head, looped), _shared_voices(state.voice)
 
     def step(state: RowState, noise: jax.Array) -> tuple[RowState, Any]:
         rules = state.rules
-        hidden, eos_logit, cache = language.step(state.latent, state.cache, state.length)
         live = state.frame < rules.max_frames
+        lengths = state.length if shared is None else jnp.where(live, state.length, -1)
+        hidden, eos_logit, cache = language.step_sharing(state.latent, state.cache, lengths, shared)
         with jax.named_scope("head"):
             latent = sample(hidden, noise, jnp.where(live, rules.steps, 1))
         ends = live & (state.eos_frame < 0) & (state.frame >= _FIRST_EOS_FRAME) & (eos_logit > rules.eos_threshold)
         limit = jnp.where(ends, jnp.minimum(state.frame + rules.frames_after_eos, rules.max_frames), rules.max_frames)
         eos_frame = jnp.where(ends, state.frame, state.eos_frame)
         rules = rules._replace(max_frames=limit)
-        state = RowState(cache, state.length + live, latent, hidden, state.frame + live, eos_frame, rules)
+        state = RowState(cache, state.length + live, latent, hidden, state.frame + live, eos_frame, rules, state.voice)
         return state, (latent, eos_logit)
 
     state, made = jax.lax.scan(step, state, noise)
@@ -158,6 +172,7 @@ class PocketDecoder(Decoder[Utterance]):
         self._latent_width = self._language.first_latent.shape[0]
         self._cache_type = backend.compute_type(self._language.backbone.storage)
         self.placed_voice = lru_cache(backend.choose({"cpu": 4, "gpu": 64}))(self._place)
+        self._voice_numbers = itertools.count(1)
         self._open = programs.add("prefill", _open, "lm")
         self._read_text = programs.add("prefill", _read_text, "lm", donate=[0])
         self.speak = programs.add("decode", _speak, "lm", donate=[0], is_tuned=True, is_overlapped=True)
@@ -168,26 +183,26 @@ class PocketDecoder(Decoder[Utterance]):
         latent, hidden = (jnp.zeros((rows, width), jnp.float32) for width in widths)
         rules = Rules(*(jnp.zeros(rows, dtype) for dtype in _RULE_TYPES))
         cache = self._language.backbone.blank_cache(rows, capacity, self._backend.flat_cache)
-        return RowState(cache, counts, latent, hidden, counts, counts, rules)
+        return RowState(cache, counts, latent, hidden, counts, counts, rules, jnp.zeros((rows, 2), jnp.int32))
 
-    def _place(self, voice: PocketVoice, positions: int) -> jax.Array:
+    def _place(self, voice: PocketVoice, positions: int) -> tuple[jax.Array, int]:
         cache = voice.cache.astype(self._cache_type)
         layers, _, length, kv_heads, width = cache.shape
         flat = self._backend.flat_cache
         cache = cache.reshape(layers, 2, 1, length, kv_heads * width) if flat else cache.swapaxes(2, 3)
-        return device_put(padded(cache, positions, axis=3), self._backend.device)
+        return device_put(padded(cache, positions, axis=3), self._backend.device), next(self._voice_numbers)
 
     def prompt_length(self, prompt: Utterance) -> int:
         return len(prompt.tokens)
 
     def prefill(self, prompts: list[Utterance], rows: int, capacity: int) -> RowState:
         filled = prompts + prompts[:1] * (rows - len(prompts))
-        columns = zip(*(sequence.rules for sequence in filled), strict=True)
-        rules = Rules(*(np.array(column, dtype) for column, dtype in zip(columns, _RULE_TYPES, strict=True)))
-        lengths, lowest = np.array([sequence.voice.length for sequence in filled], np.int32), self.capacities.rungs[0]
-        positions = lowest if lengths.max() <= lowest else capacity  # one copy of a short voice serves every capacity
-        voices = [self.placed_voice(sequence.voice, positions) for sequence in filled]
-        state = self._open(voices, lengths, rules, capacity=capacity)
+        longest, lowest = max(sequence.voice.length for sequence in prompts), self.capacities.rungs[0]
+        positions = lowest if longest <= lowest else capacity  # one copy of a short voice serves every capacity
+        voices, numbers = zip(*(self.placed_voice(sequence.voice, positions) for sequence in filled), strict=True)
+        settings = [(number, each.voice.length, *each.rules) for number, each in zip(numbers, filled, strict=True)]
+        bits = np.array(settings, _SETTINGS).view(np.int32).reshape(rows, -1)
+        state = self._open(list(voices), bits, capacity=capacity)
         for start, count, rung in self.prefill_lengths.pieces(max(len(sequence.tokens) for sequence in filled)):
             pieces = [sequence.tokens[start : start + count] for sequence in filled]
             state = self._read_text(state, stacked(pieces, rows, rung), np.array(list(map(len, pieces)), np.int32))
@@ -215,6 +230,6 @@ class PocketDecoder(Decoder[Utterance]):
         for positions in (self.capacities.rungs[0], capacity):
             shape = (len(state.cache), 2, entries // rows, positions, width)
             voices = [jax.ShapeDtypeStruct(shape, self._cache_type)] * rows
-            yield self._open.task(voices, state.length, state.rules, capacity=capacity)
+            yield self._open.task(voices, np.zeros((rows, len(_SETTINGS)), np.int32), capacity=capacity)
         for rung in self.prefill_lengths:
             yield self._read_text.task(state, np.zeros((rows, rung), np.int32), state.length)

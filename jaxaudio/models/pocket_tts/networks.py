@@ -244,7 +244,12 @@ class LanguageModel(nnx.Module):
     @network_call(arguments.step)
     def step(self, latent: jax.Array, cache: Cache, lengths: jax.Array) -> tuple[jax.Array, jax.Array, Cache]:
         """Feed `latent` [rows, latent] at positions `lengths`. Returns the hidden vectors, end logits and cache."""
-        x, cache = self.backbone(self.widen_latent(latent)[:, None], cache, lengths)
+        return self.step_sharing(latent, cache, lengths, None)
+
+    def step_sharing(
+        self, latent: jax.Array, cache: Cache, lengths: jax.Array, shared: jax.Array | None
+    ) -> tuple[jax.Array, jax.Array, Cache]:
+        x, cache = self.backbone(self.widen_latent(latent)[:, None], cache, lengths, shared=shared)
         return *self._outputs(x[:, 0]), cache
 
     def frozen_with(self, storage: Storage, around: Storage) -> "LanguageModel":

@@ -55,6 +55,9 @@ class Attend(Phase):
     """It reads `packed` [rows * (heads + 2 * kv_heads) * width], `lengths` [rows], `cos` and signed `sin`
     [rows, width], and with an `eps`, `query_gain` and `key_gain` [width]. It updates `keys` and `values`.
 
+    With `shared` [rows, 2], a row reads its first positions from another row, so that the card's caches serve them.
+    A row whose length is negative reads and writes nothing.
+
     It writes `mixed` [rows * heads * width], or with `splits`, `parts` [rows * heads, splits, width] and their `peaks`
     and `totals` for `Join`.
     """
@@ -86,10 +89,14 @@ class _Head:
         self.plan, self.refs, self.registers = plan, refs, block.registers(tile_for(self.width))
         self.groups = entries // refs["lengths"].shape[0]
         number = jnp.minimum(block.number, plan.blocks_wanted(refs) - 1)
+        if "shared" in refs:  # blocks that run together take the same head of different rows
+            rows, wanted = refs["lengths"].shape[0], plan.blocks_wanted(refs)
+            number = jax.lax.rem(number, rows) * (wanted // rows) + jax.lax.div(number, rows)
         self.split = jax.lax.rem(number, plan.splits)
         self.first = jax.lax.div(number, plan.splits) * plan.together  # among all rows' heads
         self.row, self.entry = jax.lax.div(self.first, plan.heads), jax.lax.div(self.first, plan.heads // self.groups)
         self.length = jnp.minimum(refs["lengths"][self.row], self.capacity)
+        self.shared = [refs["shared"][self.row, index] for index in range(2)] if "shared" in refs else None
         self.cos, self.sin = (_load(self.registers, refs[name], (self.row,), self.width) for name in ("cos", "sin"))
         names = () if plan.eps is None else ("query_gain", "key_gain")
         self.gains = {name: _load(self.registers, refs[name], (), self.width) for name in names}
@@ -108,6 +115,13 @@ class _Head:
         partners = list(map(self.registers.swap_neighbours, x)) if self.plan.adjacent else x[::-1]
         return [x[half] * self.cos[half] + partners[half] * self.sin[half] for half in range(2)]
 
+    def _entry_of(self, end: Any) -> Any:
+        """Where to read positions that lie before `end`."""
+        if self.shared is None:
+            return self.entry
+        row, length = self.shared
+        return self.entry + jnp.where(end <= length, (row - self.row) * self.groups, 0)
+
     def _cached(self, turn: Any) -> list[tuple[Any, ...]]:
         """For each tile of a turn: where it should start, where it does, and its keys and values."""
         count, plan, tiles = self.registers.tile.rows, self.plan, []
@@ -115,7 +129,7 @@ class _Head:
         for tile in range(plan.tiles):
             start = ((turn * plan.tiles + tile) * plan.splits + self.split) * count
             first = jnp.minimum(start, last)  # one that would pass the end is moved back, and what it repeats is hidden
-            index = self.entry, pl.ds(first, count)
+            index = self._entry_of(first + count), pl.ds(first, count)
             halves = (_load(self.registers, self.refs[name], index, self.width, None) for name in ("keys", "values"))
             tiles.append((start, first, *halves))
         return tiles
@@ -183,9 +197,9 @@ class _Head:
                 refs["peaks"][head, self.split], refs["totals"][head, self.split] = peak, total
                 _store(self.registers, refs["parts"], (head, self.split), 0, mixed)
 
-        @pl.when(
-            (self.split == 0) & (self.first == self.entry * (plan.heads // self.groups)) & (self.length < self.capacity)
-        )
+        is_first = (self.split == 0) & (self.first == self.entry * (plan.heads // self.groups))
+
+        @pl.when(is_first & (self.length >= 0) & (self.length < self.capacity))
         def _write() -> None:
             _store(self.registers, refs["keys"], (self.entry, self.length), 0, key)
             _store(self.registers, refs["values"], (self.entry, self.length), 0, value)

@@ -108,10 +108,12 @@ def layer_steps(
     rotation: Rotation,
     caches: Sequence[KeyValues],
     lengths: jax.Array,
+    shared: jax.Array | None = None,
 ) -> Iterator[tuple[jax.Array, KeyValues]]:
     """The result and the cache of each frozen `Block` in turn, from `x` [rows, 1, width]."""
     cos = _for_both(rotation.cos, rotation.cos, heads.rope_adjacent)
     positions = {"lengths": lengths, "cos": cos, "sin": _for_both(-rotation.sin, rotation.sin, heads.rope_adjacent)}
+    positions |= {} if shared is None else {"shared": shared}
     count = jnp.zeros(1, jnp.int32)
 
     @partial(jax.jit, inline=True)  # layers of one storage type share one trace
