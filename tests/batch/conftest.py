@@ -1,5 +1,7 @@
+import functools
 import json
 import os
+import uuid
 
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
@@ -8,6 +10,7 @@ from jaxaudio.batch import run_batch
 from jaxaudio.batch.output import writer
 from jaxaudio.models.registry import open_model
 from tests.batch.jobs import FEW_RUNGS, TINY, write_manifest
+from tests.batch.manifests import put
 from tests.batch.minio import s3, s3_address, server  # noqa: F401
 from tests.batch.outputs import Job
 from tests.batch.stand_in import SpellerName
@@ -21,6 +24,16 @@ def tiny():
 @pytest.fixture
 def out(tmp_path):
     return tmp_path / "out"
+
+
+@pytest.fixture
+def save(tmp_path):
+    return functools.partial(put, tmp_path)
+
+
+@pytest.fixture
+def bucket():
+    return f"memory://{uuid.uuid4().hex}"
 
 
 @pytest.fixture

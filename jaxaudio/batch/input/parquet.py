@@ -15,7 +15,7 @@ _LARGE_ROW_BYTES = 10_000  # such rows are read one by one
 _BUFFER_BYTES = 4 << 20  # for each column; without a buffer, a whole row group is read at once
 
 
-def _as_field(field: str, value: Any) -> Any:
+def _as_field(value: Any) -> Any:
     """What JSON would have given."""
     if type(value) is str:
         return value
@@ -23,8 +23,6 @@ def _as_field(field: str, value: Any) -> Any:
         value = int(value) if value == int(value) else float(value)
     if isinstance(value, float) and math.isnan(value):
         return None
-    if field == "id" and isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
-        return int(value)  # as pandas writes a column that has gaps
     if isinstance(value, list) and value and isinstance(value[0], tuple):
         return dict(value)  # a map
     return str(value) if isinstance(value, uuid.UUID) else value
@@ -88,6 +86,6 @@ class ParquetRows:
                 for row in zip(*cells, strict=True):
                     self._read += 1
                     entry = self._columns.entry(self._read, dict(zip(self._used, row, strict=True)))
-                    yield entry._replace(values={name: _as_field(name, value) for name, value in entry.values.items()})
+                    yield entry._replace(values={name: _as_field(value) for name, value in entry.values.items()})
         if self._read != self.count:  # a damaged page header can end a column with no error
             raise self._damaged(f"it should have {self.count:,} rows")

@@ -85,9 +85,14 @@ def default_seed(job_seed: int, id: str) -> int:
     return int.from_bytes(hashlib.sha256(f"{job_seed}:{id}".encode()).digest()[:4], "big")
 
 
+def _whole(value: Any) -> Any:
+    """pandas writes whole numbers with gaps among them as floats."""
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
+
+
 def id_of(entry: Entry) -> str:
     """A corpus may use its recordings' paths as ids. One that would lead out of the output folder loses its root."""
-    written = entry.values.get("id")
+    written = _whole(entry.values.get("id"))
     id = str(entry.line) if written in (None, "") else str(written).strip()
     if id[:1] not in "./" and "\\" not in id and id[1:3] != ":/":
         return id
@@ -98,7 +103,7 @@ def id_of(entry: Entry) -> str:
 
 
 def _check_id(entry: Entry, id: str) -> None:
-    if type(entry.values.get("id")) not in (str, int, type(None)):
+    if type(_whole(entry.values.get("id"))) not in (str, int, type(None)):
         raise JaxAudioError(f"id must be text or a whole number, not {id:.60}.")
     if _NO_FILE_NAME.search(id) or not id.isprintable():
         raise JaxAudioError(
@@ -111,10 +116,8 @@ def _check_id(entry: Entry, id: str) -> None:
 
 def _as_type(name: str, kind: Any, value: Any) -> Any:
     """A cell as its field's type. What cannot be read stays as it is, for the request to refuse."""
-    if kind is int and isinstance(value, float) and value.is_integer() and value < 2**53:
-        return int(value)  # pandas writes whole numbers with gaps among them as floats
     if not isinstance(value, str):
-        return value
+        return _whole(value) if kind is int else value
     if kind is Mapping:
         with suppress(ValueError, RecursionError):
             return json.loads(value)
