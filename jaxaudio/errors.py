@@ -3,13 +3,12 @@
 import importlib
 import math
 import numbers
-import os
 import sys
 import warnings
 from collections.abc import Collection
 from typing import Any
 
-_PACKAGE = os.path.dirname(__file__) + os.sep
+_INNER_PACKAGES = ("jaxaudio", "cachetools", "contextlib", "functools")  # the others wrap our functions
 _FAILURES_SHOWN = 5
 
 
@@ -46,7 +45,7 @@ def describe(error: BaseException) -> str:
 def warn(message: str) -> None:
     """At the line that called into jaxaudio, and each time: with no registry, Python does not drop repeats."""
     frame = sys._getframe(1)
-    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _INNER_PACKAGES:
         frame = frame.f_back
     module = frame.f_globals.get("__name__", "<string>")
     warnings.warn_explicit(message, JaxAudioWarning, frame.f_code.co_filename, frame.f_lineno, module)

@@ -57,7 +57,7 @@ def test_other_weights_of_the_same_shape_warn_once(other, cloned):
     with pytest.warns(JaxAudioWarning, match=r"me\.safetensors was made with other weights") as caught:
         for _ in range(2):
             other.prepare(SpeechRequest("Go on.", voice=cloned))
-    assert len(caught) == 1
+    assert [warning.filename for warning in caught] == [__file__]
 
 
 def test_a_voice_in_memory_and_a_models_own_voice_name_their_weights_too(tiny, other):
