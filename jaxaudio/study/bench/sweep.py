@@ -13,7 +13,7 @@ from typing import Any
 
 from jaxaudio.audio.sound import Audio
 from jaxaudio.batch.output.records import LAYOUTS
-from jaxaudio.errors import JaxAudioError, check_choice, check_number
+from jaxaudio.errors import JaxAudioError, check_choice, check_number, describe
 from jaxaudio.models.base import Model
 from jaxaudio.models.registry import open_model
 from jaxaudio.models.speech import SpeechModel
@@ -128,8 +128,7 @@ def _recording_failure(result: Result, key: str = "error") -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        reason = str(error) if isinstance(error, JaxAudioError) else f"{type(error).__name__}: {error}"
-        result[key] = reason[:2000]
+        result[key] = describe(error)
 
 
 class Benchmark:
