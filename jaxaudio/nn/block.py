@@ -28,6 +28,7 @@ class Activation:
 
 
 gelu = Activation(jax.nn.gelu)  # the tanh form
+silu = Activation(jax.nn.silu)
 swiglu = Activation(jax.nn.silu, gated=True)
 
 

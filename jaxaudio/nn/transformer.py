@@ -11,6 +11,7 @@ from flax import nnx
 
 from jaxaudio.nn.attention import KeyValues, attend_after, attend_cached
 from jaxaudio.nn.block import Block, Heads
+from jaxaudio.nn.chain.recorder import can_chain, chained_layers
 from jaxaudio.nn.freeze import Storage
 from jaxaudio.nn.rope import Rotation, rope_frequencies
 from jaxaudio.nn.storage import compute_type
@@ -83,7 +84,10 @@ class Transformer(nnx.Module):
                 if on_kernels:
                     blocks, caches = zip(*pairs, strict=True)
                     with jax.named_scope(f"{self.name}.step"):
-                        results = list(layer_steps(blocks, x, self.heads, rotation, caches, starts, shared))
+                        if can_chain(len(x), blocks, self.heads, caches):
+                            results = chained_layers(blocks, x, self.heads, caches, starts)
+                        else:
+                            results = list(layer_steps(blocks, x, self.heads, rotation, caches, starts, shared))
                     x = results[-1][0]
                     yield from results
                 else:

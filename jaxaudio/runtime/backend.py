@@ -43,7 +43,7 @@ class Backend:
                 device, device.platform, None, is_ampere_or_later(device), lacks_bfloat16=is_before_ampere(device)
             )
         if is_shared := is_shared_by_mps():  # two launches could each get part of their grid, and wait for the rest
-            warn("This GPU is shared through MPS, so a single request decodes on slower kernels that need no barriers.")
+            warn("This GPU is shared through MPS, so a single request decodes on slower kernels, one after another.")
         multiprocessors, is_hopper = 0 if is_shared else device.core_count, float(device.compute_capability) < 10
         return cls(device, device.platform, "compiled", True, multiprocessors, matrix_kernels=is_hopper)
 

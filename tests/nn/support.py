@@ -2,10 +2,32 @@
 
 from functools import partial
 
+import jax
+import numpy as np
+
 from jaxaudio.nn.freeze import Storage
+from jaxaudio.nn.target import Target, tracing_for
 from jaxaudio.weights.loading import synthetic_tensor
+
+ON_GPU = jax.default_backend() == "gpu"
 
 
 def frozen(module, storage, label="test"):
     """`module` is built on `Weights.abstract()`, and gets synthetic values."""
     return Storage(storage, partial(synthetic_tensor, label)).freeze(module)
+
+
+def both_ways(function, *arguments, multiprocessors=8):
+    """The result of a GPU's plain form, and that of its kernels. Few multiprocessors are quicker to emulate."""
+    for kernels in (None, "compiled" if ON_GPU else "interpreted"):
+        with tracing_for(
+            Target("gpu", kernels=kernels, multiprocessors=128 if ON_GPU and multiprocessors else multiprocessors)
+        ):
+            traced = jax.jit(lambda *arguments: function(*arguments)).trace(*arguments)
+        yield traced.lower().compile()(*arguments)
+
+
+@tracing_for(Target("gpu"))
+def random_cache(transformer, rows, capacity):
+    random, shapes = np.random.default_rng(0), jax.eval_shape(lambda: transformer.blank_cache(rows, capacity))
+    return jax.tree.map(lambda leaf: (2 * random.standard_normal(leaf.shape, np.float32)).astype(leaf.dtype), shapes)

@@ -11,9 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxaudio.audio.sound import not_finite
+from jaxaudio.models.cosyvoice3 import sample_phase
 from jaxaudio.models.cosyvoice3.config import LMConfig
 from jaxaudio.models.cosyvoice3.networks import SpeechLM
 from jaxaudio.models.cosyvoice3.text import TextSegment
+from jaxaudio.nn.chain.recorder import Chain, can_chain, can_multiply
+from jaxaudio.nn.storage import compute_type
+from jaxaudio.nn.target import target
 from jaxaudio.nn.transformer import Cache
 from jaxaudio.runtime.decoder import Decoder, Sequence
 from jaxaudio.runtime.ladder import Ladder, stacked
@@ -249,22 +253,48 @@ def _prefill(lm: SpeechLM, state: LMState, inputs: jax.Array, counts: jax.Array,
     )
 
 
-def _step(lm: SpeechLM, state: LMState, inputs: StepInputs) -> tuple[LMState, tuple[jax.Array, jax.Array]]:
-    """Pick an id and feed it, if it is speech. Returns the picks (−1 in idle rows) and their log-probabilities."""
+def _pick_and_feed(lm: SpeechLM, state: LMState, inputs: StepInputs) -> tuple[jax.Array, jax.Array, jax.Array, Cache]:
+    """The picks, their log-probabilities, and the hidden vectors and the cache after them."""
     config = lm.config
     with jax.named_scope("lm.sample"):
         logits = lm.logits(state.hidden)
         allowed = without_banned(config, logits, inputs.banned)
         picks = jnp.where(inputs.forced >= 0, inputs.forced, sample_token(config, allowed, state.history, inputs.draws))
         logp = jnp.take_along_axis(logits, picks[:, None], axis=1, mode="clip")[:, 0] - jax.nn.logsumexp(logits, -1)
-    picking = state.running & inputs.wanted
-    feeding = picking & (picks < config.speech_tokens)
     hidden, cache = lm.transformer(lm.speech_embedding.rows(picks)[:, None], state.cache, state.lengths)
+    return picks, logp, hidden[:, 0], cache
+
+
+def _fits_one_launch(lm: SpeechLM, state: LMState) -> bool:
+    rows, stack = len(state.lengths), lm.transformer
+    if not (can_chain(rows, stack.blocks, stack.heads, state.cache) and can_multiply(rows, [lm.head])):
+        return False
+    return sample_phase.fits(lm.config) and lm.speech_embedding.storage != "f32" and target().probe_sink is None
+
+
+def _in_one_launch(lm: SpeechLM, state: LMState, inputs: StepInputs) -> tuple[jax.Array, jax.Array, jax.Array, Cache]:
+    """`_pick_and_feed` as one kernel."""
+    chain, stack, table = Chain(rows := len(state.lengths)), lm.transformer, lm.speech_embedding
+    logits = chain.product(state.hidden, lm.head, compute_type(lm.head.storage), lm.norm)
+    given = map(chain.given, (state.history, inputs.draws, inputs.forced, inputs.banned, table.values, table.scale))
+    picked, embedded = chain.fresh(2), chain.fresh(table.width)
+    chain.add(sample_phase.Sample(rows, lm.config, logits, *given, picked, embedded))
+    hidden = chain.layers(embedded, stack.blocks, stack.heads, state.cache, state.lengths)[-1]
+    cache = tuple(chain.run("token"))
+    picks, logp = chain[picked].T
+    return picks.astype(jnp.int32), logp, chain[hidden], cache
+
+
+def _step(lm: SpeechLM, state: LMState, inputs: StepInputs) -> tuple[LMState, tuple[jax.Array, jax.Array]]:
+    """Pick an id and feed it, if it is speech. Returns the picks (−1 in idle rows) and their log-probabilities."""
+    picks, logp, hidden, cache = (_in_one_launch if _fits_one_launch(lm, state) else _pick_and_feed)(lm, state, inputs)
+    picking = state.running & inputs.wanted
+    feeding = picking & (picks < lm.config.speech_tokens)
     history = jnp.concatenate([state.history[:, 1:], picks[:, None]], axis=1)
     state = LMState(
         cache,
         state.lengths + feeding,
-        jnp.where(feeding[:, None], hidden[:, 0], state.hidden),
+        jnp.where(feeding[:, None], hidden, state.hidden),
         jnp.where(feeding[:, None], history, state.history),
         jnp.where(picking, feeding, state.running),
     )

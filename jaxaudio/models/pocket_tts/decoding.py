@@ -136,26 +136,43 @@ def _shared_voices(voices: jax.Array) -> jax.Array | None:
     return jnp.stack([jnp.argmax(voices[:, :1] == voices[:, 0], axis=1).astype(jnp.int32), voices[:, 1]], axis=1)
 
 
-def _speak(language: LanguageModel, state: RowState, noise: jax.Array, looped: bool) -> tuple[RowState, Frames]:
-    """One frame for each of `noise` [steps, rows, latent]. A row that has ended stands still."""
-    target().has_fused_matvec |= noise.shape[1] == 1 and target().platform == "cpu"  # in float32 too
+def _counted(state: RowState, eos_logit: jax.Array) -> RowState:
+    """After one more frame. A row that has ended stands still."""
+    rules = state.rules
+    live = state.frame < rules.max_frames
+    ends = live & (state.eos_frame < 0) & (state.frame >= _FIRST_EOS_FRAME) & (eos_logit > rules.eos_threshold)
+    limit = jnp.where(ends, jnp.minimum(state.frame + rules.frames_after_eos, rules.max_frames), rules.max_frames)
+    eos_frame, rules = jnp.where(ends, state.frame, state.eos_frame), rules._replace(max_frames=limit)
+    return state._replace(length=state.length + live, frame=state.frame + live, eos_frame=eos_frame, rules=rules)
+
+
+def _step_by_step(language: LanguageModel, state: RowState, noise: jax.Array, looped: bool) -> tuple[RowState, Any]:
     sample, shared = latent_sampler(language.head, looped), _shared_voices(state.voice)
 
     def step(state: RowState, noise: jax.Array) -> tuple[RowState, Any]:
-        rules = state.rules
-        live = state.frame < rules.max_frames
+        live = state.frame < state.rules.max_frames
         lengths = state.length if shared is None else jnp.where(live, state.length, -1)
         hidden, eos_logit, cache = language.step_sharing(state.latent, state.cache, lengths, shared)
         with jax.named_scope("head"):
-            latent = sample(hidden, noise, jnp.where(live, rules.steps, 1))
-        ends = live & (state.eos_frame < 0) & (state.frame >= _FIRST_EOS_FRAME) & (eos_logit > rules.eos_threshold)
-        limit = jnp.where(ends, jnp.minimum(state.frame + rules.frames_after_eos, rules.max_frames), rules.max_frames)
-        eos_frame = jnp.where(ends, state.frame, state.eos_frame)
-        rules = rules._replace(max_frames=limit)
-        state = RowState(cache, state.length + live, latent, hidden, state.frame + live, eos_frame, rules, state.voice)
-        return state, (latent, eos_logit)
+            latent = sample(hidden, noise, jnp.where(live, state.rules.steps, 1))
+        return _counted(state._replace(cache=cache, latent=latent, hidden=hidden), eos_logit), (latent, eos_logit)
 
-    state, made = jax.lax.scan(step, state, noise)
+    return jax.lax.scan(step, state, noise)
+
+
+def _chained(language: LanguageModel, state: RowState, noise: jax.Array) -> tuple[RowState, Any]:
+    """Counting would take ten launches after each frame's one, so it comes last. What follows an end is dropped."""
+    lengths = state.length + jnp.minimum(jnp.arange(len(noise))[:, None], state.rules.max_frames - state.frame)
+    latents, hidden, eos_logits, cache = language.chained_frames(state.latent, state.cache, lengths, noise)
+    state, _ = jax.lax.scan(lambda state, logit: (_counted(state, logit), None), state, eos_logits, unroll=True)
+    return state._replace(cache=cache, latent=latents[-1], hidden=hidden[-1]), (latents, eos_logits)
+
+
+def _speak(language: LanguageModel, state: RowState, noise: jax.Array, looped: bool) -> tuple[RowState, Frames]:
+    """One frame for each of `noise` [steps, rows, latent]."""
+    target().has_fused_matvec |= noise.shape[1] == 1 and target().platform == "cpu"  # in float32 too
+    is_chained = not looped and language.can_chain(noise.shape[1], state.cache)
+    state, made = _chained(language, state, noise) if is_chained else _step_by_step(language, state, noise, looped)
     latents, eos_logits = made
     return state, Frames(latents.swapaxes(0, 1), eos_logits.T, state.eos_frame, state.rules.max_frames)
 

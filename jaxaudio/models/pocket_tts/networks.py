@@ -11,13 +11,15 @@ from flax import nnx
 from jaxaudio.models.pocket_tts import arguments
 from jaxaudio.models.pocket_tts.config import HeadConfig, PocketConfig
 from jaxaudio.nn.attention import KeyValues, causal, heads_first, within
-from jaxaudio.nn.block import Block, Heads, ScaledLinear, gelu
+from jaxaudio.nn.block import Block, Heads, ScaledLinear, gelu, silu
+from jaxaudio.nn.chain.grid import Place
+from jaxaudio.nn.chain.recorder import Chain, can_chain, can_multiply
 from jaxaudio.nn.freeze import Storage
 from jaxaudio.nn.linear import Embedding, Linear
-from jaxaudio.nn.modulated import modulated_mlps
 from jaxaudio.nn.network_call import network_call
 from jaxaudio.nn.norms import LayerNorm, standardise
 from jaxaudio.nn.stored_linear import StoredLinear
+from jaxaudio.nn.target import target
 from jaxaudio.nn.transformer import Cache, Transformer
 from jaxaudio.weights.loading import Tensor, Weights, namespace
 
@@ -142,10 +144,33 @@ class StoredHead(nnx.Module):
         """For `step` of each row's `steps` [rows]: the mean embedding of its start and, for lsd, its end."""
         return _mean_embedding(self.times, [(step + offset) / steps for offset in range(len(self.times))])
 
+    def can_chain(self, rows: int) -> bool:
+        inner = [layer for mlp in self.mlps for layer in (mlp.first, mlp.second)]
+        return can_multiply(rows, [self.condition, self.modulation, self.entry, *inner, self.exit])
+
+    def chained(self, chain: Chain, activated: Any, x: jax.Array, **ending: Any) -> Place:
+        """`_velocity` as phases of a kernel, from the condition after its activation."""
+        modulation = chain.product(activated, self.modulation)
+        h = chain.product(x, self.entry)
+        parts = (modulation.part(start, h.width) for start in range(0, modulation.width, h.width))
+        for mlp in self.mlps:
+            inner = chain.product(h, mlp.first, eps=_HEAD_EPS, gain=next(parts), offset=next(parts), activation=silu)
+            h = chain.product(inner, mlp.second, gate=next(parts), residual=h)
+            chain.repeats(2)
+        return chain.product(h, self.exit, eps=_HEAD_EPS, offset=next(parts), gain=next(parts), gain_base=1, **ending)
+
     def _velocity(self, condition: jax.Array, x: jax.Array) -> jax.Array:
+        if self.can_chain(len(x)):
+            velocity = self.chained(chain := Chain(len(x)), jax.nn.silu(condition), x)
+            chain.run("head")
+            return chain[velocity]
         modulation = self.modulation(jax.nn.silu(condition)).astype(jnp.float32)
-        h = modulated_mlps(self.entry(x).astype(jnp.float32), self.mlps, modulation, _HEAD_EPS)
-        shift, scale = jnp.split(modulation[:, -2 * h.shape[1] :], 2, axis=1)
+        h = self.entry(x).astype(jnp.float32)
+        parts = iter(jnp.split(modulation, modulation.shape[1] // h.shape[1], axis=1))
+        for mlp in self.mlps:
+            gain, offset, gate = next(parts), next(parts), next(parts)
+            h = h + gate * mlp.second(silu(mlp.first(standardise(h, _HEAD_EPS) * gain + offset)))
+        shift, scale = parts
         return self.exit(standardise(h, _HEAD_EPS) * (1 + scale) + shift).astype(jnp.float32)
 
     def one_step(self, hidden: jax.Array, noise: jax.Array, time: jax.Array | float) -> jax.Array:
@@ -251,6 +276,35 @@ class LanguageModel(nnx.Module):
     ) -> tuple[jax.Array, jax.Array, Cache]:
         x, cache = self.backbone(self.widen_latent(latent)[:, None], cache, lengths, shared=shared)
         return *self._outputs(x[:, 0]), cache
+
+    def can_chain(self, rows: int, cache: Cache) -> bool:
+        backbone, around = self.backbone, [self.widen_latent] + [self.narrow] * (self.narrow is not None)
+        fits = can_chain(rows, backbone.blocks, backbone.heads, cache) and can_multiply(rows, around)
+        return fits and self.head.can_chain(rows) and target().probe_sink is None
+
+    def chained_frames(
+        self, latent: jax.Array, cache: Cache, lengths: jax.Array, noise: jax.Array
+    ) -> tuple[jax.Array, jax.Array, jax.Array, Cache]:
+        """For each of `lengths` [steps, rows], `step` and then the head's `one_step` in one launch.
+
+        Returns every step's latents, hidden vectors and end logits, and the cache.
+        """
+        backbone, head = self.backbone, self.head
+        bias = (head.condition.bias + head.embed_time(0, jnp.ones(1))).reshape(-1)
+
+        def frame(carried: tuple[jax.Array, Cache], given: tuple[jax.Array, jax.Array]) -> tuple[Any, Any]:
+            (latent, cache), (lengths, noise) = carried, given
+            chain = Chain(len(latent))
+            x = chain.product(latent, self.widen_latent)
+            x = chain.layers(x, backbone.blocks, backbone.heads, cache, lengths)[-1]
+            last, norm = (chain.product(x, self.narrow, norm=self.norm), None) if self.narrow else (x, self.norm)
+            activated = chain.product(last, head.condition, norm=norm, bias=bias, activation=silu)
+            made = head.chained(chain, activated, noise, residual=None if head.kind == "drifting" else noise)
+            cache = tuple(chain.run("frame"))
+            return (chain[made], cache), (chain[made], chain[x])
+
+        (_, cache), (latents, x) = jax.lax.scan(frame, (latent, cache), (lengths, noise))
+        return latents, *self._outputs(x), cache
 
     def frozen_with(self, storage: Storage, around: Storage) -> "LanguageModel":
         """`storage` is the backbone's; the small, more sensitive layers `around` it have their own."""

@@ -1,4 +1,4 @@
-"""Pallas Mosaic GPU kernels for the decode step, whose cost at batch 1 is mostly that of starting and ending launches.
+"""Pallas Mosaic GPU kernels for attention in the decode step of a batch.
 
-They are reached through `Transformer` and `modulated_mlps`, and tested against their plain XLA paths.
+They are reached through `Transformer`, and tested against its plain XLA path.
 """

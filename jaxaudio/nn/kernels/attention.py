@@ -68,17 +68,12 @@ class Attend(Phase):
     together: int  # query heads in a block, which share its loads
     splits: int  # blocks that share a head's positions: 1, or a multiple of the tile's rows
     tiles: int  # loaded at once
-    preloads: bool = False  # the first of those are loaded before the queries exist
-    is_prepared_first = True
 
     def blocks_wanted(self, refs: Refs) -> int:
         return refs["lengths"].shape[0] * self.heads // self.together * self.splits
 
-    def prepare(self, block: Block, refs: Refs) -> "_Head":
-        return _Head(self, block, refs)
-
-    def run(self, block: Block, refs: Refs, prepared: "_Head") -> None:
-        block.if_among(self.blocks_wanted(refs), prepared.attend)
+    def run(self, block: Block, refs: Refs) -> None:
+        _Head(self, block, refs).attend()
 
 
 class _Head:
@@ -88,7 +83,7 @@ class _Head:
         entries, self.capacity, self.width = refs["keys"].shape
         self.plan, self.refs, self.registers = plan, refs, block.registers(tile_for(self.width))
         self.groups = entries // refs["lengths"].shape[0]
-        number = jnp.minimum(block.number, plan.blocks_wanted(refs) - 1)
+        number = block.number
         if "shared" in refs:  # blocks that run together take the same head of different rows
             rows, wanted = refs["lengths"].shape[0], plan.blocks_wanted(refs)
             number = jax.lax.rem(number, rows) * (wanted // rows) + jax.lax.div(number, rows)
@@ -100,7 +95,6 @@ class _Head:
         self.cos, self.sin = (_load(self.registers, refs[name], (self.row,), self.width) for name in ("cos", "sin"))
         names = () if plan.eps is None else ("query_gain", "key_gain")
         self.gains = {name: _load(self.registers, refs[name], (), self.width) for name in names}
-        self.preloaded = self._cached(0) if plan.preloads else None
 
     def _packed(self, head: Any) -> Halves:
         start, half = (self.row * (self.plan.heads + 2 * self.groups) + head) * self.width, self.width // 2
@@ -165,20 +159,14 @@ class _Head:
         registers, count = self.registers, self.registers.tile.rows
         peak, total = (registers.cast(jnp.full(count, value, jnp.float32), 0) for value in (HIDDEN, 0))
         zeros = registers.cast(jnp.zeros((count, self.width // 2), jnp.float32))
-        running, stride = (
+        start, stride = (
             [_Softmax(peak, total, [zeros, zeros])] * len(queries),
             self.plan.tiles * self.plan.splits * count,
         )
-        if self.preloaded:
-            running = self._absorbed(queries, running, self.preloaded)
-        if not self.preloaded or stride < self.capacity:
-            turns = jax.lax.div(self.length - self.split * count + stride - 1, stride)
-            running = jax.lax.fori_loop(
-                int(bool(self.preloaded)),
-                turns,
-                lambda turn, so_far: self._absorbed(queries, so_far, self._cached(turn)),
-                running,
-            )
+        turns = jax.lax.div(self.length - self.split * count + stride - 1, stride)
+        running = jax.lax.fori_loop(
+            0, turns, lambda turn, so_far: self._absorbed(queries, so_far, self._cached(turn)), start
+        )
         return [_joined(registers, rows) for rows in running]
 
     def attend(self) -> None:
@@ -210,14 +198,10 @@ class Join(Phase):
     def blocks_wanted(self, refs: Refs) -> int:
         return refs["parts"].shape[0]
 
-    def run(self, block: Block, refs: Refs, prepared: None) -> None:
-        heads, _, width = refs["parts"].shape
+    def run(self, block: Block, refs: Refs) -> None:
+        width = refs["parts"].shape[2]
         registers, head = block.registers(tile_for(width)), block.number
-
-        def join() -> None:
-            peaks, totals = (registers.load(refs[name].at[head], 0) for name in ("peaks", "totals"))
-            parts = _load(registers, refs["parts"], (head, slice(None)), width, None)
-            _, total, mixed = _joined(registers, _Softmax(peaks, totals, parts))
-            _store(registers, refs["mixed"], (), head * width, [half * (1 / total) for half in mixed])
-
-        block.if_among(heads, join)
+        peaks, totals = (registers.load(refs[name].at[head], 0) for name in ("peaks", "totals"))
+        parts = _load(registers, refs["parts"], (head, slice(None)), width, None)
+        _, total, mixed = _joined(registers, _Softmax(peaks, totals, parts))
+        _store(registers, refs["mixed"], (), head * width, [half * (1 / total) for half in mixed])
