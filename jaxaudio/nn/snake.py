@@ -4,7 +4,9 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jaxaudio.nn.conv import Conv
 from jaxaudio.nn.freeze import Derived
+from jaxaudio.nn.stored_conv import StoredConv
 from jaxaudio.weights.loading import Tensor, Weights, namespace
 
 
@@ -31,6 +33,21 @@ class Snake(nnx.Module):
         """[..., channels], returned as float32."""
         x, (frequency, height) = x.astype(jnp.float32), self.factors[...]
         return x + height * _squared_sine(x * frequency)
+
+
+def conv_then_snake(
+    conv: Conv | StoredConv, x: jax.Array, snake: Snake, lengths: jax.Array, residual: jax.Array | None = None
+) -> tuple[jax.Array, jax.Array]:
+    """For a causal `conv` that keeps the shape: `residual` + conv(x), and its snake.
+
+    Hopper's kernel leaves out the steps past `lengths` [batch], and with no `residual` it gives only the snake.
+    """
+    padding = conv.history, 0
+    if isinstance(conv, StoredConv) and conv.has_kernel:
+        y, activated = conv.on_kernel(x, padding, lengths, snake.factors[...], residual)
+        return y, activated
+    y = conv(x, padding) if residual is None else residual + conv(x, padding)
+    return y, snake(y)
 
 
 # The Taylor series of sin(πr)/r in r², which is exact to float32 for |r| ≤ 1/2.

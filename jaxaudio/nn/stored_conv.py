@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxaudio.nn.storage import Matrix, einsum, precision, stored
+from jaxaudio.nn.storage import Matrix, compute_type, einsum, precision, stored
 from jaxaudio.nn.stored_linear import cpu_product
 from jaxaudio.nn.target import target
 from jaxaudio.weights.loading import Tensor, namespace
@@ -63,24 +63,35 @@ class StoredConv(ConvBase):
         """Cross-correlate, with `padding` zeros on the left and right. The result has the compute type."""
         weight = self.weight.dense()
         x = x.astype(weight.dtype)
-        avoids_cudnn = self.is_long and target().matrix_kernels and x.dtype != jnp.float32
-        if avoids_cudnn and self.stride == 1 and math.gcd(x.shape[2], self.outputs) % (64 * self.groups) == 0:
-            return self._on_kernel(x, weight, padding)
+        if self.has_kernel:
+            return self.on_kernel(x, padding)[0]
         if self.is_long and target().platform == "cpu":
             # Given its kernel taps first, the CPU's own convolution is then up to twice as fast as a product over
             # unrolled taps, and compiles in a quarter of the time.
             y = self._convolved(x, weight.reshape(self.outputs, self.taps, -1).transpose(1, 2, 0), "WIO", padding)
-        elif self._prefers_product(x) or (avoids_cudnn and self.groups == 1):
+        elif self._prefers_product(x) or (self._avoids_cudnn and self.groups == 1):
             y = self._as_product(jnp.pad(x, ((0, 0), padding, (0, 0))), weight)
         else:
             y = self._as_convolution(x, weight, padding)
         return y if self.bias is None else y + self.bias.astype(y.dtype)
 
-    def _on_kernel(self, x: jax.Array, weight: jax.Array, padding: tuple[int, int]) -> jax.Array:
+    @property
+    def _avoids_cudnn(self) -> bool:
+        return self.is_long and target().matrix_kernels and compute_type(self.weight.storage) != jnp.float32
+
+    @property
+    def has_kernel(self) -> bool:
+        """Whether Hopper's serves the program being traced."""
+        has_tiles = math.gcd(self.weight.width // self.taps, self.outputs // self.groups) % 64 == 0
+        return self._avoids_cudnn and self.stride == 1 and has_tiles and self.history <= 64
+
+    def on_kernel(self, x: jax.Array, padding: tuple[int, int], *fused: jax.Array | None) -> list[jax.Array]:
+        """See `convolved`."""
         from jaxaudio.nn.hopper.conv import convolved
 
+        weight = self.weight.dense()
         bias = jnp.zeros(self.outputs, jnp.float32) if self.bias is None else self.bias
-        return convolved(x, weight, bias, self.dilation, padding, self.groups)
+        return convolved(x.astype(weight.dtype), weight, bias, self.dilation, padding, self.groups, *fused)
 
     def _prefers_product(self, x: jax.Array) -> bool:
         if self.groups > 1:

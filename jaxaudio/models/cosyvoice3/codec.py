@@ -26,7 +26,7 @@ from jaxaudio.nn.attention import within
 from jaxaudio.nn.conv import Conv
 from jaxaudio.nn.freeze import Storage
 from jaxaudio.nn.network_call import network_call
-from jaxaudio.nn.snake import Snake
+from jaxaudio.nn.snake import Snake, conv_then_snake
 from jaxaudio.nn.storage import einsum
 from jaxaudio.nn.target import probe
 from jaxaudio.runtime.torch_noise import TorchNoise
@@ -147,10 +147,13 @@ class ResBlock(nnx.Module):
                 convs.append(_normalised_conv(layer, width, width, taps, gain=gain, dilation=spacing))
         self.snakes, self.convs = nnx.List(snakes), nnx.List(convs)
 
-    def __call__(self, x: jax.Array) -> jax.Array:
-        for index in range(0, len(self.convs), 2):
-            inner = _causal(self.convs[index], self.snakes[index](x))
-            x = x + _causal(self.convs[index + 1], self.snakes[index + 1](inner))
+    def __call__(self, x: jax.Array, lengths: jax.Array) -> jax.Array:
+        activated, count = self.snakes[0](x), len(self.convs)
+        for index in range(0, count, 2):
+            _, activated = conv_then_snake(self.convs[index], activated, self.snakes[index + 1], lengths)
+            x, activated = conv_then_snake(
+                self.convs[index + 1], activated, self.snakes[(index + 2) % count], lengths, x
+            )
         return x
 
 
@@ -175,12 +178,13 @@ class UpsampleBlock(nnx.Module):
             for place, shape in enumerate(shapes)
         )
 
-    def __call__(self, x: jax.Array, source_spectra: jax.Array) -> jax.Array:
+    def __call__(self, x: jax.Array, source_spectra: jax.Array, lengths: jax.Array) -> jax.Array:
+        """Past `lengths` [rows], which is at the new rate, the result may be anything."""
         x = _causal(self.up, jnp.repeat(jax.nn.leaky_relu(x, self.slope), self.rate, axis=1))
         if self.is_last:
             x = jnp.concatenate([x[:, 1:2], x], axis=1)
-        x = x + self.source_block(self.down(source_spectra, (self.down.stride - 1, 0)))
-        branches = [block(x) for block in self.blocks]
+        x = x + self.source_block(self.down(source_spectra, (self.down.stride - 1, 0)), lengths)
+        branches = [block(x, lengths) for block in self.blocks]
         return sum(branches[1:], branches[0]) / len(branches)
 
 
@@ -224,7 +228,8 @@ class HiFT(nnx.Module):
         x = self.first(mel, (0, self.first.history))
         for index, block in enumerate(self.blocks):
             with jax.named_scope(f"hift.{index}"):
-                x = probe(f"hift.{index}", block(x, source_spectra))
+                lengths = counts * (x.shape[1] // mel.shape[1] * block.rate) + block.is_last
+                x = probe(f"hift.{index}", block(x, source_spectra, lengths))
         with jax.named_scope("hift.istft"):
             y = _causal(self.last, jax.nn.leaky_relu(x, 0.01)).astype(jnp.float32)
             magnitude, angle = jnp.minimum(jnp.exp(y[..., :_BINS]), 100), jnp.sin(y[..., _BINS:])

@@ -4,6 +4,7 @@ cuDNN takes seconds to choose its kernel for each shape, one shape at a time, an
 """
 
 import math
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,55 +13,133 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxaudio.nn.hopper.matrix import MATRIX, SETTINGS, WIDTH, Views, load, shared_tiles, spread
+from jaxaudio.nn.hopper.matrix import COLUMNS, MATRIX, SETTINGS, WIDTH, Views, load, read, shared_tiles, spread
 
-_STEPS, _STAGES = 128, 3  # in a tile, and turns in flight
+_STEPS = 128  # in a tile
+_REACH = 64  # the earlier inputs that it can read
+_STAGES = {64: 4, 128: 3}  # weights in flight, by a tile's outputs
 _TAPS = 16
 
 
-def _convolve(groups: int, x: Any, weight: Any, bias: Any, spacing: Any, out: Any, *scratch: Any) -> None:
-    x_slots, weight_slots, has_arrived = Views(*scratch[0]), Views(*scratch[1]), scratch[2]
-    (stages, steps, _), outputs = x_slots.plain.shape, weight_slots.plain.shape[1]
-    row, first, first_output = (jax.lax.axis_index(name) for name in ("row", "steps", "outputs"))
-    first, first_output = first * steps, first_output * outputs
-    blocks = x.shape[2] // groups // WIDTH  # in one tap
-    first_block = jax.lax.div(first_output, out.shape[2] // groups) * blocks
-    turns, dilation, left = spacing[0] * blocks, spacing[1], spacing[2]
+def _from_row(tiled: Any, slot: jax.Array, first: jax.Array) -> Any:
+    """A tile that starts at any row, where Pallas takes only every eighth. The swizzle is by address, so it holds."""
+    eights, undone = replace(tiled, transforms=tiled.transforms[:-2]), tiled.transforms[-2:]
+    shifted = eights.at[slot, : _STEPS // 8, :, pl.ds(first, 8)]
+    return replace(shifted, transforms=(*shifted.transforms, *undone))
 
-    def fetch(turn: Any) -> None:
+
+def _tile(
+    groups: int,
+    row: jax.Array,
+    first: jax.Array,
+    x: Any,
+    weight: Any,
+    vectors: Any,
+    spacing: Any,
+    residual: Any,
+    *rest: Any,
+) -> None:
+    *outs, windows, weight_slots, has_window, has_weights = rest
+    windows, weight_slots = Views(*windows), Views(*weight_slots)
+    outputs = outs[0].shape[2] // jax.lax.axis_size("outputs")
+    first_output, stages = jax.lax.axis_index("outputs") * outputs, _STAGES[outputs]
+    blocks = x.shape[2] // groups // WIDTH  # in one tap
+    first_block = jax.lax.div(first_output, outs[0].shape[2] // groups) * blocks
+    taps, dilation, left, adds = (spacing[index] for index in range(4))
+
+    def fetch_window(block: Any) -> None:
         """The copy engine gives zeros before and after the signal."""
-        slot, times = jax.lax.rem(turn, stages), pl.ds(first - left + jax.lax.div(turn, blocks) * dilation, steps)
-        channels = pl.ds((first_block + jax.lax.rem(turn, blocks)) * WIDTH, WIDTH)
-        factors = weight.at[pl.ds(first_output, outputs), pl.ds(turn * WIDTH, WIDTH)]
-        for source, slots in ((x.at[row, times, channels], x_slots), (factors, weight_slots)):
-            plgpu.copy_gmem_to_smem(source, slots.copied.at[slot], has_arrived.at[slot])
+        source = x.at[row, pl.ds(first - left, _STEPS + _REACH), pl.ds((first_block + block) * WIDTH, WIDTH)]
+        plgpu.copy_gmem_to_smem(source, windows.copied.at[jax.lax.rem(block, 2)], has_window.at[jax.lax.rem(block, 2)])
+
+    def fetch_weights(turn: Any) -> None:
+        slot, inputs = jax.lax.rem(turn, stages), (jax.lax.rem(turn, taps) * blocks + jax.lax.div(turn, taps)) * WIDTH
+        source = weight.at[pl.ds(first_output, outputs), pl.ds(inputs, WIDTH)]
+        plgpu.copy_gmem_to_smem(source, weight_slots.copied.at[pl.ds(slot * outputs, outputs)], has_weights.at[slot])
 
     def multiply(product: Any) -> jax.Array:
-        @pl.loop(0, turns)
-        def _(turn: jax.Array) -> None:
-            slot = jax.lax.rem(turn, stages)
-            plgpu.barrier_wait(has_arrived.at[slot])
-            plgpu.wgmma(product, x_slots.tiled.at[slot], weight_slots.tiled.at[slot].transpose((1, 0)))
-            plgpu.wgmma_wait(1)  # which frees the slot of the turn before
-            pl.when((turn > 0) & (turn + stages <= turns))(lambda: fetch(turn + stages - 1))
+        @pl.loop(0, blocks)
+        def _(block: jax.Array) -> None:
+            plgpu.barrier_wait(has_window.at[jax.lax.rem(block, 2)])
+
+            @pl.loop(0, taps)
+            def _(tap: jax.Array) -> None:
+                turn = block * taps + tap
+                slot = jax.lax.rem(turn, stages)
+                plgpu.barrier_wait(has_weights.at[slot])
+                factors = weight_slots.tiled.at[pl.ds(slot * outputs, outputs)].transpose((1, 0))
+                plgpu.wgmma(product, _from_row(windows.tiled, jax.lax.rem(block, 2), tap * dilation), factors)
+                plgpu.wgmma_wait(1)  # which frees the slots of the turn before
+                pl.when((turn > 0) & (turn + stages <= blocks * taps))(lambda: fetch_weights(turn + stages - 1))
+                if blocks > 1:
+                    pl.when((tap == 0) & (block + 1 < blocks))(lambda: fetch_window(block + 1))
 
         return product[...]
 
-    pl.loop(0, jnp.minimum(stages, turns))(fetch)
-    total = pl.run_scoped(multiply, plgpu.ACC((steps, outputs), jnp.float32))
-    total += spread(load(bias.at[pl.ds(first_output, outputs)], layout=MATRIX.reduce(0), optimized=False), 1, total)
-    for slot, start in enumerate(range(0, outputs, WIDTH)):
-        x_slots.tiled.at[slot][...] = total[:, start : start + WIDTH].astype(out.dtype)
+    fetch_window(0)
+    pl.loop(0, jnp.minimum(stages, blocks * taps))(fetch_weights)
+    total = pl.run_scoped(multiply, plgpu.ACC((_STEPS, outputs), jnp.float32))
+    parts = range(outputs // WIDTH)
+
+    def place(ref: Any, part: int) -> Any:
+        return ref.at[row, pl.ds(first, _STEPS), pl.ds(first_output + part * WIDTH, WIDTH)]
+
+    def store(values: jax.Array, slots: Views, index: Any, out: Any) -> None:
+        slots.tiled.at[index][...] = values.astype(out.dtype)
         plgpu.commit_smem()
-        place = out.at[row, pl.ds(first, steps), pl.ds(first_output + start, WIDTH)]
-        plgpu.copy_smem_to_gmem(x_slots.copied.at[slot], place)
+        plgpu.copy_smem_to_gmem(slots.copied.at[index], out)
+
+    def finish(part: int) -> None:
+        y, window = total[:, part * WIDTH : (part + 1) * WIDTH], (part, pl.ds(0, _STEPS))
+        columns = pl.ds(first_output + part * WIDTH, WIDTH)
+
+        def along(vector: Any) -> jax.Array:
+            return spread(read(vector.at[columns], COLUMNS), 1, y)
+
+        bias, snake = vectors
+        y += along(bias)
+        if residual is None:
+            return store(y, windows, window, place(outs[0], part))
+
+        def with_residual(y: jax.Array) -> jax.Array:
+            plgpu.barrier_wait(has_window.at[part])
+            y += load(windows.tiled.at[window], layout=MATRIX).astype(y.dtype)
+            store(y, windows, window, place(outs[0], part))
+            return y
+
+        y = jax.lax.cond(adds == 1, with_residual, lambda y: y, y)
+        sine = jnp.sin(y * along(snake.at[0]))
+        return store(
+            y + along(snake.at[1]) * sine * sine, weight_slots, pl.ds(part * _STEPS, _STEPS), place(outs[1], part)
+        )
+
+    @pl.when(residual is not None and adds == 1)
+    def _fetch_residual() -> None:
+        for part in parts:
+            plgpu.copy_gmem_to_smem(place(residual, part), windows.copied.at[part, :_STEPS], has_window.at[part])
+
+    for part in parts:
+        finish(part)
     plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
 
 def convolved(
-    x: jax.Array, weight: jax.Array, bias: jax.Array, dilation: int, padding: tuple[int, int], groups: int
-) -> jax.Array:
+    x: jax.Array,
+    weight: jax.Array,
+    bias: jax.Array,
+    dilation: int,
+    padding: tuple[int, int],
+    groups: int,
+    lengths: jax.Array | None = None,
+    snake: jax.Array | None = None,
+    residual: jax.Array | None = None,
+) -> list[jax.Array]:
     """`x` [batch, time, in] by `weight` [out, taps * in / groups]. Each group's channels come in 64s.
+
+    Past `lengths` [batch], the results may be anything.
+
+    With the factors [2, out] of a `snake`, the result has the shape of `x`, and its activation follows it. The result
+    itself is then written only if it has a `residual` added to it.
 
     A kernel is slow to lower. So layers of one width share one: their weights are padded, and the rest is an array.
     """
@@ -68,22 +147,36 @@ def convolved(
     taps = weight.shape[1] // inputs
     padded = jnp.pad(weight, ((0, 0), (0, -taps % _TAPS * inputs)))
     steps = x.shape[1] + sum(padding) - (taps - 1) * dilation
-    return _launch(x, padded, bias, jnp.array([taps, dilation, padding[0]]), steps, groups)
+    spacing = jnp.array([taps, dilation, padding[0], residual is not None])
+    if snake is None:
+        return _launch(x, padded, (bias, None), spacing, lengths, None, steps, groups)
+    return _launch(x, padded, (bias, snake), spacing, lengths, x if residual is None else residual, steps, groups)
 
 
 @partial(jax.jit, static_argnames=("steps", "groups"))
-def _launch(x: jax.Array, weight: jax.Array, bias: jax.Array, spacing: jax.Array, steps: int, groups: int) -> jax.Array:
+def _launch(
+    x: jax.Array,
+    weight: jax.Array,
+    vectors: Any,
+    spacing: jax.Array,
+    lengths: Any,
+    residual: Any,
+    steps: int,
+    groups: int,
+) -> list[jax.Array]:
     outputs = math.gcd(len(weight) // groups, 128)
-    slots = [shared_tiles((_STAGES, rows), x.dtype) for rows in (_STEPS, outputs)]
+    windows = 1 if outputs == x.shape[2] // groups == WIDTH else 2
+    slots = [shared_tiles(rows, x.dtype) for rows in ((windows, _STEPS + _REACH), (_STAGES[outputs] * outputs,))]
 
-    def convolve(*refs: Any) -> None:
-        _convolve(groups, *refs)
+    def convolve(lengths: Any, *refs: Any) -> None:
+        row, first = jax.lax.axis_index("row"), jax.lax.axis_index("steps") * _STEPS
+        pl.when(lengths is None or first < lengths[row])(lambda: _tile(groups, row, first, *refs))
 
     return plgpu.kernel(
         convolve,
-        out_type=jax.ShapeDtypeStruct((len(x), steps, len(weight)), x.dtype),
-        scratch_types=[*slots, plgpu.Barrier(num_arrivals=2, num_barriers=_STAGES)],
+        out_type=[jax.ShapeDtypeStruct((len(x), steps, len(weight)), x.dtype)] * (1 if residual is None else 2),
+        scratch_types=[*slots, plgpu.Barrier(num_barriers=2), plgpu.Barrier(num_barriers=_STAGES[outputs])],
         grid=(len(x), pl.cdiv(steps, _STEPS), len(weight) // outputs),
         grid_names=("row", "steps", "outputs"),
         compiler_params=SETTINGS,
-    )(x, weight, bias, spacing)
+    )(lengths, x, weight, vectors, spacing, residual)

@@ -6,7 +6,9 @@ import jax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 WIDTH = 64  # one row of a tile is the 128 bytes over which addresses are swizzled
+STRIP = 8  # the columns of which each thread holds two
 MATRIX = plgpu.Layout.WGMMA
+ROWS, COLUMNS = MATRIX.reduce(1), MATRIX.reduce(0)  # of a value for each row, and for each column
 SETTINGS = plgpu.CompilerParams(approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Lane)
 load: Any = plgpu.load  # JAX 0.10, whose types CI checks, has another signature and never runs these
 
@@ -28,3 +30,14 @@ def shared_tiles(leading: tuple[int, ...], dtype: Any) -> Any:
 
 def spread(vector: jax.Array, axis: int, like: jax.Array) -> jax.Array:
     return jax.lax.broadcast_in_dim(vector, like.shape, [axis])
+
+
+def read(ref: Any, layout: Any = MATRIX) -> jax.Array:
+    """From memory that is not tiled. A vector's layout is `ROWS` or `COLUMNS`."""
+    return load(ref, layout=layout, optimized=False)
+
+
+def write(ref: Any, values: jax.Array, layout: Any = MATRIX) -> None:
+    """To memory that is not tiled. Unlike an assignment, it neither reads the old values nor waits for other warps."""
+    store = plgpu.inline_mgpu(arg_types=(plgpu.RefType(), layout))
+    store(lambda _, place, values: values.store_untiled(place, optimized=False))(ref, values)
