@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, ClassVar, Self
 
 import jax
@@ -15,7 +15,7 @@ from jaxaudio.errors import warn
 from jaxaudio.models.options import Options
 from jaxaudio.models.traits import Traits
 from jaxaudio.runtime.backend import Backend
-from jaxaudio.runtime.compilation_cache import ExecutableCache
+from jaxaudio.runtime.compilation_cache import Source
 from jaxaudio.runtime.devices import find_device
 from jaxaudio.runtime.engine import Engine, Recipe
 from jaxaudio.runtime.guest import own_settings
@@ -23,6 +23,7 @@ from jaxaudio.runtime.job import Job, Usage
 from jaxaudio.runtime.ladder import Ladder, choose_ladders
 from jaxaudio.runtime.memory import MemoryPlan, free_memory, parse_size
 from jaxaudio.runtime.program import CompileTask, Programs, compile_ahead, compile_all, distinct
+from jaxaudio.runtime.tracers import Tracers
 from jaxaudio.runtime.weight_store import WeightStore
 from jaxaudio.weights.checkpoint import Checkpoint
 from jaxaudio.weights.loading import Read
@@ -117,7 +118,11 @@ class Model(ABC):
         modules = [kind.__module__ for kind in type(self).__mro__ if issubclass(kind, Model)]
         modules += ["jaxaudio.nn.kernels.step"] if self.backend.kernels else []
         modules += ["jaxaudio.nn.hopper.conv", "jaxaudio.nn.hopper.ranges"] if self.backend.matrix_kernels else []
-        return Programs(self.backend, weights, self.device and ExecutableCache.open(self.device, identity, modules))
+        programs = Programs(self.backend, weights, source := Source(identity, modules))
+        if self.backend.traces_apart:
+            alike = replace(self.options, device=replace(self.backend, device=None), memory=self.budget)
+            programs.tracers = Tracers(source, partial(_programs_of, type(self), self.checkpoint, alike))
+        return programs
 
     @cached_property
     def recipe(self) -> Any:
@@ -176,6 +181,7 @@ class Model(ABC):
     def warm_up(self, batch_size: int | None = None) -> None:
         """Compile the programs for every shape bucket now, on several threads, instead of on first use."""
         compile_all(self.compile_tasks(batch_size))
+        self.programs.end_tracers()
 
     def _drop_caches(self) -> None:
         self.recipe.drop_caches()
@@ -197,6 +203,12 @@ class Model(ABC):
     def __dir__(self) -> list[str]:
         """Completion offers what the manual describes. The rest is for the engine, the commands and new families."""
         return [name for name in super().__dir__() if name.startswith("_") or name in _FOR_USERS]
+
+
+def _programs_of(kind: type[Model], checkpoint: Checkpoint, options: Options) -> Programs:
+    model = kind(checkpoint, options)
+    model.recipe  # noqa: B018  (which adds them)
+    return model.programs
 
 
 def warn_if_noise(model: Model) -> None:

@@ -80,6 +80,11 @@ class Backend:
         """Whether the host's cores are free to compile programs that are only likely to be needed."""
         return self.device is not None and self.device.platform != "cpu"
 
+    @property
+    def traces_apart(self) -> bool:
+        """Whether processes with no device may lower its programs. There, Mosaic GPU assumes a Hopper card."""
+        return self.compiles_ahead and (self.matrix_kernels or not self.kernels)
+
     def steps_per_call(self, on_accelerator: int) -> int:
         """Several decode steps hide the host's share of a call. On the CPU that share is too small to matter."""
         return on_accelerator if self.is_accelerator else 1

@@ -50,9 +50,14 @@ def _processor() -> Any:
     return sorted(cpu_features()) or platform.node(), host_cpu()
 
 
+def shaping_options() -> dict[str, Any]:
+    """Ask on the thread that would trace, since JAX's options are each thread's own."""
+    return {name: value for name, value in jax.config.values.items() if not _IDLE_OPTIONS.search(name)}
+
+
 def _surroundings(device: jax.Device) -> list[Any]:
     hardware = _processor() if device.platform == "cpu" else getattr(device, "compute_capability", None)
-    options = {name: value for name, value in jax.config.values.items() if value and not _IDLE_OPTIONS.search(name)}
+    options = {name: value for name, value in shaping_options().items() if value}
     variables = {(name, value) for name, value in os.environ.items() if _COMPILER_VARIABLES.fullmatch(name)}
     runtime = device.id, device.device_kind, device.client.platform_version
     return [_versions(), hardware, runtime, sorted(options.items()), variables]
@@ -61,21 +66,37 @@ def _surroundings(device: jax.Device) -> list[Any]:
 _live_code = functools.cache(LiveCode)
 
 
+class Source:
+    """What one model's programs are traced from: `identity` is all that they close over, `modules` hold their code."""
+
+    def __init__(self, identity: Any, modules: list[str]) -> None:
+        self._identity, self._code = identity, _live_code(*modules)
+        self._files = [files_digest(package) for package in sorted({module.partition(".")[0] for module in modules})]
+        self._lock = threading.Lock()
+
+    @functools.cached_property
+    def _model(self) -> str:
+        return digest(self._identity)
+
+    def digest(self) -> str:
+        with self._lock:  # the first call works out what the rest reuse
+            return digest([self._files, self._code.digest(), self._model])
+
+
 def _is_private(status: os.stat_result) -> bool:
     return sys.platform == "win32" or (status.st_uid == os.geteuid() and not status.st_mode & 0o022)
 
 
 class ExecutableCache:
-    """One model's view of the folder. `identity` is all that its programs close over, and `modules` hold their code."""
+    """One model's view of the folder."""
 
-    def __init__(self, folder: Path, most_bytes: int, device: jax.Device, identity: Any, modules: list[str]) -> None:
-        self._folder, self._most_bytes, self._device, self._identity = folder, most_bytes, device, identity
-        self._code = _live_code(*modules)
-        self._files = [files_digest(package) for package in sorted({module.partition(".")[0] for module in modules})]
+    def __init__(self, folder: Path, most_bytes: int, device: jax.Device, source: Source) -> None:
+        self._folder, self._most_bytes, self._device, self._source = folder, most_bytes, device, source
         self._lock = threading.Lock()
+        self._until_trim = 0  # bytes
 
     @classmethod
-    def open(cls, device: jax.Device, identity: Any, modules: list[str]) -> "ExecutableCache | None":
+    def open(cls, device: jax.Device, source: Source) -> "ExecutableCache | None":
         """The user's, or None if it is turned off or cannot be used."""
         chosen = os.environ.get(FOLDER_VARIABLE)
         if chosen == "0" or not jax.config.values["jax_enable_compilation_cache"]:
@@ -89,16 +110,12 @@ class ExecutableCache:
             remedy = f"Set {FOLDER_VARIABLE} to another folder, or to 0."
             warn(f"Compiled programs are not kept in {folder}: {error.strerror or error}. {remedy}")
             return None
-        return cls(folder, parse_size(os.environ.get(SIZE_VARIABLE) or "2GiB"), device, identity, modules)
-
-    @functools.cached_property
-    def _model(self) -> str:
-        return digest(self._identity)
+        return cls(folder, parse_size(os.environ.get(SIZE_VARIABLE) or "2GiB"), device, source)
 
     def key(self, *program: Any) -> str:
         """Ask on the thread that would trace it, since JAX's options are each thread's own."""
         with self._lock:  # the first call works out what the rest reuse
-            return digest([self._files, self._code.digest(), _surroundings(self._device), self._model, program])
+            return digest([self._source.digest(), _surroundings(self._device), program])
 
     def read(self, key: str) -> tuple[jax.stages.Compiled, Any] | None:
         """The program and the note that was written with it."""
@@ -128,7 +145,9 @@ class ExecutableCache:
                 os.replace(partial, self._folder / f"{key}.program")
             finally:
                 Path(partial).unlink(missing_ok=True)
-            self._trim()
+            self._until_trim -= len(content)
+            if self._until_trim < 0:
+                self._trim()
         except Exception as error:  # a full disk, or a backend that cannot serialise
             log.debug("Not keeping a program in %s: %s", self._folder, error)
 
@@ -142,6 +161,7 @@ class ExecutableCache:
         for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime_ns):
             if (room := room - status.st_size) < 0:
                 Path(path).unlink(missing_ok=True)
+        self._until_trim = min(room, self._most_bytes // 16)  # other processes write too
 
 
 def _checksum(key: str, content: bytes) -> bytes:

@@ -44,6 +44,10 @@ def parse_size(size: int | str) -> int:
 def free_memory(device: jax.Device) -> int:
     if stats := device.memory_stats():
         return stats["bytes_limit"] - stats["bytes_in_use"]
+    return free_host_memory()
+
+
+def free_host_memory() -> int:
     return min([psutil.virtual_memory().available, *room_under_limits()])
 
 

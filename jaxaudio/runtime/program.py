@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -17,11 +17,12 @@ import jax
 from jaxaudio.errors import JaxAudioError, warn
 from jaxaudio.nn.target import ProbeSink, Target, tracing_for
 from jaxaudio.runtime.backend import Backend
-from jaxaudio.runtime.compilation_cache import ExecutableCache, compile_lowered
+from jaxaudio.runtime.compilation_cache import ExecutableCache, Source, compile_lowered
 from jaxaudio.runtime.describe import Indescribable, digest
 from jaxaudio.runtime.devices import host_cpu
 from jaxaudio.runtime.guest import own_settings
-from jaxaudio.runtime.shared_lock import device_lock, device_put, device_to_itself
+from jaxaudio.runtime.shared_lock import device_lock, device_to_itself
+from jaxaudio.runtime.tracers import Export, Tracers
 from jaxaudio.runtime.weight_store import WeightStore
 
 log = logging.getLogger(__name__)
@@ -118,17 +119,31 @@ class Program:
                 self.variants[key] = self._compile(_shapes(arguments), static, probe_sink)
             return self.variants[key]
 
-    def trace(self, target: Target, shapes: tuple[Any, ...], static: dict[str, Hashable], **placement: Any) -> Any:
+    def _with_weights(self, static: dict[str, Hashable]) -> Callable[..., Any]:
         def run(leaves: list[jax.Array], *arguments: Any) -> Any:
             weights = [jax.tree.unflatten(self._structure, leaves)] if self.part else []
             return self._function(*weights, *arguments, **static)
 
         run.__name__ = self.name
+        return run
+
+    def _traced(self, function: Callable[..., Any], shapes: tuple[Any, ...], **placement: Any) -> Any:
+        def run(*arguments: Any) -> Any:
+            return function(*arguments)
+
+        run.__name__ = self.name
+        return jax.jit(run, donate_argnums=self._donate, **placement).trace(_shapes(self.weight_leaves), *shapes)
+
+    def trace(self, target: Target, shapes: tuple[Any, ...], static: dict[str, Hashable], **placement: Any) -> Any:
         with own_settings(), tracing_for(target):
-            return jax.jit(run, donate_argnums=self._donate, **placement).trace(_shapes(self.weight_leaves), *shapes)
+            return self._traced(self._with_weights(static), shapes, **placement)
+
+    def export(self, target: Target, shapes: tuple[Any, ...], static: dict[str, Hashable], platform: str) -> Export:
+        with own_settings(), tracing_for(target):
+            return Export.of(self._with_weights(static), (_shapes(self.weight_leaves), *shapes), platform)
 
     @cached_property
-    def _identity(self) -> str:
+    def identity(self) -> str:
         weights = self._structure, _shapes(self.weight_leaves)
         settings = self._donate, self.is_tuned, self._is_overlapped
         return digest((self.name, self._namesakes, self._function, weights, settings))
@@ -137,7 +152,7 @@ class Program:
         self, cache: ExecutableCache, target: Target, shapes: Any, static: dict[str, Hashable]
     ) -> str | None:
         try:
-            return cache.key(self._identity, _signature(shapes, static), target)
+            return cache.key(self.identity, _signature(shapes, static), target)
         except Indescribable as error:
             log.debug("%s is not kept on disk, since a part of it cannot be compared: %s", self.name, error)
             return None
@@ -170,14 +185,28 @@ class Program:
             found = cache.read(key) if cache and key else None
         if not found:
             log.log(logging.DEBUG if _is_counted.get() else logging.INFO, "Compiling %s", self.name)
-            sharding = device_put(0, device).sharding
-            with _tracing, jax.default_device(device):
-                lowered = self.trace(target, shapes, static, in_shardings=sharding, out_shardings=sharding).lower()
+            lowered, target = self._lowered(target, shapes, static)
             compiled, is_new = self._compiled(lowered, target)
             found = compiled, target.has_flash_attention
             if cache and key and (is_new or (device and device.platform == "gpu")):
                 cache.write(key, *found)
         return Variant(found[0], shapes, static, time.perf_counter() - started, must_run_alone=found[1])
+
+    def _lowered(
+        self, target: Target, shapes: tuple[Any, ...], static: dict[str, Hashable]
+    ) -> tuple[jax.stages.Lowered, Target]:
+        """With what tracing has noted in the target."""
+        device: Any = self.owner.backend.device
+        placement = dict.fromkeys(("in_shardings", "out_shardings"), jax.sharding.SingleDeviceSharding(device))
+        made = None
+        if self.owner.tracers and not target.probe_sink:
+            with suppress(Indescribable):
+                request = target, shapes, static, _lowering_platform(device.platform)
+                made = self.owner.tracers.export(self.name, self.identity, *request)
+        with nullcontext() if made else _tracing, jax.default_device(device):
+            if made:
+                return self._traced(made[0], shapes, **placement).lower(), made[1]
+            return self.trace(target, shapes, static, **placement).lower(), target
 
     def _compiled(self, lowered: jax.stages.Lowered, target: Target) -> tuple[jax.stages.Compiled, bool]:
         with device_lock.shared():
@@ -219,8 +248,11 @@ class CompileTask:
 
     def lower(self) -> jax.stages.Lowered:
         """For the backend's platform, which need not be present."""
-        platform = self.program.owner.backend.platform
-        return self._traced().lower(lowering_platforms=("cuda" if platform == "gpu" else platform,))
+        return self._traced().lower(lowering_platforms=(_lowering_platform(self.program.owner.backend.platform),))
+
+
+def _lowering_platform(platform: str) -> str:
+    return "cuda" if platform == "gpu" else platform
 
 
 def distinct(tasks: Iterable[CompileTask]) -> list[CompileTask]:
@@ -258,8 +290,11 @@ def _shapes(tree: Any) -> Any:
 class Programs:
     """All the programs of one model."""
 
-    def __init__(self, backend: Backend, weights: WeightStore, cache: ExecutableCache | None = None) -> None:
-        self.backend, self.weights, self.cache = backend, weights, cache
+    def __init__(self, backend: Backend, weights: WeightStore, source: Source | None = None) -> None:
+        """With a `source`, compiled programs are kept on disk."""
+        self.backend, self.weights, self.source = backend, weights, source
+        self.cache = ExecutableCache.open(backend.device, source) if backend.device and source else None
+        self.tracers: Tracers | None = None
         self.without_kernels: set[Program] = set()
         self.compilers: list[ThreadPoolExecutor] = []  # of programs that nobody waits for
         self.probe_sink: ProbeSink | None = None  # receives probed values; programs compile anew for each sink
@@ -294,6 +329,11 @@ class Programs:
     def __iter__(self) -> Iterator[Program]:
         return iter(self._programs)
 
+    def export(self, name: str, identity: str, target: Target, *request: Any) -> tuple[Export, Target] | None:
+        """In a tracer, for the program that has this identity in the user's process."""
+        program = next((program for program in self if program.name == name and program.identity == identity), None)
+        return program and (program.export(target, *request), target)
+
     def shapes_of(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """What `function` would return on this device, without running it."""
         with own_settings(), tracing_for(self.backend.target()):
@@ -306,8 +346,13 @@ class Programs:
     def release(self) -> None:
         while self.compilers:
             self.compilers.pop().shutdown(cancel_futures=True)
+        self.end_tracers()
         for program in self:
             program.variants.clear()
+
+    def end_tracers(self) -> None:
+        if self.tracers:
+            self.tracers.end()
 
 
 def _compiler_count() -> int:

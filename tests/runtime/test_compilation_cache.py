@@ -24,7 +24,7 @@ from jaxaudio.models.registry import open_model, resolve
 from jaxaudio.nn.block import Block
 from jaxaudio.runtime import compilation_cache, describe
 from jaxaudio.runtime.backend import Backend
-from jaxaudio.runtime.compilation_cache import ExecutableCache
+from jaxaudio.runtime.compilation_cache import ExecutableCache, Source
 from tests.runtime.support import programs_for
 from tests.support import ROOT
 
@@ -64,7 +64,7 @@ def compiles(caplog):
     def run(size=1, programs=None, function=_times, is_tuned=False, **static):
         if programs is None:
             programs = programs_for()
-            programs.cache = ExecutableCache.open(programs.backend.device, "model", ["jaxaudio.nn.target"])
+            programs.cache = ExecutableCache.open(programs.backend.device, Source("model", ["jaxaudio.nn.target"]))
         caplog.clear()
         x = np.ones(size, np.float32)
         assert np.array_equal(programs.add("times", function, is_tuned=is_tuned)(x, **static), function(x, **static))
@@ -200,13 +200,13 @@ def test_a_program_from_the_users_own_jax_cache_is_not_serialised_again(compiles
 _SHARER = """
 import os, random, sys
 import numpy as np
-from jaxaudio.runtime.compilation_cache import ExecutableCache
+from jaxaudio.runtime.compilation_cache import ExecutableCache, Source
 from tests.runtime.support import programs_for
 
 def work():
     while True:
         programs, factor = programs_for(), random.randrange(6)
-        programs.cache = ExecutableCache.open(programs.backend.device, "model", ["jaxaudio.nn.target"])
+        programs.cache = ExecutableCache.open(programs.backend.device, Source("model", ["jaxaudio.nn.target"]))
         result = programs.add("times", lambda x, factor: factor * x)(np.ones(1, np.float32), factor=factor)
         os.write(1, f"{os.getpid()} {'right' if result == factor else 'wrong'}\\n".encode())
 
