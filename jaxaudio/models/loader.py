@@ -1,8 +1,11 @@
 """From a checkpoint's files to the frozen weights that programs run."""
 
 import hashlib
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from contextlib import ExitStack
 from functools import cached_property, partial
 from typing import Any, ClassVar
 
@@ -177,10 +180,25 @@ class Loader(ABC):
     def load(self, store: WeightStore, parts: Collection[str], edits: Edits, read: Read) -> None:
         """Freeze `parts` with `edits`, which are kept, since a later update may bring only some of a part."""
         self.edits = edits
-        store.replace({part: partial(self._build, part, read) for part in parts})
-        for part in parts:
-            if part not in self.lazy_parts:
+        is_over = threading.Event()
+
+        def read_unless_over(tensor: Published) -> Tensor:
+            if is_over.is_set():
+                raise CancelledError
+            return read(tensor)
+
+        store.replace({part: partial(self._build, part, read_unless_over) for part in parts})
+        needed = [part for part in parts if part not in self.lazy_parts]
+        if store.one_at_a_time or not self.backend.is_accelerator:  # memory is short
+            for part in needed:
                 store.get(part)
+            return
+        try:
+            with ThreadPoolExecutor(len(self.parts), "load") as pool, ExitStack() as at_the_end:
+                at_the_end.callback(is_over.set)  # so that Ctrl-C does not wait for the other parts
+                list(pool.map(store.get, needed))
+        finally:
+            is_over.clear()
 
     def overriding_in_turn(self, store: WeightStore, part: str) -> Iterator[str]:
         """In place of `load`, for a new float32 model with `switches`, whose `override` names layers of `part`.

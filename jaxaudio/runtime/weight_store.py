@@ -19,11 +19,12 @@ class WeightStore:
     def __init__(self, device: jax.Device | None, shapes: Mapping[str, Any], one_at_a_time: bool = False) -> None:
         self.shapes = shapes  # each part with shapes in place of arrays, which is enough to compile
         self.on_device: dict[str, Any] = {}
-        self._device, self._one_at_a_time = device, one_at_a_time
+        self._device, self.one_at_a_time = device, one_at_a_time
         self._builders: dict[str, Builder] = {}
         self._on_host: dict[str, Any] = {}
         self._watchers: list[tuple[str, Callable[[Any], None]]] = []
         self._lock = threading.RLock()
+        self._part_locks = {part: self._lock if one_at_a_time else threading.RLock() for part in shapes}
 
     def watch(self, part: str, bind: Callable[[Any], None]) -> None:
         """`bind` gets the part, or its shapes while it is not on the device: now, and at each change."""
@@ -33,15 +34,15 @@ class WeightStore:
 
     def replace(self, builders: Mapping[str, Builder]) -> None:
         """Forget these parts. Each is built when it is next needed."""
-        with self._lock:
-            for part in builders:
+        for part, builder in builders.items():
+            with self._part_locks[part], self._lock:
                 self._evict(part)
                 self._on_host.pop(part, None)
-            self._builders |= builders
+                self._builders[part] = builder
 
     @contextmanager
     def holding(self, part: str) -> Iterator[Any]:
-        with self._lock if self._one_at_a_time or part not in self.on_device else nullcontext():
+        with self._part_locks[part] if self.one_at_a_time or part not in self.on_device else nullcontext():
             if part not in self.on_device:
                 self._bring(part)
             yield self.on_device[part]
@@ -52,7 +53,7 @@ class WeightStore:
 
     @own_settings()
     def _bring(self, part: str) -> None:
-        for other in list(self.on_device) if self._one_at_a_time else ():
+        for other in list(self.on_device) if self.one_at_a_time else ():
             self._evict(other)
         if part in self._on_host:
             weights = device_put(self._on_host[part], self._device)
@@ -60,10 +61,11 @@ class WeightStore:
             with jax.default_device(self._device), device_lock.shared():
                 weights = self._builders[part]()
             del self._builders[part]
-            if self._one_at_a_time:
+            if self.one_at_a_time:
                 self._on_host[part] = jax.device_get(weights)
-        self._bind(part, weights)
-        self.on_device[part] = weights
+        with self._lock:
+            self._bind(part, weights)
+            self.on_device[part] = weights
 
     def _evict(self, part: str) -> None:
         if self.on_device.pop(part, None) is not None:
