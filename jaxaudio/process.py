@@ -25,8 +25,10 @@ from typing import Any, BinaryIO
 from jaxaudio.errors import JaxAudioError, JaxAudioWarning, warn
 
 CAN_START = os.name == "posix"
-# For a process whose arrays are small: pools of threads would only slow its start.
+# For a process that handles one row after another. Pools of threads would only slow its start, and glibc would give
+# each row's memory back to the system, which must then clear its pages again.
 ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
+ONE_THREAD |= {"MALLOC_MMAP_THRESHOLD_": str(16 << 20), "MALLOC_TRIM_THRESHOLD_": str(64 << 20)}
 _SIZE = struct.Struct("<Q")
 _MOST_BUFFERS = 512  # in one system call
 _log = logging.getLogger("jaxaudio")

@@ -108,7 +108,7 @@ def run_batch(
         connection = None if ray is None else stack.enter_context(cluster.connected(ray))
         stack.enter_context(closing(dispatcher))
         if connection is None:
-            local.start_workers(model, options, rows, setup, reports)
+            local.start_workers(model, options, rows, setup, reports, helpers)
             return
         assert not isinstance(model, Model)
         weights = Weights(facts.fingerprint, chosen_files(opened))
@@ -117,7 +117,10 @@ def run_batch(
         stack.enter_context(cluster.staffed(connection, assignment, need, workers, rows, reports))
 
     with ExitStack() as stack:
+        helpers = None
         if ray is None and _deserves_a_process(order, voices):
+            if opened is model:  # with no weights to wait for, they start while the manifest's process does
+                helpers = stack.enter_context(closing(local.start_helpers(opened, shaping)))
             supply = stack.enter_context(in_own_process(order))
         else:
             supply = Supply(order, lambda row: opened.check(row.local_request()))

@@ -85,8 +85,15 @@ class DeviceWorker:
     _compiles_ahead: bool
 
     def __init__(
-        self, name: str, model: Model, load: Callable[[], object], setup: Setup, reports: "SimpleQueue[Report]"
+        self,
+        name: str,
+        model: Model,
+        load: Callable[[], object],
+        setup: Setup,
+        reports: "SimpleQueue[Report]",
+        helpers: Helpers | None = None,
     ) -> None:
+        """Without `helpers`, it starts those that `setup` asks for."""
         self.name, self.depth, self.is_local = name, 0, True
         self.usages: list[Usage] = []
         self._model, self._setup, self._reports = model, setup, reports
@@ -102,7 +109,7 @@ class DeviceWorker:
         self._one_at_a_time = False
         self._faults = 0
         self._stopping = False
-        self._thread = threading.Thread(target=self._guarded, args=[self._run, load], name=name, daemon=True)
+        self._thread = threading.Thread(target=self._guarded, args=[self._run, load, helpers], name=name, daemon=True)
         reports.put(Report(self))
         self._thread.start()
 
@@ -133,15 +140,16 @@ class DeviceWorker:
             if not self._stopping:
                 self._reports.put(Report(self, failure=error))
 
-    def _run(self, load: Callable[[], object]) -> None:
+    def _run(self, load: Callable[[], object], helpers: Helpers | None) -> None:
         setup, speaker = self._setup, self._speaker
-        read_text, unspoken = (speaker.text_reader(), speaker.unspoken) if speaker else (None, None)
-        work = HostWork(setup.staging, setup.shaping, read_text, unspoken)
         with ExitStack() as stack:
-            self._helpers = stack.enter_context(closing(Helpers(work, setup.helpers)))
+            helpers = helpers or Helpers(HostWork.of(self._model, setup.shaping), setup.helpers)
+            self._helpers = stack.enter_context(closing(helpers))
             loops = [partial(self._prepare_lane, lane) for lane in self._lanes]
             if speaker and setup.listen is not None:
-                listener = stack.enter_context(closing(Listener(setup.listen, only_language(speaker), unspoken)))
+                listener = stack.enter_context(
+                    closing(Listener(setup.listen, only_language(speaker), speaker.unspoken))
+                )
                 loops.append(partial(self._listen, listener))
             for loop in loops:
                 (thread := threading.Thread(target=self._guarded, args=[loop], daemon=True)).start()
@@ -261,7 +269,7 @@ class DeviceWorker:
             outcomes = [each._replace(**facts) if facts and not each.error else each for each in finished.result()]
             self._reports.put(Report(self, outcomes))
 
-        self._helpers.submit("finish", takes).add_done_callback(partial(self._guarded, report))
+        self._helpers.submit("finish", takes, self._setup.staging).add_done_callback(partial(self._guarded, report))
 
     def _listen(self, listener: Listener) -> None:
         while (first := self._unheard.get()) and not self._stopping:

@@ -40,10 +40,14 @@ class Take(NamedTuple):
 class HostWork:
     """Each helper has a copy. Whatever one row raises fails that row alone."""
 
-    staging: Path | None
     shaping: Shaping
     read_text: Callable[[str, Any], Any] | None
     unspoken: re.Pattern[str] | None
+
+    @classmethod
+    def of(cls, model: Any, shaping: Shaping) -> "HostWork":
+        is_speech = hasattr(model, "text_reader")
+        return cls(shaping, model.text_reader(), model.unspoken) if is_speech else cls(shaping, None, None)
 
     def read(self, requests: Sequence[Any]) -> list[tuple[Any, str | None]]:
         """For each request, its text as the model's `prepare` takes it, or else an error."""
@@ -55,18 +59,19 @@ class HostWork:
         except Exception as error:
             return None, describe(error)
 
-    def finish(self, takes: Sequence[Take]) -> list[Outcome]:
-        return [self._finish(take) for take in takes]
+    def finish(self, takes: Sequence[Take], staging: Path | None) -> list[Outcome]:
+        return [self._finish(take, staging) for take in takes]
 
-    def _finish(self, take: Take) -> Outcome:
+    def _finish(self, take: Take, staging: Path | None) -> Outcome:
         try:
             if take.parts:
-                take = take._replace(result=replace(take.result, samples=np.concatenate(take.parts)))
+                samples = take.parts[0] if len(take.parts) == 1 else np.concatenate(take.parts)
+                take = take._replace(result=replace(take.result, samples=samples))
             if take.script is None:
                 flags = song_flags(take.result.audio, take.result.truncated)
             else:
                 flags = speech_flags(take.result, Passages.of(take.script, self.unspoken), take.speed, take.is_forced)
-            outcome = stage(take.line, take.result, self.staging, take.name, self.shaping)
+            outcome = stage(take.line, take.result, staging, take.name, self.shaping)
             return outcome._replace(seed=take.seed, flags=flags)
         except CannotWrite:
             raise
@@ -94,18 +99,18 @@ class Helpers:
             process.build(HostWork, *vars(self._work).values())
             self._ready.add(process)
 
-    def submit(self, method: str, items: Sequence[Any]) -> Future[list[Any]]:
-        return self._threads.submit(self._run, method, items)
+    def submit(self, method: str, *arguments: Any) -> Future[list[Any]]:
+        return self._threads.submit(self._run, method, *arguments)
 
-    def _run(self, method: str, items: Sequence[Any]) -> list[Any]:
+    def _run(self, method: str, *arguments: Any) -> list[Any]:
         process = self._idle.get()
         try:
             if process in self._ready:
                 try:
-                    return process.call(method, items)
+                    return process.call(method, *arguments)
                 except ProcessLost:
                     self._ready.remove(process)
-            return getattr(self._work, method)(items)
+            return getattr(self._work, method)(*arguments)
         finally:
             self._idle.put(process)
 

@@ -8,9 +8,11 @@ from typing import Any
 
 import jax
 
+from jaxaudio.audio.shaping import Shaping
 from jaxaudio.batch.input.rows import Row
 from jaxaudio.batch.workers.device import DeviceWorker, Setup, load_for_job
 from jaxaudio.batch.workers.dispatch import Report
+from jaxaudio.batch.workers.helpers import Helpers, HostWork
 from jaxaudio.batch.workers.remote import Assignment, BatchActor, News, RemoteWorker
 from jaxaudio.files import PathLike
 from jaxaudio.models.base import Model
@@ -62,10 +64,19 @@ class _ProcessLink:
         return self._process.call("exchange", rows)
 
 
+def start_helpers(model: Model, shaping: Shaping) -> Helpers:
+    return Helpers(HostWork.of(model, shaping), min(_MOST_HELPERS, spare_cores()))
+
+
 def start_workers(
-    model: Model | PathLike, options: dict[str, Any], rows: int, setup: Setup, reports: "SimpleQueue[Report]"
+    model: Model | PathLike,
+    options: dict[str, Any],
+    rows: int,
+    setup: Setup,
+    reports: "SimpleQueue[Report]",
+    helpers: Helpers | None = None,
 ) -> None:
-    """A model that is loaded already works on its own device. One that is named is loaded on each.
+    """A model that is loaded already works on its own device, with any `helpers`. One that is named is loaded on each.
 
     Several devices each get a process. A TPU's chips cannot, since this process holds them all, and the user's own
     `listen` function stays in the user's process.
@@ -74,7 +85,7 @@ def start_workers(
     cores = spare_cores() if rows > FEW_ROWS else 0
     setup = replace(setup, helpers=min(_MOST_HELPERS, cores // len(devices)))
     if isinstance(model, Model):
-        DeviceWorker(_name_of(model.device), model, lambda: None, setup, reports)
+        DeviceWorker(_name_of(model.device), model, lambda: None, setup, reports, helpers)
         return
     for device in devices:
         if len(devices) > 1 and cores and device.platform != "tpu" and not callable(setup.listen):
