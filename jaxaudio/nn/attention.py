@@ -4,12 +4,13 @@ Queries are [batch, time, heads, width], new keys and values [batch, time, kv_he
 [batch, time, heads * width]. Softmax is float32.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from jaxaudio.nn.conv import joined_in_time
+from jaxaudio.nn.conv import carried, joined_in_time
 from jaxaudio.nn.ranges import HIDDEN, KeyRanges, attend_ranges, has_flash, has_kernel
 from jaxaudio.nn.storage import einsum
 
@@ -17,8 +18,8 @@ from jaxaudio.nn.storage import einsum
 class KeyValues(NamedTuple):
     """One layer's keys and values, each [batch * kv_heads, positions, width].
 
-    Three axes, because XLA's CPU backend copies a four-axis cache on every step at batch 1. A flat cache, which only
-    `attend_cached` reads, is [batch, positions, kv_heads * width]: a TPU's tiles are 128 wide, and a head may be 64.
+    Three axes, because XLA's CPU backend copies a four-axis cache on every step at batch 1. A flat cache is
+    [batch, positions, kv_heads * width]: a TPU's tiles are 128 wide, and a head may be 64.
     """
 
     keys: jax.Array
@@ -84,31 +85,38 @@ def _attend_flat(
     return mixed.reshape(batch, time, heads, kv_heads, width).sum(axis=3).reshape(batch, time, -1), cache
 
 
-def _attend_behind(queries: jax.Array, memory: KeyValues, behind: jax.Array) -> jax.Array:
+def _attend_behind(queries: jax.Array, memory: Sequence[jax.Array], behind: jax.Array) -> jax.Array:
     """The queries are the last of `memory`'s positions. Each sees itself and `behind` [batch, time] before it."""
-    (batch, time, heads, width), size = queries.shape, memory.keys.shape[1]
+    (batch, time, heads, width), size = queries.shape, memory[0].shape[1]
     ends = size * jnp.arange(1, batch + 1)[:, None] + jnp.arange(1 - time, 1)
     ranges = KeyRanges.of((ends - 1 - behind).ravel(), ends.ravel(), batch, "masked")
-    keys, values = (half.reshape(batch, heads, size, width).swapaxes(1, 2).reshape(-1, heads, width) for half in memory)
+    keys, values = (half.reshape(-1, heads, width) for half in memory)
     return attend_ranges(queries.reshape(-1, heads, width), keys, values, ranges).reshape(batch, time, -1)
 
 
 def attend_window(
-    queries: jax.Array, keys: jax.Array, values: jax.Array, past: KeyValues, positions: jax.Array
+    queries: jax.Array,
+    keys: jax.Array,
+    values: jax.Array,
+    past: KeyValues,
+    positions: jax.Array,
+    follows: jax.Array | None = None,
 ) -> tuple[jax.Array, KeyValues]:
-    """Each position sees itself and as many before it as `past` holds. Returns the `past` of the next call."""
-    time, reach = queries.shape[1], past.keys.shape[1]
-    memory = KeyValues(
-        joined_in_time(past.keys, heads_first(keys).astype(past.keys.dtype)),
-        joined_in_time(past.values, heads_first(values).astype(past.values.dtype)),
-    )
-    behind = jnp.broadcast_to(jnp.minimum(positions, reach), queries.shape[:2])
-    kind = memory.keys.dtype, queries.shape[3]
-    if has_kernel(*kind) or (time % 8 == 0 and has_flash(*kind)):
+    """Each position sees itself and as many before it as `past` holds. Returns the `past` of the next call.
+
+    Flash attention needs a flat `past`. `follows` is as in `Stream`.
+    """
+    (batch, time, _, width), reach, dtype = queries.shape, past.keys.shape[1], past.keys.dtype
+    is_flat = len(past.keys) == batch
+    new = ((x.reshape(batch, time, -1) if is_flat else heads_first(x)).astype(dtype) for x in (keys, values))
+    memory = KeyValues(*(joined_in_time(carried(old, x, follows), x) for old, x in zip(past, new, strict=True)))
+    behind = jnp.broadcast_to(jnp.minimum(positions, reach), (batch, time))
+    if is_flat and (has_kernel(dtype, width) or (time % 8 == 0 and has_flash(dtype, width))):
         mixed = _attend_behind(queries, memory, behind)
     else:
         age = jnp.arange(time)[:, None] + reach - jnp.arange(reach + time)
-        mixed = attend(queries, memory, (age >= 0) & (age <= behind[..., None]))
+        by_head = (heads_first(half.reshape(batch, reach + time, -1, width)) if is_flat else half for half in memory)
+        mixed = attend(queries, KeyValues(*by_head), (age >= 0) & (age <= behind[..., None]))
     return mixed, KeyValues(memory.keys[:, time:], memory.values[:, time:])
 
 

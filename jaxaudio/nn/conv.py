@@ -1,6 +1,6 @@
 """One-dimensional convolutions over [batch, time, channels], as published, whole or streamed."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -83,26 +83,59 @@ def joined_in_time(earlier: jax.Array, later: jax.Array) -> jax.Array:
     return jnp.pad(earlier, ((0, 0), (0, after), (0, 0))) + jnp.pad(later, ((0, 0), (before, 0), (0, 0)))
 
 
+def carried(kept: jax.Array, x: jax.Array, follows: jax.Array | None) -> jax.Array:
+    """What comes before each row of `x`: what was `kept`, or if it `follows` the row above, the end of that row."""
+    if follows is None:
+        return kept
+    per_row = jnp.repeat(follows, len(x) // len(follows))[:, None, None]
+    return jnp.where(per_row, jnp.roll(x[:, -kept.shape[1] :], 1, axis=0), kept)
+
+
 class Stream:
     """The last inputs of each causal layer, carried from one call to the next in the order the layers run."""
 
-    def __init__(self, tails: Sequence[jax.Array] | None = None, started: jax.Array | None = None) -> None:
-        """With no `tails` the stream begins here. Otherwise `started` [batch] says which rows have had input."""
+    def __init__(
+        self,
+        tails: Sequence[jax.Array] | None = None,
+        started: jax.Array | None = None,
+        follows: jax.Array | None = None,
+    ) -> None:
+        """With no `tails` the stream begins here. Otherwise `started` [batch] says which rows have had input.
+
+        A row that `follows` continues the row above it, so a long signal can take several rows of one call.
+        """
         self._earlier = None if tails is None else iter(tails)
-        self._started = started
+        self._started, self._follows = started, follows
         self.tails: list[jax.Array] = []
+
+    def _before(self, x: jax.Array, count: int, replicate: bool = False) -> jax.Array:
+        opening = jnp.broadcast_to(x[:, :1] if replicate else jnp.zeros((), x.dtype), (x.shape[0], count, x.shape[2]))
+        tail = opening if self._earlier is None else carried(next(self._earlier), x, self._follows)
+        return tail if self._started is None else jnp.where(self._started[:, None, None], tail, opening)
 
     def extend(self, x: jax.Array, count: int, replicate: bool = False) -> jax.Array:
         """`x` after the `count` inputs before it. A stream begins with zeros, or with copies of its first input."""
         if count == 0:
             return x
-        opening = jnp.broadcast_to(x[:, :1] if replicate else jnp.zeros((), x.dtype), (x.shape[0], count, x.shape[2]))
-        tail = opening if self._earlier is None else next(self._earlier)
-        if self._started is not None:
-            tail = jnp.where(self._started[:, None, None], tail, opening)
-        joined = joined_in_time(tail, x)
+        joined = joined_in_time(self._before(x, count, replicate), x)
         self.tails.append(joined[:, -count:])
         return joined
+
+    def overlap(self, x: jax.Array, count: int) -> tuple[jax.Array, Callable[[jax.Array], jax.Array]]:
+        """For layers that pad their own inputs with zeros, and together read `count` steps back: their input, and the
+        function that crops their outputs. That spares a copy of each layer's input. `x` has at least `count` steps.
+
+        A row that begins here has its extra steps at the end, where they are not mistaken for input.
+        """
+        started = (jnp.zeros(len(x), bool) if self._started is None else self._started)[:, None, None]
+
+        def cropped(y: jax.Array) -> jax.Array:
+            extra = y.shape[1] // (x.shape[1] + count) * count
+            return jnp.where(started, y[:, extra:], y[:, :-extra])
+
+        joined = joined_in_time(self._before(x, count), x)
+        self.tails.append(x[:, -count:])
+        return jnp.where(started, joined, jnp.pad(x, ((0, 0), (0, count), (0, 0)))), cropped
 
     def run(self, layer: Conv | Upsample, x: jax.Array, replicate: bool = False) -> jax.Array:
         return layer(self.extend(x, layer.history, replicate))

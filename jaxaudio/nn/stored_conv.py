@@ -70,7 +70,7 @@ class StoredConv(ConvBase):
             # unrolled taps, and compiles in a quarter of the time.
             y = self._convolved(x, weight.reshape(self.outputs, self.taps, -1).transpose(1, 2, 0), "WIO", padding)
         elif self._prefers_product(x) or (self._avoids_cudnn and self.groups == 1):
-            y = self._as_product(jnp.pad(x, ((0, 0), padding, (0, 0))), weight)
+            y = self._as_product(x, weight, padding)
         else:
             y = self._as_convolution(x, weight, padding)
         return y if self.bias is None else y + self.bias.astype(y.dtype)
@@ -111,9 +111,11 @@ class StoredConv(ConvBase):
         y = jax.lax.optimization_barrier(y)  # or the crop may be folded back into the padding
         return y[:, both[0] - padding[0] : y.shape[1] - both[1] + padding[1]]
 
-    def _as_product(self, x: jax.Array, weight: jax.Array) -> jax.Array:
-        """XLA's CPU products are faster than its convolutions. The taps are unrolled on the narrower side."""
-        batch, time, inputs = x.shape
+    def _as_product(self, x: jax.Array, weight: jax.Array, padding: tuple[int, int]) -> jax.Array:
+        """XLA's CPU products are faster than its convolutions. Padding and taps are laid out on the narrower side."""
+        batch, time, inputs = len(x), x.shape[1] + sum(padding), x.shape[2]
+        unrolls_inputs = self.outputs >= inputs or self.stride > 1 or self.taps == 1
+        x = jnp.pad(x, ((0, 0), padding, (0, 0))) if unrolls_inputs else x
         span = time - (self.taps - 1) * self.dilation
         windows = [slice(tap * self.dilation, tap * self.dilation + span, self.stride) for tap in range(self.taps)]
         if self.stride > 1 and self.dilation == 1 and self.taps % self.stride == 0:
@@ -121,11 +123,12 @@ class StoredConv(ConvBase):
             wide, count = x[:, : time // self.stride * self.stride], self.taps // self.stride
             x, steps = wide.reshape(batch, -1, self.stride * inputs), time // self.stride - count + 1
             windows = [slice(piece, piece + steps) for piece in range(count)]
-        if self.outputs >= inputs or self.stride > 1 or self.taps == 1:
+        if unrolls_inputs:
             columns = jnp.concatenate([x[:, window] for window in windows], axis=-1)
             return _product(columns.reshape(-1, self.taps * inputs), weight).reshape(batch, -1, self.outputs)
         by_tap = weight.reshape(self.outputs, self.taps, inputs).swapaxes(0, 1).reshape(-1, inputs)
-        terms = _product(x.reshape(-1, inputs), by_tap).reshape(batch, time, self.taps, self.outputs)
+        terms = _product(x.reshape(-1, inputs), by_tap).reshape(batch, -1, self.taps, self.outputs)
+        terms = jnp.pad(terms, ((0, 0), padding, (0, 0), (0, 0)))
         return sum((terms[:, window, tap] for tap, window in enumerate(windows)), jnp.zeros((), x.dtype))
 
 

@@ -1,8 +1,9 @@
 """The stage that gathers items from many requests into calls of one program, by rung."""
 
+import bisect
 import itertools
 from abc import ABC, abstractmethod
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -29,6 +30,7 @@ class Op(ABC, Generic[Item, Out]):
     # For a streaming network: makes the states of `size` rows. `program` then takes those and each row's slot first,
     # and returns the new states before its outputs.
     blank_states: Program | None = None
+    spans_rows = False  # an item takes `rows_of` it, all with its slot, and `unpack` is given them all
 
     @abstractmethod
     def key(self, item: Item) -> Any:
@@ -45,6 +47,9 @@ class Op(ABC, Generic[Item, Out]):
     @abstractmethod
     def unpack(self, item: Item, row: Any) -> Out:
         """The item's result, from its row of the outputs. If it raises, only the item's request fails."""
+
+    def rows_of(self, item: Item) -> int:
+        return 1
 
     def rung(self, key: Any) -> int:
         return key
@@ -70,14 +75,13 @@ class BatchStage(CallStage[Item, Out], Generic[Item, Out]):
         usage: Usage,
         min_fill: float = 0.0,
         patience: int = 0,
-        calls_per_step: int | None = None,
         threaded: bool = False,
     ) -> None:
         """A call is padded to more rows only if `min_fill` of them are real. The rest are as in `CallStage`."""
-        super().__init__(op.name, op.program.part, batch_size, usage, patience, calls_per_step, threaded)
+        super().__init__(op.name, op.program.part, batch_size, usage, patience, None, threaded)
         self.op, self._min_fill = op, min_fill
         self._rows = Ladder(op.rows.up_to_fit(batch_size))
-        self._most_items = calls_per_step and min(batch_size, calls_per_step * self._rows.top)
+        self.most_rows = self._rows.top
         self._free_slots = list(range(batch_size))
         self._states: Any = None  # touched only by the thread that makes the calls
 
@@ -105,43 +109,42 @@ class BatchStage(CallStage[Item, Out], Generic[Item, Out]):
             self._free_slots.append(lane.slot)  # calls run in order, so the next owner cannot overtake
             lane.slot = None
 
-    def _ready(self, more_coming: bool) -> list[Entry]:
-        """The first item of each lane that has a slot, and those without a lane that have waited enough."""
+    def _ready(self) -> dict[Any, list[Entry]]:
+        """By key: the first item of each lane that has a slot, and those without a lane."""
         self._queue = [entry for entry in self._queue if entry.lane or not entry.pending.is_dropped]
-        alike, lanes, ready = Counter(entry.key for entry in self._queue), set(), []
+        lanes, ready = set(), defaultdict(list)
         for entry in self._queue:
             entry.waited += 1
             if lane := entry.lane:
                 if lane.slot is None and self._free_slots:
                     lane.slot = self._free_slots.pop()
-                if lane.slot is not None and lane not in lanes:
-                    ready.append(entry)
+                if lane.slot is None or lane in lanes:
+                    continue
                 lanes.add(lane)
-            elif not self._can_wait(entry, more_coming) or alike[entry.key] >= self._rows.top:
-                ready.append(entry)
-        if self._most_items:
-            ready.sort(key=lambda entry: (entry.urgency < Urgency.FIRST, -entry.waited, entry.key))
-        return ready[: self._most_items]
+            ready[entry.key].append(entry)
+        return ready
+
+    def _groups(self, alike: list[Entry], more_coming: bool) -> Iterator[tuple[list[Entry], int]]:
+        """The entries of each call, and its rung of rows. Those that would leave the last partly empty may wait."""
+        ends = list(itertools.accumulate((self.op.rows_of(entry.item) for entry in alike), initial=0))
+        first = 0
+        while left := ends[-1] - ends[first]:
+            if left < self.most_rows and all(self._can_wait(entry, more_coming) for entry in alike[first:]):
+                return
+            rows = max(self._rung_for(left), self._rows.fit(ends[first + 1] - ends[first]))
+            last = bisect.bisect_right(ends, ends[first] + rows) - 1
+            yield alike[first:last], rows
+            first = last
 
     def _next_calls(self, more_coming: bool) -> list[Call]:
-        by_key: dict[Any, list[Entry]] = {}
-        for entry in self._ready(more_coming):
-            by_key.setdefault(entry.key, []).append(entry)
-        for alike in by_key.values():
-            rest = alike[len(alike) - len(alike) % self._rows.top :]  # which would leave a call partly empty
-            if all(entry.lane and self._can_wait(entry, more_coming) for entry in rest):
-                del alike[len(alike) - len(rest) :]
-        chosen = {entry for alike in by_key.values() for entry in alike}
-        self._queue = [entry for entry in self._queue if entry not in chosen]
-        calls = []
-        for key, alike in by_key.items():
-            while alike:
-                rows = self._rung_for(len(alike))
-                group, alike = alike[:rows], alike[rows:]
+        calls, op = [], self.op
+        for key, alike in self._ready().items():
+            for group, rows in self._groups(alike, more_coming):
                 slots = [self._use_slot(entry.lane) for entry in group if entry.lane]
                 calls.append(Call(group, partial(self._call, group, rows, slots), partial(self._unpacked, group)))
-                useful = sum(self.op.length(entry.item) for entry in group)
-                self._usage.count(self.op.name, useful, rows * self.op.rung(key))
+                self._usage.count(op.name, sum(op.length(entry.item) for entry in group), rows * op.rung(key))
+        chosen = {entry for call in calls for entry in call.group}
+        self._queue = [entry for entry in self._queue if entry not in chosen]
         return calls
 
     def _rung_for(self, count: int) -> int:
@@ -161,6 +164,7 @@ class BatchStage(CallStage[Item, Out], Generic[Item, Out]):
         if op.blank_states is None:
             outputs = op.program(*arguments, **op.static(key))
         else:
+            slots = [slot for slot, entry in zip(slots, group, strict=True) for _ in range(op.rows_of(entry.item))]
             places = np.array(slots + [self._batch_size] * (rows - len(slots)), np.int32)  # past the end is dropped
             states, self._states = self._states or op.blank_states(size=self._batch_size), None
             self._states, outputs = op.program(states, places, *arguments, **op.static(key))
@@ -169,9 +173,12 @@ class BatchStage(CallStage[Item, Out], Generic[Item, Out]):
     def _unpacked(self, group: list[Entry], outputs: Any) -> list[Any]:
         leaves, structure = jax.tree.flatten(outputs)
         results: list[Any] = []
-        for entry, *row in zip(group, *leaves, strict=False):
+        end = 0
+        for entry in group:
+            start, end = end, end + self.op.rows_of(entry.item)
+            own = slice(start, end) if self.op.spans_rows else start
             try:
-                results.append(self.op.unpack(entry.item, jax.tree.unflatten(structure, row)))
+                results.append(self.op.unpack(entry.item, structure.unflatten([leaf[own] for leaf in leaves])))
             except Exception as error:
                 results.append(error)
         return results
@@ -186,7 +193,7 @@ class BatchStage(CallStage[Item, Out], Generic[Item, Out]):
             yield op.program.task(*leading, *op.pack([], rows, key), **op.static(key))
 
     def tasks_for(self, count: int, keys: Iterable[Any]) -> Iterator[CompileTask]:
-        """For `count` items with each of these keys."""
+        """For `count` rows with each of these keys."""
         return self._tasks([self._rung_for(count)], keys)
 
     def tasks_within(self, rows: int, longest: int) -> Iterator[CompileTask]:

@@ -186,7 +186,7 @@ class DecodeStage(Stage, Generic[Seq]):
         leaves, structure = jax.tree.flatten(outputs)
         rows = list(zip(*map(np.asarray, leaves), strict=True))
         for sequence, (slot, is_last) in owners.items():
-            stopped = self._own_work(sequence, sequence.receive, jax.tree.unflatten(structure, rows[slot]))
+            stopped = self._own_work(sequence, sequence.receive, structure.unflatten(rows[slot]))
             if (stopped or is_last) and sequence in self._running:
                 if sequence.keeps_state:
                     sequence.state, sequence.capacity = self._row(sequence.slots[0]), self.capacity

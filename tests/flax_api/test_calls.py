@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from jaxaudio.models.pocket_tts.codec import _elu
+from jaxaudio.models.pocket_tts.seanet import _elu
 from tests.flax_api.calls import CALLS, EVERY_CALL, SHARDED_CALLS, differentiated, joined, loss, quickly_compiled
 from tests.support import ROOT, assert_equal_to_80_db
 

@@ -87,9 +87,9 @@ def test_a_float16_window_sees_nothing_outside_it(kernels):
     queries, keys, values = random.standard_normal((3, 2, 16, 2, 64)).astype(np.float16) * np.float16(GAIN)
     with tracing_for(backend("gpu").target(kernels=kernels)):
         attend = jax.jit(lambda *arguments: attend_window(*arguments)[0])
-        past = random.standard_normal((2, 4, 9, 64)).astype(np.float16) * np.float16(GAIN)
+        past = random.standard_normal((2, 2, 9, 128)).astype(np.float16) * np.float16(GAIN)
         expected = np.asarray(attend(queries, keys, values, KeyValues(*past.copy()), positions))
-        past[:, :2], past[:, 2:, :6], keys[:, 8:] = 9000, -9000, 9000
+        past[:, 0], past[:, 1, :6], keys[:, 8:] = 9000, -9000, 9000
         result = np.asarray(attend(queries, keys, values, KeyValues(*past), positions))
     assert np.isfinite(expected).all() and np.array_equal(result[:, :8], expected[:, :8])
     assert snr_db(values[0, 0].ravel().astype(float), expected[0, 0].astype(float)) > 60

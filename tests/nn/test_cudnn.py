@@ -24,7 +24,7 @@ def _normal(*shape):
 
 def test_a_sliding_window_equals_plain_xla():
     new = [_normal(2, 256, 8, 64) * factor for factor in np.float16([1, -1, 0.5])]
-    arguments = *new, KeyValues(_normal(16, 249, 64), -_normal(16, 249, 64)), np.arange(256) + np.array([[0], [100]])
+    arguments = *new, KeyValues(_normal(2, 249, 512), -_normal(2, 249, 512)), np.arange(256) + np.array([[0], [100]])
     results = []
     for flash in (False, True):
         with tracing_for(Target("gpu", flash_attention=flash)) as target:

@@ -121,12 +121,30 @@ def test_a_call_is_padded_only_if_enough_of_it_is_real(count, min_fill, rows):
     assert (usage.useful["double"], usage.total["double"]) == (count, sum(rows))
 
 
-def test_the_most_urgent_item_goes_ahead_of_older_ones():
-    stage = BatchStage(op := Double(), 1, Usage(), calls_per_step=1)
-    for item, urgency in enumerate(Urgency):
-        stage.submit(item, urgency=urgency)
+class Spanning(Digits):
+    """An item is several digits, and takes a row for each."""
+
+    spans_rows, rows_of = True, staticmethod(len)
+    program = PROGRAMS.add("slots of rows", lambda states, slots, digits: (states, 10 * slots + digits))
+
+    def key(self, item):
+        return 1
+
+    def pack(self, items, rows, key):
+        return super().pack([digit for item in items for digit in item], rows, key)
+
+    def unpack(self, item, row):
+        return row.tolist()
+
+
+def test_an_item_of_several_rows_has_one_slot_and_is_never_split():
+    stage, pending = BatchStage(op := Spanning(), 4, Usage()), []
+    for item in ([1, 2], [3], [4, 5], [6]):
+        with stage.lane() as lane:
+            pending.append(stage.submit(item, lane))
     drain(stage)
-    assert [items for items, _ in op.calls] == [[2], [0], [1]]
+    assert op.calls == [([1, 2, 3], 4), ([4, 5, 6], 4)]
+    assert [each.result() for each in pending] == [[31, 32], [23], [14, 15], [6]]
 
 
 class Request(Job):
@@ -136,7 +154,8 @@ class Request(Job):
 
 class Streaming(Recipe):
     def stages(self, batches, usage):
-        return (BatchStage(Digits(), 1, usage, calls_per_step=1),)
+        (stage := BatchStage(Digits(), 1, usage)).drains = False
+        return (stage,)
 
     def run(self, stages, job, digits):
         with stages[0].lane() as lane:

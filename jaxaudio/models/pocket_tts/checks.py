@@ -142,8 +142,8 @@ def _generate(model: PocketTTS, params: Params, inputs: Arrays) -> dict[str, Any
     return {
         "frames": [utterance.frames for utterance in utterances],
         "eos_step": [utterance.eos_frame for utterance in utterances],
-        "latents": np.concatenate([utterance.latents[: utterance.frames] for utterance in utterances]),
-        "eos_logit": np.concatenate([utterance.eos_logits[: utterance.frames] for utterance in utterances]),
+        "latents": np.concatenate([utterance.latents for utterance in utterances]),
+        "eos_logit": np.concatenate([utterance.eos_logits for utterance in utterances]),
         "audio": audio.samples,
     }
 
@@ -174,8 +174,8 @@ def _sample(model: PocketTTS, request: SpeechRequest) -> Sample:
         "voice": spoken.voice,
         "tokens": spoken.tokens,
         "steps": spoken.rules.steps,
-        "noise": spoken.draws[: spoken.frames].astype(np.float32),
-        "forced": spoken.latents[: spoken.frames],
+        "noise": spoken.draws,
+        "forced": spoken.latents,
     }
 
 

@@ -1,5 +1,6 @@
 """Mimi, the causal codec between 24 kHz audio and one latent per 80 ms. Both directions are streamed."""
 
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -7,15 +8,15 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxaudio.models.pocket_tts import arguments
-from jaxaudio.models.pocket_tts.config import MimiConfig, PocketConfig, SEANetConfig, WindowConfig
+from jaxaudio.models.pocket_tts.config import MimiConfig, PocketConfig, WindowConfig
 from jaxaudio.models.pocket_tts.networks import pocket_block
+from jaxaudio.models.pocket_tts.seanet import SEANet
 from jaxaudio.nn.attention import attend_window
-from jaxaudio.nn.conv import Conv, Stream, Upsample
+from jaxaudio.nn.conv import Conv, Stream
 from jaxaudio.nn.freeze import Derived
 from jaxaudio.nn.linear import Linear
 from jaxaudio.nn.network_call import network_call
-from jaxaudio.nn.stored_conv import ConvBase
-from jaxaudio.nn.target import probe
+from jaxaudio.nn.target import target
 from jaxaudio.nn.transformer import Cache, Transformer
 from jaxaudio.weights.loading import Tensor, Weights
 
@@ -37,78 +38,18 @@ class _Window(nnx.Module):
         self.entry = Linear(weights["input_proj"], inputs, width) if inputs != width else None
         self.exit = Linear(weights["output_projs.0"], width, outputs) if outputs != width else None
 
-    def __call__(self, x: jax.Array, past: Cache | None, starts: jax.Array) -> tuple[jax.Array, Cache]:
-        past = past or self.transformer.blank_cache(x.shape[0], self.reach)
-        x, past = self.transformer(x if self.entry is None else self.entry(x), past, starts, attend_window)
+    def __call__(
+        self, x: jax.Array, past: Cache | None, starts: jax.Array, follows: jax.Array | None = None
+    ) -> tuple[jax.Array, Cache]:
+        past = past or self.transformer.blank_cache(x.shape[0], self.reach, flat=target().platform == "gpu")
+        attention = partial(attend_window, follows=follows)
+        x, past = self.transformer(x if self.entry is None else self.entry(x), past, starts, attention)
         return x if self.exit is None else self.exit(x), past
 
 
-class _Residual(nnx.Module):
-    def __init__(self, weights: Weights, channels: int, dilation: int, config: SEANetConfig) -> None:
-        narrow, taps = channels // config.compress, config.residual_kernel_size
-        self.first = Conv(weights["block.1.conv"], channels, narrow, taps, dilation=dilation)
-        self.second = Conv(weights["block.3.conv"], narrow, channels, 1)
-
-
-@jax.custom_jvp
-def _elu(x: jax.Array) -> jax.Array:
-    # The CPU's expm1 costs several times its exp, and the difference is far below the signal's rounding.
-    wide = x.astype(jnp.float32)
-    return jnp.where(wide > 0, wide, jnp.exp(wide) - 1).astype(x.dtype)
-
-
-# Past 88 the unused branch overflows, and its own derivative would make every gradient NaN.
-_elu.defjvps(lambda tangent, y, x: tangent * jnp.where(x > 0, 1, y + 1))
-
-
-class _SEANet(nnx.Module):
-    """Convolutions and residual blocks, numbered as published: each activation between them takes a number too."""
-
-    def __init__(self, name: str, weights: Weights, config: SEANetConfig, decoding: bool) -> None:
-        self.name = name
-        self.replicate = config.pad_mode == "replicate"
-        channels = config.n_filters * (2 ** len(config.ratios) if decoding else 1)
-        inputs, outputs = (config.dimension, 1) if decoding else (1, config.dimension)
-        layers: list[Conv | Upsample | _Residual] = []
-        numbers = iter(range(1 << 16))
-
-        def after_activation() -> Weights:
-            next(numbers)
-            return weights[next(numbers)]
-
-        def residuals() -> list[_Residual]:
-            dilations = (config.dilation_base**depth for depth in range(config.n_residual_layers))
-            return [_Residual(weights[next(numbers)], channels, dilation, config) for dilation in dilations]
-
-        layers.append(Conv(weights[next(numbers)]["conv"], inputs, channels, config.kernel_size))
-        for ratio in config.ratios if decoding else reversed(config.ratios):
-            if decoding:
-                layers.append(Upsample(after_activation()["convtr"], channels, channels // 2, ratio))
-                channels //= 2
-                layers += residuals()
-            else:
-                layers += residuals()
-                down = after_activation()["conv"]
-                layers.append(Conv(down, channels, 2 * channels, 2 * ratio, stride=ratio))
-                channels *= 2
-        layers.append(Conv(after_activation()["conv"], channels, outputs, config.last_kernel_size))
-        self.layers = nnx.List(layers)
-
-    def layer_names(self) -> list[str]:
-        return [f"{self.name}.{index}" for index in range(len(self.layers))]
-
-    def __call__(self, x: jax.Array, stream: Stream) -> jax.Array:
-        for index, layer in enumerate(self.layers):
-            with jax.named_scope(f"{self.name}.{index}"):
-                if isinstance(layer, _Residual):
-                    x = x + layer.second(_elu(stream.run(layer.first, _elu(x), self.replicate)))
-                else:
-                    x = stream.run(layer, _elu(x) if index else x, self.replicate and isinstance(layer, ConvBase))
-            probe(f"{self.name}.{index}", x)
-        return x
-
-
-def _resume(state: MimiState | None, frames_done: jax.Array) -> tuple[Stream, Cache | None]:
+def _resume(
+    state: MimiState | None, frames_done: jax.Array, follows: jax.Array | None = None
+) -> tuple[Stream, Cache | None]:
     """A row with no frames done starts afresh, whatever its state holds."""
     if state is None:
         return Stream(), None
@@ -116,7 +57,7 @@ def _resume(state: MimiState | None, frames_done: jax.Array) -> tuple[Stream, Ca
     window = jax.tree.map(
         lambda leaf: jnp.where(jnp.repeat(started, len(leaf) // len(started))[:, None, None], leaf, 0), state.window
     )
-    return Stream(state.tails, started), window
+    return Stream(state.tails, started, follows), window
 
 
 def _by_input(taps: Tensor) -> Tensor:
@@ -134,7 +75,9 @@ class MimiDecoder(nnx.Module):
         taps = weights["upsample.convtr.convtr"].param("weight", width, 1, 2 * self.stride, std=0.7)
         self.upsample_taps = Derived(_by_input, taps=taps)
         self.window = _Window("mimi", weights["decoder_transformer"], window)
-        self.seanet = _SEANet("seanet", weights["decoder.model"], seanet, decoding=True)
+        self.seanet = SEANet("seanet", weights["decoder.model"], seanet, decoding=True, steps=self.stride)
+        # The fewest frames in a row that the next row can continue.
+        self.frames_to_follow = -(-max(self.window.reach, self.seanet.history) // self.stride)
 
     @network_call(arguments.codec)
     def __call__(self, latents: jax.Array) -> jax.Array:
@@ -142,12 +85,12 @@ class MimiDecoder(nnx.Module):
         return self.continued(latents, None, jnp.zeros(latents.shape[0], jnp.int32))[0]
 
     def continued(
-        self, latents: jax.Array, state: MimiState | None, frames_done: jax.Array
+        self, latents: jax.Array, state: MimiState | None, frames_done: jax.Array, follows: jax.Array | None = None
     ) -> tuple[jax.Array, MimiState]:
-        stream, past = _resume(state, frames_done)
+        stream, past = _resume(state, frames_done, follows)
         x = stream.extend(self.widen(latents), 1)[:, :, None]
         x = x[:, 1:] * self.upsample_taps[0] + x[:, :-1] * self.upsample_taps[1]
-        x, past = self.window(x.reshape(x.shape[0], -1, x.shape[-1]), past, frames_done * self.stride)
+        x, past = self.window(x.reshape(x.shape[0], -1, x.shape[-1]), past, frames_done * self.stride, follows)
         return self.seanet(x, stream)[..., 0].astype(jnp.float32), MimiState(stream.tails, past)
 
 
@@ -158,7 +101,7 @@ class VoiceEncoder(nnx.Module):
         mimi, own = config.mimi, weights["mimi"]
         width, stride = mimi.seanet.dimension, mimi.steps_per_frame(mimi.seanet)
         inner, self.frame_samples = mimi.inner_dim or width, mimi.frame_samples
-        self.seanet = _SEANet("encoder", own["encoder.model"], mimi.seanet, decoding=False)
+        self.seanet = SEANet("encoder", own["encoder.model"], mimi.seanet, decoding=False)
         self.window = _Window("encoder.window", own["encoder_transformer"], mimi.transformer)
         self.downsample = Conv(own["downsample.conv.conv"], width, inner, 2 * stride, bias=False, stride=stride)
         self.speaker = Linear(weights["flow_lm"], inner, config.flow_lm.transformer.d_model, name="speaker_proj_weight")

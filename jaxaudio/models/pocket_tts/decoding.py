@@ -16,7 +16,7 @@ from jaxaudio.nn.attention import KeyValues
 from jaxaudio.nn.target import target
 from jaxaudio.nn.transformer import Cache
 from jaxaudio.runtime.decoder import Decoder, Sequence
-from jaxaudio.runtime.ladder import Ladder, copy_into, padded, stacked
+from jaxaudio.runtime.ladder import Ladder, padded, stacked
 from jaxaudio.runtime.program import CompileTask, Programs
 from jaxaudio.runtime.rows import RowMover
 from jaxaudio.runtime.shared_lock import device_put
@@ -60,13 +60,14 @@ class Frames(NamedTuple):
 class Utterance(Sequence):
     """One chunk of text being spoken."""
 
-    def __init__(self, voice: PocketVoice, tokens: list[int], rules: Rules, noise: Noise | np.ndarray) -> None:
-        """`noise` is a function, or all its draws."""
+    def __init__(self, voice: PocketVoice, tokens: list[int], rules: Rules, noise: Noise | bytes) -> None:
+        """`noise` is a function, or all its draws. Draws and latents are kept as bytes of float32, since a large batch
+        handles each row's at every call, and NumPy takes several times as long for so little."""
         super().__init__(voice.length + len(tokens), rules.max_frames)
-        self.voice, self.tokens, self.rules, self.noise = voice, np.array(tokens, np.int32), rules, noise
-        self.latents = np.empty((rules.max_frames, 0), np.float32)
-        self.eos_logits = np.empty(rules.max_frames, np.float32)
-        self.draws = np.empty((0, 0), np.float32) if callable(noise) else noise.reshape(rules.max_frames, -1)
+        self.voice, self.tokens, self.rules = voice, np.array(tokens, np.int32), rules
+        self._noise, self._draws = (noise, b"") if callable(noise) else (None, noise)
+        self._drawn = 0 if callable(noise) else rules.max_frames
+        self._made, self._logits, self._width = bytearray(), bytearray(), 0
         self.frames = 0
         self.eos_frame = -1
 
@@ -75,24 +76,38 @@ class Utterance(Sequence):
 
     def _draw(self, frames: int) -> None:
         """Only a little ahead of the device, which would otherwise wait for a whole batch's draws at the start."""
-        if callable(self.noise) and len(self.draws) < min(frames, self.rules.max_frames):
-            self.draws = self.noise(min(max(frames, _DRAWS_GROWTH * len(self.draws)), self.rules.max_frames))
+        if self._noise and self._drawn < min(frames, self.rules.max_frames):
+            self._drawn = min(max(frames, _DRAWS_GROWTH * self._drawn), self.rules.max_frames)
+            self._draws = np.asarray(self._noise(self._drawn), np.float32).tobytes()
 
-    def upcoming_draws(self, count: int) -> np.ndarray:
+    def upcoming_draws(self, count: int, frame_bytes: int) -> bytes:
         start = self.rules.max_frames - self.steps_left
         self._draw(start + count)
-        return self.draws[start : start + count]
+        return self._draws[start * frame_bytes : (start + count) * frame_bytes].ljust(count * frame_bytes, b"\0")
 
     def receive(self, outputs: Frames) -> bool:
-        if not self.frames:
-            self.latents = np.empty((self.rules.max_frames, outputs.latents.shape[1]), np.float32)
-        self.is_urgent = False
-        start, limit = self.frames, int(outputs.max_frames)
-        self.frames = min(limit, start + len(outputs.latents))
-        copy_into(self.latents[start : self.frames], outputs.latents[: self.frames - start])
-        self.eos_logits[start : self.frames] = outputs.eos_logits[: self.frames - start]
-        self.eos_frame = int(outputs.eos_frame)
+        steps, self._width = outputs.latents.shape
+        self._made += outputs.latents.tobytes()
+        self._logits += outputs.eos_logits.tobytes()
+        self.is_urgent, self.eos_frame, limit = False, int(outputs.eos_frame), int(outputs.max_frames)
+        self.frames = min(limit, self.frames + steps)
         return self.frames == limit
+
+    def latents_from(self, start: int, end: int) -> np.ndarray:
+        made = self._made[4 * self._width * start : 4 * self._width * end]
+        return np.frombuffer(made, np.float32).reshape(end - start, self._width)
+
+    @property
+    def latents(self) -> np.ndarray:
+        return self.latents_from(0, self.frames)
+
+    @property
+    def eos_logits(self) -> np.ndarray:
+        return np.frombuffer(self._logits[: 4 * self.frames], np.float32)
+
+    @property
+    def draws(self) -> np.ndarray:
+        return np.frombuffer(self._draws, np.float32).reshape(-1, self._width)[: self.frames]
 
 
 def _open(language: LanguageModel, voices: list[jax.Array], settings: jax.Array, capacity: int) -> RowState:
@@ -230,11 +245,11 @@ class PocketDecoder(Decoder[Utterance]):
         return self._language.head.takes_steps and (steps > 1 or not self._backend.is_accelerator)
 
     def decode(self, state: RowState, sequences: list[Utterance], rows: int) -> tuple[RowState, Frames]:
-        noise = np.zeros((rows, self.steps_per_call, self._latent_width), np.float32)
+        steps, frame_bytes = self.steps_per_call, 4 * self._latent_width
+        draws = [bytes(steps * frame_bytes)] * rows
         for sequence in sequences:
-            upcoming = sequence.upcoming_draws(self.steps_per_call)
-            copy_into(noise[sequence.slots[0], : len(upcoming)], upcoming)
-        noise = noise.swapaxes(0, 1).copy()
+            draws[sequence.slots[0]] = sequence.upcoming_draws(steps, frame_bytes)
+        noise = np.frombuffer(b"".join(draws), np.float32).reshape(rows, steps, -1).swapaxes(0, 1).copy()
         return self.speak(state, noise, looped=self.is_looped(max(sequence.rules.steps for sequence in sequences)))
 
     def tasks(self, rows: int, capacity: int) -> Iterator[CompileTask]:

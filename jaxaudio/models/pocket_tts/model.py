@@ -170,7 +170,7 @@ class PocketTTS(SpeechModel):
             tail = int(_given(request.frames_after_eos, chunk.frames_after_eos))
             rules = Rules(chunk.max_frames, tail, threshold, request.steps or 1)
             if chunk.noise:
-                return Utterance(voice, chunk.tokens, rules, np.frombuffer(chunk.noise, np.float32))
+                return Utterance(voice, chunk.tokens, rules, chunk.noise)
             if noise:
                 return Utterance(voice, chunk.tokens, rules, noise(index, temperature_of(request, self.config)))
             return Utterance(voice, chunk.tokens, rules, noise_of(request, index, self.config))

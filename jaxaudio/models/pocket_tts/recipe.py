@@ -17,11 +17,13 @@ from jaxaudio.runtime.batching import BatchStage, Op, Urgency
 from jaxaudio.runtime.decoding import DecodeStage
 from jaxaudio.runtime.engine import Recipe
 from jaxaudio.runtime.job import Usage
-from jaxaudio.runtime.ladder import Ladder, column, packed
+from jaxaudio.runtime.ladder import Ladder, column, copy_into
 from jaxaudio.runtime.program import CompileTask, Programs
 from jaxaudio.runtime.rows import put_rows, take_rows
 from jaxaudio.runtime.stages import Steps
 
+_PIECE_ROWS, _USUAL_ROWS = 16, 6  # of the codec, that a piece of a whole text takes at most, and that a sentence takes
+_FEW_ROWS = 32  # so many decoding rows would seldom fill a call of the codec, and do not wait to
 _ACCELERATOR_PATIENCE = 4  # steps that a piece of a large batch waits for others to fill its call
 
 
@@ -43,55 +45,70 @@ def _blank_states(mimi: MimiDecoder, size: int) -> MimiState:
 def _decode(
     mimi: MimiDecoder, states: MimiState, slots: jax.Array, latents: jax.Array, frames_done: jax.Array, fade: jax.Array
 ) -> tuple[MimiState, tuple[jax.Array, jax.Array]]:
-    size = len(states.tails[0])
-    samples, state = mimi.continued(latents, take_rows(states, size, slots), frames_done)
+    """Rows with the same slot continue each other."""
+    size, follows, kept = len(states.tails[0]), None, slots
+    if len(latents) > 1 and latents.shape[1] >= mimi.frames_to_follow:
+        follows = jnp.diff(slots, prepend=-1) == 0
+        kept = jnp.where(jnp.roll(follows, -1), size, slots)
+    samples, state = mimi.continued(latents, take_rows(states, size, slots), frames_done, follows)
     ramp = jnp.pad(fade, (0, samples.shape[1] - len(fade)), constant_values=1)
     samples *= jnp.where(frames_done[:, None] == 0, ramp, 1)
-    return put_rows(states, size, slots, state), (samples, jnp.isfinite(samples).all(axis=1))
+    return put_rows(states, size, kept, state), (samples, jnp.isfinite(samples).all(axis=1))
 
 
 class Codec(Op[Piece, np.ndarray]):
-    name = "codec"
+    name, spans_rows = "codec", True
 
     def __init__(self, programs: Programs, config: MimiConfig, ladders: dict[str, Ladder]) -> None:
         self.rows, self.frames = ladders["codec_rows"], ladders["codec_frames"]
         self.keys = self.frames
         self.blank_states = programs.add("slots", _blank_states, "codec")
         self.program = programs.add("codec", _decode, "codec", donate=[0])
-        self._weights, self._config = programs.weights, config
+        self._programs, self._config = programs, config
         self._frame = config.frame_samples
+        self._chains = self.frames.top >= programs.weights.shapes["codec"].frames_to_follow
         self.fade = np.linspace(0, 1, config.sample_rate // 200, dtype=np.float32)  # at an utterance's start
 
     @cached_property
     def statistics(self) -> tuple[np.ndarray, np.ndarray]:
         """The mean and the deviation that the language model's latents are normalised by."""
-        language = self._weights.get("lm")
+        language = self._programs.weights.get("lm")
         return np.asarray(language.latent_mean), np.asarray(language.latent_std)
 
     def room_for(self, frames: int) -> np.ndarray:
         return np.empty(frames * self._frame, np.float32)  # pages that are never written cost nothing
 
+    def longest_piece(self, stage: BatchStage[Piece, np.ndarray]) -> int:
+        chains = self._chains and not self._programs.probe_sink  # a capture reads one row for each piece
+        return self.frames.top * (min(stage.most_rows, _PIECE_ROWS) if chains else 1)
+
     def key(self, item: Piece) -> int:
-        return self.frames.fit(len(item.latents))
+        return self.frames.fit(min(len(item.latents), self.frames.top))
+
+    def rows_of(self, item: Piece) -> int:
+        return -(-len(item.latents) // self.frames.top) or 1
 
     def length(self, item: Piece) -> int:
         return len(item.latents)
 
     def pack(self, items: list[Piece], rows: int, key: int) -> tuple[np.ndarray, ...]:
-        latents = packed((item.latents for item in items), (rows, key, self._config.quantizer.dimension))
+        latents, starts = np.zeros((rows * key, self._config.quantizer.dimension), np.float32), list[int]()
+        for item in items:
+            copy_into(latents[len(starts) * key :][: len(item.latents)], item.latents)
+            starts += range(item.start, item.start + self.rows_of(item) * key, key)
         if items:
             mean, deviation = self.statistics
             latents = latents * deviation + mean
-        return latents, column((item.start for item in items), rows), self.fade
+        return latents.reshape(rows, key, -1), column(starts, rows), self.fade
 
-    def unpack(self, item: Piece, row: tuple[np.ndarray, bool]) -> np.ndarray:
-        (samples, is_finite), frame = row, self._frame
-        if not is_finite:
+    def unpack(self, item: Piece, row: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
+        if not all(row[1].tolist()):
             raise not_finite()
-        count = len(item.latents) * frame
+        frame = self._frame
+        samples = row[0].reshape(-1)[: len(item.latents) * frame]
         if item.samples is None:
-            return samples[:count]
-        item.samples[item.start * frame :][:count] = samples[:count]
+            return samples
+        item.samples[item.start * frame :][: len(samples)] = samples
         return item.samples[item.given.start * frame : item.given.stop * frame]
 
 
@@ -119,28 +136,28 @@ class PocketRecipe(Recipe):
         with stages.lm.open(row), stages.codec.lane() as lane:
             while not is_last:
                 is_small = opens_stream or (job.stream and self._is_accelerator)
-                end = sent + (self.codec.frames.rungs[0] if is_small else self.codec.frames.top)
+                end = sent + (self.codec.frames.rungs[0] if is_small else self.codec.longest_piece(stages.codec))
                 yield lambda end=end: row.ended or row.frames >= end  # type: ignore[misc]
                 end, is_last = min(end, row.frames), row.ended and row.frames <= end
                 # A whole text's samples are given once, so that they need no joining.
                 given = slice(sent, end) if job.stream else slice(0, end * is_last)
                 # On the CPU, waiting for the codec would hold up the other rows.
                 is_awaited = opens_stream and (self._is_accelerator or stages.lm.rows == 1)
-                piece = Piece(row.latents[sent:end], sent, samples, given)
-                can_wait = not job.stream and stages.lm.rows > self.codec.rows.top
+                piece = Piece(row.latents_from(sent, end), sent, samples, given)
+                can_wait = not job.stream and stages.lm.rows > _FEW_ROWS
                 urgency = Urgency.FIRST if is_awaited else Urgency.NONE if can_wait else Urgency.SOON
                 segment.write(stages.codec.submit(piece, lane, urgency))
                 sent, opens_stream = end, False
         job.output_tokens += row.frames
         job.truncated |= row.eos_frame < 0 and job.request.force_seconds is None
         if job.outputs:
-            job.keep(segment, latents=row.latents[: row.frames].copy())
+            job.keep(segment, latents=row.latents)
 
     def _decode_only(self, stages: Stages, segment: Segment) -> Steps[None]:
         latents = segment.content
         samples = self.codec.room_for(len(latents))
         with stages.codec.lane() as lane:
-            for start, count, _ in self.codec.frames.pieces(len(latents)):
+            for start, count, _ in Ladder([self.codec.longest_piece(stages.codec)]).pieces(len(latents)):
                 given = slice(0, len(latents) * (start + count == len(latents)))
                 segment.write(stages.codec.submit(Piece(latents[start : start + count], start, samples, given), lane))
                 yield lambda: not lane.queued
@@ -148,7 +165,8 @@ class PocketRecipe(Recipe):
     def likely_tasks(self, stages: Stages, jobs: Sequence[SpeechJob]) -> Iterator[CompileTask]:
         count = sum(1 if job.stream else job.segments.count for job in jobs) or 1
         yield from stages.lm.tasks_for(count, [1])
-        yield from stages.codec.tasks_for(count, self.codec.frames)
+        is_stream = any(job.stream for job in jobs)
+        yield from stages.codec.tasks_for(count if is_stream else _USUAL_ROWS * count, self.codec.frames)
 
     def drop_caches(self) -> None:
         self.decoder.placed_voice.cache_clear()

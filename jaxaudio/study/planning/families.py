@@ -72,7 +72,7 @@ class _Pocket(Family):
         return sequence.frames == sequence.rules.max_frames
 
     def codec_frames(self, item: Any) -> int:
-        return len(item.latents)
+        return min(len(item.latents), self.model.ladders["codec_frames"].top)
 
 
 class _Cosy(Family):

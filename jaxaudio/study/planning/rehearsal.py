@@ -107,7 +107,7 @@ class Rehearsal:
         calls = stage._next_calls(more_coming)
         for call in calls if isinstance(stage, BatchStage) else ():
             self.needs["codec_frames"].update(self._family.codec_frames(entry.item) for entry in call.group)
-            self.needs["codec_rows"][len(call.group)] += call.group[0].key
+            self.needs["codec_rows"][sum(stage.op.rows_of(entry.item) for entry in call.group)] += call.group[0].key
         is_late = stage._threads and self._family.model.backend.is_accelerator
         stage._calls.extend((self._steps + _LATE_STEPS * bool(is_late), call.group) for call in calls)
         while stage._calls and stage._calls[0][0] <= self._steps:

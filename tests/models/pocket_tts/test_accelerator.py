@@ -10,9 +10,9 @@ from jaxaudio.study.packs import open_pack
 from tests.models.pocket_tts.folders import TINY
 from tests.support import assert_equal_to_80_db
 
-# They end inside a call, on its edge and past it, and by the model's own signal.
+# They end inside a call, on its edge and past it, past one call of the codec, and by the model's own signal.
 REQUESTS = [
-    *(SpeechRequest("The ferry left.", seed=frames, force_seconds=frames / 12.5) for frames in (3, 16, 37)),
+    *(SpeechRequest("The ferry left.", seed=frames, force_seconds=frames / 12.5) for frames in (3, 16, 37, 70)),
     SpeechRequest("Hello.", seed=1, eos_threshold=-1e9, frames_after_eos=4),
     SpeechRequest("The sun was up. Nobody said a word.", seed=2, max_tokens=12, force_seconds=1.6),
 ]
@@ -20,7 +20,7 @@ REQUESTS = [
 
 @pytest.fixture(scope="module")
 def accelerated():
-    rungs = "batch=1,4 capacity=96 prefill=12 prefill_rows=1,4 codec_rows=1,4 codec_frames=16"
+    rungs = "batch=1,4 capacity=128 prefill=12 prefill_rows=1,4 codec_rows=1,4 codec_frames=16"
     model = open_pack(TINY, device=Backend.of(jax.devices("cpu")[0], "gpu"), rungs=rungs)
     assert model.weights == model.codec_weights == "f32" and model.recipe.decoder.steps_per_call > 1
     return model
