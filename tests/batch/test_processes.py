@@ -81,14 +81,14 @@ def test_this_process_neither_reads_texts_nor_encodes_and_the_audio_is_the_same(
 
 
 def test_a_killed_helper_costs_no_row(job, spread):
-    summary = job.run(ROWS, rows_per_file=64, on_progress=once_rows_are_made(lambda: job_processes()[1].kill()))
+    summary = job.run(ROWS, rows_per_file=64, on_progress=once_rows_are_made(lambda: job_processes()[0].kill()))
     assert summary.made == len(ROWS)
     job.assert_holds(ROWS)
 
 
 def test_a_killed_writer_stops_the_job_and_the_next_run_finishes_it(job, spread, monkeypatch):
     with pytest.raises(JaxAudioError, match="Run the job again"):
-        job.run(ROWS, rows_per_file=8, on_progress=once_rows_are_made(lambda: job_processes()[0].kill()))
+        job.run(ROWS, rows_per_file=8, on_progress=once_rows_are_made(lambda: job_processes()[1].kill()))
     assert not job_processes()
     monkeypatch.setattr(local, "spare_cores", lambda: 0)
     job.run(ROWS, rows_per_file=8)
