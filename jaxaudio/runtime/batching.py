@@ -5,7 +5,6 @@ import itertools
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Generic
@@ -58,13 +57,23 @@ class Op(ABC, Generic[Item, Out]):
         return {}
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Lane:
-    """One stream's slot in a stage's states. Its items keep their order, and never share a call."""
+    """One stream's slot in a stage's states. Its items keep their order, and never share a call.
 
+    Items that are still queued when its block ends are run, unless it ends with an exception.
+    """
+
+    stage: "BatchStage"
     slot: int | None = None
     queued: int = 0
     is_closed: bool = False
+
+    def __enter__(self) -> "Lane":
+        return self
+
+    def __exit__(self, failure: object, *_: object) -> None:
+        self.stage.close(self, drops_items=failure is not None)
 
 
 class BatchStage(CallStage[Item, Out], Generic[Item, Out]):
@@ -91,18 +100,14 @@ class BatchStage(CallStage[Item, Out], Generic[Item, Out]):
             lane.queued += 1
         return pending
 
-    @contextmanager
-    def lane(self) -> Iterator[Lane]:
-        """Items that are still queued when the block ends are run, unless it ends with an exception."""
-        lane = Lane()
-        try:
-            yield lane
-        except BaseException:
+    def lane(self) -> Lane:
+        return Lane(self)
+
+    def close(self, lane: Lane, drops_items: bool) -> None:
+        if drops_items:
             self._queue, lane.queued = [entry for entry in self._queue if entry.lane is not lane], 0
-            raise
-        finally:
-            lane.is_closed = True
-            self._free_if_done(lane)
+        lane.is_closed = True
+        self._free_if_done(lane)
 
     def _free_if_done(self, lane: Lane) -> None:
         if lane.is_closed and not lane.queued and lane.slot is not None:

@@ -53,7 +53,7 @@ class Recipe(ABC):
         """Forget whatever was derived from the weights."""
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class _Run:
     segment: Any
     steps: Steps[None]
@@ -211,11 +211,16 @@ class Engine:
         return worked
 
     def _resume(self) -> bool:
-        resumed = False
+        due = []
         for job, runs in self._active.items():
-            for run in list(runs):
-                resumed |= self._advance(job, run)
-        return resumed
+            for run in runs:
+                try:
+                    if not run.is_ready():
+                        continue
+                except Exception:  # `_advance` meets it again
+                    pass
+                due.append((job, run))
+        return any([self._advance(job, run) for job, run in due])
 
     def _advance(self, job: Job, run: _Run) -> bool:
         advanced = False
