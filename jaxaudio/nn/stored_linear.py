@@ -21,6 +21,7 @@ _MANY_ROWS = 256
 _FOLDED_ROWS = 12800  # with fewer, scaling the weights costs about what it saves
 _FINE_STEPS = 254  # to one step of int8: a remainder of up to a half then fills its range
 _ROTATION_WIDTH = 64
+_BANDS = 4
 
 
 def cpu_product(x: jax.Array, weight: jax.Array, result: jax.typing.DTypeLike = jnp.float32) -> jax.Array:
@@ -62,6 +63,13 @@ def _int8_product(x: jax.Array, weights: list[jax.Array]) -> jax.Array:
     return (first + second * (1 / _FINE_STEPS)) * scale[:, None]
 
 
+def _matrix_times_vector(weight: jax.Array, x: jax.Array) -> jax.Array:
+    """One loop sums a row from each of several bands. A core fetches from several places faster than from one."""
+    bands = jnp.split(weight, math.gcd(len(weight), _BANDS) if target().fast_loops else 1)
+    terms, zeros = [x * band.astype(jnp.float32) for band in bands], [np.float32(0)] * len(bands)
+    return jnp.concatenate(barrier(jax.lax.reduce(terms, zeros, lambda a, b: list(map(add, a, b)), (1,))))
+
+
 def _narrow_cpu_product(x: jax.Array, weight: Matrix | PackedMatrix) -> jax.Array:
     program, is_packed = target(), weight.storage == "int4"
     if is_packed:
@@ -71,7 +79,7 @@ def _narrow_cpu_product(x: jax.Array, weight: Matrix | PackedMatrix) -> jax.Arra
         program.has_fused_matvec = True
         if is_packed:
             return barrier(int4.planes_times_vector(weight.values, barrier(x)[0]))[None]
-        return barrier((barrier(x) * weight.values.astype(jnp.float32)).sum(-1))[None]
+        return _matrix_times_vector(weight.values, barrier(x))[None]
     if weight.storage == "f16":
         return cpu_product(x, weight.values.astype(jnp.float32))
     program.has_narrow_matmul = True

@@ -30,6 +30,10 @@ _MOST_COMPILERS = 32
 
 # With these, XLA's own fused loop reads narrow weights as stored. They slow matrix-matrix products badly.
 _CPU_MATVEC_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": "", "xla_disable_hlo_passes": "tree_reduction_rewriter"}
+# Several sums in one loop are vectorised only if they may be reordered. NaN, infinity and functions stay exact.
+_CPU_REORDERING_OPTIONS = {"xla_cpu_enable_fast_math": True} | {
+    f"xla_cpu_fast_math_honor_{what}": True for what in ("nans", "infs", "division", "functions")
+}
 # A loop that is split between threads waits for them behind the work of any other stage.
 _CPU_ONE_THREAD_OPTIONS = {"xla_disable_hlo_passes": "tree_reduction_rewriter,cpu-parallel-task-assigner"}
 # The ODE stages' products are large. Given them unmerged, cuBLAS adds the bias and the activation at no cost.
@@ -279,8 +283,10 @@ def _compiler_options(target: Target, is_tuned: bool, is_overlapped: bool) -> di
         return (_GPU_ODE_OPTIONS if target.has_large_products else {}) | tuning
     if target.has_narrow_matmul or not target.has_fused_matvec:
         return {}
-    leaves_a_core = is_overlapped and target.fast_loops and host_cpu()[1] <= 2
-    return _CPU_MATVEC_OPTIONS | (_CPU_ONE_THREAD_OPTIONS if leaves_a_core else {})
+    if not target.fast_loops:
+        return _CPU_MATVEC_OPTIONS
+    leaves_a_core = is_overlapped and host_cpu()[1] <= 2
+    return _CPU_MATVEC_OPTIONS | _CPU_REORDERING_OPTIONS | (_CPU_ONE_THREAD_OPTIONS if leaves_a_core else {})
 
 
 def _shapes(tree: Any) -> Any:

@@ -26,11 +26,11 @@ def test_a_loop_reads_its_weights_on_every_turn():
     assert cost.bytes == 4 * (10 * (64 * 64 + 64) + 64)
 
 
-@pytest.mark.parametrize("platform", ["cpu", "gpu"])
+@pytest.mark.parametrize(("platform", "fast_loops"), [("cpu", False), ("cpu", True), ("gpu", False)])
 @pytest.mark.parametrize("rows", [1, 8])
 @pytest.mark.parametrize(("storage", "width"), [("f32", 4), ("bf16", 2), ("int8", 1)])
-def test_every_form_of_product_is_counted_and_reads_weights_as_stored(platform, rows, storage, width):
-    with tracing_for(Target(platform)):
+def test_every_form_of_product_is_counted_and_reads_weights_as_stored(platform, fast_loops, rows, storage, width):
+    with tracing_for(Target(platform, fast_loops=fast_loops)):
         cost = cost_of(lambda layer, x: layer(x), StoredLinear(zeros(512, 1024), None, storage), zeros(rows, 1024))
     is_rotated = (platform, storage) == ("cpu", "int8")  # in blocks of 64; and several rows take two terms each
     terms = 2 if is_rotated and rows > 1 else 1

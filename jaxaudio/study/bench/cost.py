@@ -40,8 +40,8 @@ def _multiply_adds(equation: Any, products: set[Any]) -> int:
     if name == "conv_general_dilated":
         per_output = _size(inputs[1]) // inputs[1].aval.shape[params["dimension_numbers"].rhs_spec[0]]
         return _size(equation.outvars[0]) * per_output // math.prod(params["lhs_dilation"])
-    if name == "reduce_sum" and not isinstance(inputs[0], Literal) and inputs[0] in products:
-        return _size(inputs[0])  # a matrix-vector product, written as a multiplication and a sum
+    if name in ("reduce_sum", "reduce"):  # a matrix-vector product, written as a multiplication and a sum
+        return sum(_size(terms) for terms in inputs if not isinstance(terms, Literal) and terms in products)
     if name.startswith("dot_product_attention_fwd"):  # cuDNN's, on [batch, time, heads, width]
         return 2 * _size(inputs[0]) * inputs[1].aval.shape[1]
     return 0
@@ -49,7 +49,7 @@ def _multiply_adds(equation: Any, products: set[Any]) -> int:
 
 def _body(equation: Any) -> tuple[Any, int]:
     """The jaxpr that an equation runs, if any, and how many times. A loop of unknown length counts once."""
-    params = equation.params
+    params = {} if equation.primitive.name == "reduce" else equation.params  # its jaxpr only adds two values
     if "branches" in params:
         return max(params["branches"], key=lambda branch: len(branch.eqns)), 1
     body = next((params[key] for key in ("body_jaxpr", "jaxpr", "call_jaxpr") if params.get(key) is not None), None)
