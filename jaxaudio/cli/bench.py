@@ -78,7 +78,7 @@ def bench(
     ] = None,
     ragged: Annotated[bool, typer.Option(help="Also time requests of 2 to 20 s in 50 voices.")] = False,
     job: Annotated[
-        int | None, typer.Option(help="Time a whole batch job with this many rows, of 2 to 14 s in 8 voices.")
+        int | None, typer.Option(help="Time a whole batch job with this many rows: speech of 2 to 14 s, or songs.")
     ] = None,
     layout: Annotated[str, typer.Option(help="For --job: the layouts to time, as in files,parquet.")] = "files",
     steps: Annotated[str | None, typer.Option(help="Steps of the solver, as in 1,2,4.")] = None,
@@ -102,6 +102,7 @@ def bench(
     runs: Annotated[int, typer.Option(help="How many timed runs each median is taken from.")] = 3,
     stages: Annotated[bool, typer.Option(help="Time each stage, in runs of their own.")] = True,
     first_audio: Annotated[bool, typer.Option(help="Time the wait for a stream's first samples.")] = True,
+    busy: Annotated[bool, typer.Option(help="Measure an accelerator's busy share, in a run of its own.")] = True,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Save the JSON after every point.")] = None,
     plot: Annotated[Path | None, typer.Option(help="Draw plots of speed and quality in this folder.")] = None,
     trace: Annotated[
@@ -164,6 +165,7 @@ def bench(
             runs=runs,
             stages=stages,
             first_audio=first_audio,
+            busy=busy,
             trace=trace,
             hlo=hlo,
             workloads=list(itertools.compress(get_args(Workload), (even, ragged, texts))),

@@ -3,10 +3,12 @@ import random
 
 import pytest
 
+from jaxaudio import run_batch
 from jaxaudio.models import workloads
 from jaxaudio.models.registry import open_model
 from jaxaudio.study.bench import job
 from jaxaudio.study.bench.trace import covered
+from tests.batch.jobs import write_manifest
 from tests.study.test_bench import _held
 from tests.support import PACKS, run_command
 
@@ -22,9 +24,15 @@ def test_the_jobs_rows_stay_the_same_so_that_results_compare(tmp_path):
     assert rows[8]["voice"] == rows[0]["voice"] and len(list(tmp_path.glob("*.safetensors"))) == 8
 
 
+def test_a_job_of_songs_has_rows_that_the_model_takes(tmp_path):
+    rows = job._rows(open_model("synthetic:yue2"), 2, tmp_path)
+    assert [row["force_seconds"] for row in rows] == [221, 211]
+    assert run_batch(write_manifest(tmp_path, rows), model="synthetic:yue2", dry_run=True).errors == []
+
+
 @pytest.mark.full
 def test_a_job_is_timed_in_each_layout_while_no_other_benchmark_runs(tmp_path, monkeypatch, own_lock, capsys):
-    seen, run_batch = [], job.run_batch
+    seen = []
 
     def noting(*arguments, layout, **how):
         seen.append((layout, _held(own_lock)))
@@ -48,7 +56,6 @@ def test_a_job_is_timed_in_each_layout_while_no_other_benchmark_runs(tmp_path, m
     [
         (["--job", 0], "--job must"),
         (["--job", 1, "--layout", "zip"], "--layout must"),
-        (["--job", 1, "-m", "synthetic:yue2"], "songs"),
     ],
 )
 def test_a_job_that_cannot_be_timed_is_refused(flags, message, capsys):

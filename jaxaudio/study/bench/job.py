@@ -1,6 +1,7 @@
-"""The point that times a whole batch job, from a manifest to WAV files."""
+"""The point that times a whole batch job, from a manifest to WAV files or songs' folders."""
 
 import json
+import random
 import tempfile
 import time
 from pathlib import Path
@@ -9,20 +10,35 @@ from typing import Any
 from jaxaudio.audio.sound import Audio
 from jaxaudio.batch import Summary, run_batch
 from jaxaudio.errors import JaxAudioError
+from jaxaudio.models.base import Model
 from jaxaudio.models.speech import SpeechModel
 from jaxaudio.study.bench.point import Point
 
+_SONG_SECONDS = 120, 240
+_SONG = {"style": "folk, warm vocal", "lyrics": "[Verse]\nRain on the road", "cot": "off"}
+_FIRST_RUN_SHARE = 8  # one row in so many runs untimed first, where warming up has compiled everything
+
+
+def _rows(model: Model, count: int, folder: Path) -> list[dict[str, Any]]:
+    if isinstance(model, SpeechModel):
+        return model.workloads.job(count, folder)
+    draw = random.Random(0)
+    return [{"id": f"r{n}", **_SONG, "force_seconds": round(draw.uniform(*_SONG_SECONDS))} for n in range(count)]
+
 
 class JobPoint(Point):
-    def __init__(self, model: SpeechModel, count: int, layout: str) -> None:
+    def __init__(self, model: Model, count: int, layout: str) -> None:
         super().__init__(model, [], model.batch_size)
         self._layout, self._scratch = layout, tempfile.TemporaryDirectory(prefix="jaxaudio-")
         self._manifest = Path(self._scratch.name, "rows.jsonl")
-        rows = model.workloads.job(count, self._manifest.parent)
-        self._manifest.write_text("".join(json.dumps(row) + "\n" for row in rows))
+        self._lines = [json.dumps(row) + "\n" for row in _rows(model, count, self._manifest.parent)]
         self._last, self._first_row_seconds = Summary(), 0.0
 
     def run(self, audios: list[Audio] | None = None) -> tuple[float, float]:
+        return self._run(self._lines)
+
+    def _run(self, lines: list[str]) -> tuple[float, float]:
+        self._manifest.write_text("".join(lines))
         firsts: list[float] = []
 
         def note(summary: Summary) -> None:
@@ -40,9 +56,9 @@ class JobPoint(Point):
 
     def warm_up(self) -> dict[str, Any]:
         started = time.perf_counter()
-        if self.model.backend.is_accelerator:  # the rungs that a job meets there depend on its timing
+        if is_accelerator := self.model.backend.is_accelerator:  # the rungs that a job meets there depend on its timing
             self.model.warm_up()
-        self.run()
+        self._run(self._lines[:: _FIRST_RUN_SHARE if is_accelerator else 1])
         return {"warm_up_s": time.perf_counter() - started}
 
     def can_stream(self) -> bool:

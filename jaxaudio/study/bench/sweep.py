@@ -52,6 +52,7 @@ class Sweep:
     runs: int = 3
     stages: bool = True
     first_audio: bool = True
+    busy: bool = True
     trace: Path | None = None
     hlo: Path | None = None  # a folder for the programs' text
     workloads: Sequence[Workload] = ("even",)
@@ -111,8 +112,6 @@ class Sweep:
             check_audible(model, self.texts and self.texts.voice)
             if not (self.texts and self.batches):
                 raise JaxAudioError("--listen needs sentences to hear. Give a file of them as --texts, and a batch.")
-        if self.job_rows and not isinstance(model, SpeechModel):
-            raise JaxAudioError(f"{model.name} makes songs, and the job's workload is speech. Leave out --job.")
         if self.texts:
             self.texts.check(model, self.seeds)
         for workload, seconds in self.lengths():
@@ -275,7 +274,7 @@ class Benchmark:
             result["stages"] = table.stages(watches)
         if sweep.first_audio and point.can_stream():
             result |= point.first_audio(sweep.runs)
-        if sweep.trace or point.model.device.platform != "cpu":
+        if sweep.trace or (sweep.busy and point.model.device.platform != "cpu"):
             name = f"{self._timed_count}-{result['weights']}-batch{result['batch']}"
             result |= traced(point.run, sweep.trace and sweep.trace / name)
             result["busy_share"] = result["busy_ms"] / result["median_ms"]  # tracing slows the host, but not the card
