@@ -29,9 +29,7 @@ class SongFolder:
     earlier: SongResult | None  # what the folder holds
 
 
-def new_takes(
-    output: Path, request: SongRequest, count: int, resume: bool, locks: ExitStack | None = None
-) -> list[SongFolder]:
+def new_takes(output: Path, request: SongRequest, count: int, resume: bool, locks: ExitStack) -> list[SongFolder]:
     """One song goes to `output/<id>`, as upstream's does. Several go to `<id>-1`, `<id>-2` and so on.
 
     No other run gets these folders until `locks` is closed.
@@ -47,10 +45,8 @@ def new_takes(
     return [_take(folder, one, resume) for folder, one in requests.items()]
 
 
-def _hold(folders: Collection[Path], locks: ExitStack | None) -> None:
+def _hold(folders: Collection[Path], locks: ExitStack) -> None:
     """A folder is looked into only once it is held, or what was seen could change."""
-    if locks is None:
-        return
     with suppress(ImportError, ValueError, OSError):  # each lock is an open file, and a process may get only 256
         import resource
 
@@ -75,7 +71,7 @@ def _take(folder: Path, request: SongRequest, resume: bool) -> SongFolder:
 
 
 def saved_takes(
-    output: Path, id: str | None, amended: Callable[[SongRequest], SongRequest], locks: ExitStack | None = None
+    output: Path, id: str | None, amended: Callable[[SongRequest], SongRequest], locks: ExitStack
 ) -> list[SongFolder]:
     """The song in `output`, or those in its subfolders, each under its own saved request."""
     output = reachable(output)

@@ -1,12 +1,11 @@
 """Whether speech says its text, as judged by a recogniser. Needs the `listen` extra."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from jaxaudio.asr import HAN, Transcriber, error_rate, whisper
-from jaxaudio.audio.sound import Audio
 from jaxaudio.errors import JaxAudioError, check_choice, check_number
 from jaxaudio.models.base import Model
 from jaxaudio.models.checks import Unavailable
@@ -57,31 +56,6 @@ def judges_for(
     return [judges[code] for code in spoken]
 
 
-def hear(
-    texts: Sequence[str],
-    audios: Iterable[Audio],
-    transcriber: Transcriber | str,
-    *,
-    language: str | None = None,
-    max_error_rate: float = MAX_ERROR_RATE,
-) -> Hearing:
-    """Judge audio that is already made, one for each text. `transcriber` may be the name of a Whisper model."""
-    return _transcribe_and_score(texts, [language] * len(texts), audios, transcriber, max_error_rate)
-
-
-def _transcribe_and_score(
-    texts: Sequence[str],
-    languages: Sequence[str | None],
-    audios: Iterable[Audio],
-    transcriber: Transcriber | str,
-    max_error_rate: float,
-) -> Hearing:
-    check_number("max_error_rate", max_error_rate, 0)
-    judges = judges_for(texts, languages, transcriber)
-    transcripts = [judge(audio) for judge, audio in zip(judges, audios, strict=True)]
-    return Hearing(list(texts), transcripts, error_rate(texts, transcripts), max_error_rate)
-
-
 def listen(
     model: Model,
     transcriber: Transcriber | str,
@@ -102,5 +76,8 @@ def listen(
         languages = [code for code in own for _ in SENTENCES[code][1]]
     else:
         languages = [language or only_language(model)] * len(texts)
+    check_number("max_error_rate", max_error_rate, 0)
+    judges = judges_for(texts, languages, transcriber)
     audios = (model.generate(text, **{"seed": seed, **settings}) for seed, text in enumerate(texts))
-    return _transcribe_and_score(texts, languages, audios, transcriber, max_error_rate)
+    transcripts = [judge(audio) for judge, audio in zip(judges, audios, strict=True)]
+    return Hearing(list(texts), transcripts, error_rate(texts, transcripts), max_error_rate)

@@ -8,7 +8,7 @@ import pytest
 from jaxaudio import Audio, JaxAudioError
 from jaxaudio.asr import error_rate, whisper
 from jaxaudio.models.registry import open_model
-from jaxaudio.study.listening import CannotListen, hear, languages_of, listen
+from jaxaudio.study.listening import CannotListen, languages_of, listen
 from jaxaudio.study.sentences import SENTENCES
 from tests.support import PACKS
 
@@ -37,10 +37,11 @@ def test_texts_that_cannot_be_scored_are_refused(texts, transcripts):
         error_rate(texts, transcripts)
 
 
-def test_any_callable_can_judge():
-    assert hear(["good day"], [SILENCE], lambda _: "Good day!").passed
-    assert not hear(["good day"], [SILENCE], lambda _: "good").passed
-    assert hear(["good day"], [SILENCE], lambda _: "good", max_error_rate=0.5).passed
+def test_any_callable_can_judge(monkeypatch):
+    monkeypatch.setattr(model := open_model("starter"), "generate", lambda text, **settings: SILENCE)
+    assert listen(model, lambda _: "Good day!", ["good day"]).passed
+    assert not listen(model, lambda _: "good", ["good day"]).passed
+    assert listen(model, lambda _: "good", ["good day"], max_error_rate=0.5).passed
 
 
 def test_every_published_pocket_model_is_tried_in_its_language():
