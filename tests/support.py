@@ -1,10 +1,13 @@
 """What many tests share."""
 
+import gc
 import json
 import re
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 
@@ -39,6 +42,29 @@ def eventually(condition, seconds=120):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.01)
     return result
+
+
+@contextmanager
+def optimising(is_on):
+    """Without, compiling takes under half the time and loops run several times slower. A child process follows."""
+    earlier = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", not is_on)
+    try:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", str(not is_on))
+            yield
+    finally:
+        jax.config.update("jax_disable_most_optimizations", earlier)
+
+
+@contextmanager
+def frozen_heap():
+    """`verify` and `bench` collect garbage before each model, which is slow among all that earlier tests have left."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
 
 
 def run_command(*arguments):

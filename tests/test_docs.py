@@ -19,7 +19,7 @@ from markdown_it import MarkdownIt
 import jaxaudio
 from jaxaudio.cli import application
 from jaxaudio.models import registry
-from tests.support import PACKS, ROOT, examples, run_command
+from tests.support import PACKS, ROOT, examples, frozen_heap, optimising, run_command
 
 REFERENCES = runpy.run_path(str(ROOT / "docs" / "references.py"))
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))
@@ -39,6 +39,7 @@ CANNOT_RUN = re.compile(r"^(serve|rknn) |--(ray|rknn|upstream) |--device [gt]pu|
 RUN_ELSEWHERE = ("docs/flax.md", "docs/numerics.md", "docs/server.md", "docs/text.md")
 # In place of the values that a benchmark or a report is given.
 SMALL_VALUES = {"--batch": "1", "--batch-size": "2", "--job": "2", "--runs": "1", "--steps": "2", "--seconds": "0.4"}
+SMALL_VALUES |= {"--layers": "lm.0"}
 
 
 def parsed(page):
@@ -182,8 +183,8 @@ def scaled_down(arguments, stand_ins):
             yield value if value == "none" else SMALL_VALUES.get(flag, value)
     if arguments[:1] == ["bench"]:
         yield from ["--no-stages", "--no-first-audio"] + ["--seconds", "0.4"] * ("--texts" not in arguments)
-    if arguments[:1] == ["verify"] and "--listen" in arguments:
-        yield from ("--only", "listen")  # the tests of verify run all its checks on the starter
+    if arguments[:1] == ["verify"]:  # its own tests run all the checks; at one length, the reports share programs
+        yield from ("--only", "listen") if "--listen" in arguments else ("--seconds", "0.4")
 
 
 @pytest.mark.peers
@@ -191,6 +192,7 @@ def scaled_down(arguments, stand_ins):
 def test_every_example_runs(page, folder, users_files, stand_ins, monkeypatch):
     resolve, variables, done = registry.resolve, {}, set()
     monkeypatch.setattr(registry, "resolve", lambda name: resolve(stand_ins(name)))
+    monkeypatch.setattr("jaxaudio.models.workloads._JOB_SECONDS", (0.4, 0.4))
     monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)  # or it reports each load to the hub
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", folder / "cache")
     if not importlib.util.find_spec("torchcodec"):  # datasets imports it even for a path
@@ -201,7 +203,8 @@ def test_every_example_runs(page, folder, users_files, stand_ins, monkeypatch):
         for program, *arguments in commands_in(block.content, folder) if block.info == "sh" else ():
             line = " ".join(arguments := list(scaled_down(arguments, stand_ins)))
             if program == "jaxaudio" and not CANNOT_RUN.search(line) and line not in done:
-                assert run_command(*arguments) == 0, line
+                with optimising(arguments[0] not in ("verify", "bench")), frozen_heap():  # they compile much
+                    assert run_command(*arguments) == 0, line
                 done.add(line)
 
 

@@ -148,13 +148,13 @@ def test_three_kills_lose_nothing_and_repeat_nothing(tmp_path):
 
 @pytest.mark.peers
 def test_the_starters_rows_are_understood_after_three_kills(tmp_path):
-    from tests.hearing import word_error_rate
+    from tests.hearing import joined_word_error_rate
 
     count = int(os.environ.get("JAXAUDIO_BATCH_ROWS", 40))
     rows = [{"id": f"r{number}", "text": SENTENCES[number % len(SENTENCES)]} for number in range(count)]
     out = finish_despite_kills(rows, tmp_path, ["--model", "starter", "--rungs", "batch=4 capacity=320 prefill=40"])
     sample = random.Random(0).sample(list(zip(rows, records_in(out), strict=True)), min(count // 2, 40))
-    audios = [Audio(*soundfile.read(out / record["path"], dtype="float32")) for _, record in sample]
-    error = word_error_rate([row["text"] for row, _ in sample], audios)
-    print(f"word error on {len(sample)} of {count} rows: {error:.2%}")
+    audios = {row["text"]: Audio(*soundfile.read(out / made["path"], dtype="float32")) for row, made in sample}
+    error = joined_word_error_rate(list(audios), audios.values())
+    print(f"word error on {len(audios)} of {count} rows: {error:.2%}")
     assert error <= 0.05

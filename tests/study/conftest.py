@@ -1,7 +1,7 @@
-import jax
 import pytest
 
 from jaxaudio.study.bench import lock
+from tests.support import frozen_heap, optimising
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -16,7 +16,5 @@ def own_lock(tmp_path_factory):
 @pytest.fixture(scope="module", autouse=True)
 def quick_compiler():
     """These tests are of the instruments, and compiling is nearly all that they cost."""
-    earlier = jax.config.read("jax_disable_most_optimizations")
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", earlier)
+    with optimising(False), frozen_heap():
+        yield

@@ -46,7 +46,8 @@ def test_a_job_is_timed_in_each_layout_while_no_other_benchmark_runs(tmp_path, m
     assert run_command("bench", *model, *flags) == 0
     assert seen == [("files", "shared"), ("parquet", "shared"), *[("files", "alone")] * 2, *[("parquet", "alone")] * 2]
     for result in json.loads((tmp_path / "job.json").read_text())["results"]:
-        assert result["audio_s"] == pytest.approx(2.4) and result["busy_share"] > 0 and result["first_row_s"] > 0
+        assert result["audio_s"] == pytest.approx(2.4) and result["busy_share"] > 0
+        assert 0 < 1000 * result["first_row_s"] < result["median_ms"]
     assert run_command("bench", "--compare", tmp_path / "job.json", tmp_path / "job.json") == 0
     assert capsys.readouterr().out.count("1.00 times the speed") == 2
 

@@ -16,9 +16,8 @@ from jaxaudio.study import listening
 from jaxaudio.study.bench import plots, point, snr, word_error
 from jaxaudio.study.bench.texts import Texts
 from jaxaudio.study.common import figures
-from tests.hearing import RECOGNISER
 from tests.study.test_bench import RUNGS, SAVED, _held
-from tests.support import PACKS, ROOT, run_command
+from tests.support import PACKS, run_command
 
 pytestmark = pytest.mark.full
 QUICK = ("--runs", 1, "--no-stages", "--no-first-audio")
@@ -266,14 +265,3 @@ def test_a_reference_that_does_not_fit_loses_no_timing(snr_sweep, monkeypatch, c
     (result,) = snr_sweep("pocket_tts", "--weights", "f32", "--rungs", RUNGS, "--snr", status=1)["results"]
     assert result["audio_s_per_s"] > 0 and "RESOURCE_EXHAUSTED" in result["snr_error"]
     assert "SNR of f32 FAILED" in capsys.readouterr().out
-
-
-@pytest.mark.peers
-def test_the_starter_in_four_bits_is_understood_when_batched(capsys, record_property):
-    pytest.importorskip("transformers")  # the module's `full` selects it too
-    flags = ("--texts", ROOT / "benchmarks" / "sentences.txt", "--listen", RECOGNISER, "--seeds", 1, *QUICK, "--json")
-    model = ("--model", "starter", "--weights", "int4", "--rungs", "batch=8 capacity=256 codec_frames=8")
-    assert run_command("bench", *model, "--batch", 8, *flags) == 0
-    (result,) = json.loads(capsys.readouterr().out)["results"]
-    record_property("word_error_rate", result["word_error_rate"])
-    assert result["words"] > 250 and result["word_error_rate"] < 0.03

@@ -3,7 +3,7 @@
 import pytest
 
 from jaxaudio.asr import error_rate, whisper
-from tests.hearing import RECOGNISER
+from tests.hearing import RECOGNISER, in_passages
 
 pytestmark = pytest.mark.peers
 
@@ -56,7 +56,8 @@ def heard_error_rate(audios):
     from transformers import WhisperTokenizer
 
     same_form, listen = WhisperTokenizer.from_pretrained(RECOGNISER).normalize, whisper(RECOGNISER, "en")
-    return error_rate([*map(same_form, READINGS.values())], [same_form(listen(audio)) for audio in audios])
+    texts, passages = in_passages(list(READINGS.values()), audios)
+    return error_rate([*map(same_form, texts)], [same_form(listen(audio)) for audio in passages])
 
 
 def test_whisper_hears_what_a_reader_would_say(starter, record_property):

@@ -9,7 +9,7 @@ import pytest
 import jaxaudio
 from jaxaudio.runtime.snr import snr_db
 from tests.hearing import joined_word_error_rate
-from tests.support import SENTENCES
+from tests.support import ROOT, SENTENCES
 
 pytestmark = pytest.mark.peers
 
@@ -20,6 +20,14 @@ def test_whisper_hears_the_sentences(weights, record_property):
     rate = joined_word_error_rate(SENTENCES, [tts.generate(text, seed=seed) for seed, text in enumerate(SENTENCES)])
     record_property("word_error_rate", rate)
     assert rate <= 0.05
+
+
+def test_four_bits_are_understood_when_batched(record_property):
+    texts = (ROOT / "benchmarks" / "sentences.txt").read_text(encoding="utf-8").splitlines()
+    tts = jaxaudio.load("starter", weights="int4", rungs="batch=8 capacity=256 codec_frames=8")
+    audios = tts.generate_batch([jaxaudio.SpeechRequest(text, seed=seed) for seed, text in enumerate(texts)])
+    record_property("word_error_rate", rate := joined_word_error_rate(texts, audios))
+    assert rate < 0.03
 
 
 def test_the_waveform_matches_the_official_package(starter, tmp_path, record_property):
