@@ -4,12 +4,17 @@ from functools import partial
 
 import jax
 import numpy as np
+import pytest
 
 from jaxaudio.nn.freeze import Storage
 from jaxaudio.nn.target import Target, tracing_for
 from jaxaudio.weights.loading import synthetic_tensor
 
 ON_GPU = jax.default_backend() == "gpu"
+_COMPILED_QUICKLY = {"xla_backend_optimization_level": 0}
+if jax.__version_info__ < (0, 11):
+    _COMPILED_QUICKLY["xla_cpu_use_fusion_emitters"] = False
+gpu_only = pytest.mark.skipif(not ON_GPU, reason="too slow to run without a GPU")
 
 
 def frozen(module, storage, label="test"):
@@ -24,7 +29,7 @@ def both_ways(function, *arguments, multiprocessors=8):
             Target("gpu", kernels=kernels, multiprocessors=128 if ON_GPU and multiprocessors else multiprocessors)
         ):
             traced = jax.jit(lambda *arguments: function(*arguments)).trace(*arguments)
-        yield traced.lower().compile()(*arguments)
+        yield traced.lower().compile({} if ON_GPU else _COMPILED_QUICKLY)(*arguments)
 
 
 @tracing_for(Target("gpu"))

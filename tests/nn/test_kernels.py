@@ -16,9 +16,8 @@ from jaxaudio.nn.transformer import Transformer
 from jaxaudio.runtime.backend import Backend
 from jaxaudio.runtime.snr import snr_db
 from jaxaudio.weights.loading import Weights
-from tests.nn.support import ON_GPU, both_ways, frozen, random_cache
+from tests.nn.support import both_ways, frozen, gpu_only, random_cache
 
-gpu_only = pytest.mark.skipif(not ON_GPU, reason="the published sizes are slow in plain JAX")
 SHAPES = {
     "pocket": (128, 128, Heads(8, 8, 16, 1e4, rope_adjacent=True)),
     "qwen2": QwenShape(128, 4224, Heads(8, 2, 32, 1e6), 1e-6, qkv_bias=True),  # more than the ring holds
@@ -112,7 +111,11 @@ def test_an_ended_row_writes_nothing_in_one_launch_and_spoils_no_neighbour(launc
 @pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="the kernels are off")
 @pytest.mark.parametrize(
     ("name", "weights", "rows", "kernel"),
-    [("pocket-tts", "int4", 1, "frame"), ("cosyvoice3", "bf16", 1, "token"), ("cosyvoice3", "bf16", 256, "attention")],
+    [
+        ("pocket-tts", "int4", 1, "frames"),
+        ("cosyvoice3", "bf16", 1, "tokens"),
+        ("cosyvoice3", "bf16", 256, "attention"),
+    ],
 )
 def test_a_published_models_decode_step_lowers_for_a_gpu(name, weights, rows, kernel, launched):
     check_support()

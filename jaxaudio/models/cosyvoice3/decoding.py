@@ -4,6 +4,7 @@ import math
 from collections import deque
 from collections.abc import Iterator
 from collections.abc import Sequence as Ids
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -253,60 +254,72 @@ def _prefill(lm: SpeechLM, state: LMState, inputs: jax.Array, counts: jax.Array,
     )
 
 
-def _pick_and_feed(lm: SpeechLM, state: LMState, inputs: StepInputs) -> tuple[jax.Array, jax.Array, jax.Array, Cache]:
-    """The picks, their log-probabilities, and the hidden vectors and the cache after them."""
-    config = lm.config
-    with jax.named_scope("lm.sample"):
-        logits = lm.logits(state.hidden)
-        allowed = without_banned(config, logits, inputs.banned)
-        picks = jnp.where(inputs.forced >= 0, inputs.forced, sample_token(config, allowed, state.history, inputs.draws))
-        logp = jnp.take_along_axis(logits, picks[:, None], axis=1, mode="clip")[:, 0] - jax.nn.logsumexp(logits, -1)
-    hidden, cache = lm.transformer(lm.speech_embedding.rows(picks)[:, None], state.cache, state.lengths)
-    return picks, logp, hidden[:, 0], cache
+def _picked(lm: SpeechLM, state: LMState, inputs: StepInputs) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The picks, their log-probabilities and their embeddings."""
+    config, logits = lm.config, lm.logits(state.hidden)
+    if sample_phase.fits(lm):
+        return sample_phase.sampled(lm, logits, state.history, inputs)
+    allowed = without_banned(config, logits, inputs.banned)
+    picks = jnp.where(inputs.forced >= 0, inputs.forced, sample_token(config, allowed, state.history, inputs.draws))
+    logp = jnp.take_along_axis(logits, picks[:, None], axis=1, mode="clip")[:, 0] - jax.nn.logsumexp(logits, -1)
+    return picks, logp, lm.speech_embedding.rows(picks)
 
 
-def _fits_one_launch(lm: SpeechLM, state: LMState) -> bool:
-    rows, stack = len(state.lengths), lm.transformer
-    if not (can_chain(rows, stack.blocks, stack.heads, state.cache) and can_multiply(rows, [lm.head])):
-        return False
-    return sample_phase.fits(lm.config) and lm.speech_embedding.storage != "f32" and target().probe_sink is None
-
-
-def _in_one_launch(lm: SpeechLM, state: LMState, inputs: StepInputs) -> tuple[jax.Array, jax.Array, jax.Array, Cache]:
-    """`_pick_and_feed` as one kernel."""
-    chain, stack, table = Chain(rows := len(state.lengths)), lm.transformer, lm.speech_embedding
-    logits = chain.product(state.hidden, lm.head, compute_type(lm.head.storage), lm.norm)
-    given = map(chain.given, (state.history, inputs.draws, inputs.forced, inputs.banned, table.values, table.scale))
-    picked, embedded = chain.fresh(2), chain.fresh(table.width)
-    chain.add(sample_phase.Sample(rows, lm.config, logits, *given, picked, embedded))
-    hidden = chain.layers(embedded, stack.blocks, stack.heads, state.cache, state.lengths)[-1]
-    cache = tuple(chain.run("token"))
-    picks, logp = chain[picked].T
-    return picks.astype(jnp.int32), logp, chain[hidden], cache
-
-
-def _step(lm: SpeechLM, state: LMState, inputs: StepInputs) -> tuple[LMState, tuple[jax.Array, jax.Array]]:
-    """Pick an id and feed it, if it is speech. Returns the picks (−1 in idle rows) and their log-probabilities."""
-    picks, logp, hidden, cache = (_in_one_launch if _fits_one_launch(lm, state) else _pick_and_feed)(lm, state, inputs)
-    picking = state.running & inputs.wanted
-    feeding = picking & (picks < lm.config.speech_tokens)
+def _counted(config: LMConfig, state: LMState, step: tuple[jax.Array, ...]) -> tuple[LMState, jax.Array]:
+    """A pick counts as fed if it is speech. Returns the picks, with −1 in idle rows."""
+    wanted, picks, hidden = step
+    picking = state.running & wanted
+    feeding = picking & (picks < config.speech_tokens)
     history = jnp.concatenate([state.history[:, 1:], picks[:, None]], axis=1)
     state = LMState(
-        cache,
+        state.cache,
         state.lengths + feeding,
         jnp.where(feeding[:, None], hidden, state.hidden),
         jnp.where(feeding[:, None], history, state.history),
         jnp.where(picking, feeding, state.running),
     )
-    return state, (jnp.where(picking, picks, -1), logp)
+    return state, jnp.where(picking, picks, -1)
+
+
+def _step(lm: SpeechLM, state: LMState, inputs: StepInputs) -> tuple[LMState, tuple[jax.Array, jax.Array]]:
+    """Pick an id and feed it. Returns the picks and their log-probabilities."""
+    with jax.named_scope("lm.sample"):
+        picks, logp, embedded = _picked(lm, state, inputs)
+    hidden, cache = lm.transformer(embedded[:, None], state.cache, state.lengths)
+    state, picks = _counted(lm.config, state._replace(cache=cache), (inputs.wanted, picks, hidden[:, 0]))
+    return state, (picks, logp)
+
+
+def _can_chain(lm: SpeechLM, state: LMState) -> bool:
+    rows, stack = len(state.lengths), lm.transformer
+    fits = can_chain(rows, stack.blocks, stack.heads, state.cache) and can_multiply(rows, [lm.head])
+    return fits and sample_phase.fits(lm) and target().probe_sink is None
+
+
+def _chained(lm: SpeechLM, state: LMState, inputs: StepInputs) -> tuple[LMState, tuple[jax.Array, jax.Array]]:
+    """Every `_step` in one launch. A row that is idle stays so for the rest of a call, so counting can come last."""
+    (steps, rows), stack = inputs.wanted.shape, lm.transformer
+    chain = Chain(rows, steps)
+    previous, hidden = chain.carried(state.hidden)
+    logits = chain.product(previous, lm.head, compute_type(lm.head.storage), lm.norm)
+    picked, embedded = sample_phase.record(chain, lm, logits, state.history, inputs)
+    lengths = state.lengths + jnp.arange(steps)[:, None]
+    chain.layers(embedded, stack.blocks, stack.heads, state.cache, lengths, out=hidden)
+    state = state._replace(cache=chain.run("tokens"))
+    made = inputs.wanted, chain[picked][..., 0].astype(jnp.int32), chain[hidden]
+    state, picks = jax.lax.scan(partial(_counted, lm.config), state, made, unroll=True)
+    return state, (picks, chain[picked][..., 1])
 
 
 def _decode(lm: SpeechLM, state: LMState, inputs: StepInputs) -> tuple[LMState, tuple[jax.Array, ...]]:
     """`inputs` is [steps, rows, ...], and each output [rows, steps]."""
-    if len(inputs.wanted) == 1:
+    if _can_chain(lm, state):
+        state, outputs = _chained(lm, state, inputs)
+    elif len(inputs.wanted) == 1:
         state, outputs = _step(lm, state, StepInputs(*(array[0] for array in inputs)))
         return state, tuple(output[:, None] for output in outputs)
-    state, outputs = jax.lax.scan(lambda state, inputs: _step(lm, state, inputs), state, inputs)
+    else:
+        state, outputs = jax.lax.scan(partial(_step, lm), state, inputs)
     return state, tuple(output.T for output in outputs)
 
 

@@ -10,17 +10,45 @@ from dataclasses import dataclass
 from operator import add
 from typing import Any
 
+import jax
+import jax.numpy as jnp
+
 from jaxaudio.models.cosyvoice3.config import LMConfig
 from jaxaudio.nn.chain.grid import WARPS, WORKERS, Block, Phase, Place, narrowed, widened
 from jaxaudio.nn.chain.ptx import WARP, Value, summed
+from jaxaudio.nn.chain.recorder import Chain
+from jaxaudio.nn.storage import compute_type
+from jaxaudio.nn.target import target
 
 _LAST_ID = 0xFFFF
 _NO_KEY = -(2**31)
 _LOG2_E = math.log2(math.e)
 
 
-def fits(config: LMConfig) -> bool:
+def fits(lm: Any) -> bool:
+    config = lm.config
+    if not target().kernels or "f32" in (lm.head.storage, lm.speech_embedding.storage) or config.width % 4:
+        return False
     return config.top_k <= WARP and config.window <= WARP and config.vocabulary <= 32 * WORKERS
+
+
+def record(chain: Chain, lm: Any, logits: Any, history: jax.Array, inputs: Any) -> tuple[Place, Place]:
+    """`inputs` are the `StepInputs` of every step. Returns the `picked` and `embedded` of `Sample`."""
+    table, picked = lm.speech_embedding, chain.fresh(2)
+    places = [chain.given(logits), *chain.carried(history.astype(jnp.float32))]
+    places += [chain.given(array, each_step=True) for array in (inputs.draws, inputs.forced, inputs.banned)]
+    places += [chain.given(table.values), chain.given(table.scale), picked, embedded := chain.fresh(table.width)]
+    chain.add(Sample(len(history), lm.config, *places))
+    return picked, embedded
+
+
+def sampled(lm: Any, logits: jax.Array, history: jax.Array, inputs: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """One step's picks, their log-probabilities and their embeddings, for any number of rows."""
+    chain = Chain(len(logits), blocks=len(logits))
+    logits = jnp.pad(logits.astype(compute_type(lm.head.storage)), ((0, 0), (0, -logits.shape[1] % 8)))
+    picked, embedded = record(chain, lm, logits, history, jax.tree.map(lambda array: array[None], inputs))
+    chain.run("sample")
+    return chain[picked][0, :, 0].astype(jnp.int32), chain[picked][0, :, 1], chain[embedded][0]
 
 
 def _ordered(word: Value) -> Value:
@@ -60,7 +88,8 @@ class Sample(Phase):
     rows: int
     config: LMConfig
     logits: Place
-    history: Place
+    history: Place  # of ids as floats
+    next_history: Place
     draws: Place
     forced: Place
     banned: Place
@@ -77,7 +106,9 @@ class Sample(Phase):
         with code.when(is_real := row < self.rows):
             forced, banned = (code.load("global", each.at(0, row), kind="s32")[0] for each in (at.forced, at.banned))
             draws, is_recent = code.load("global", at.draws.at(row, 0), 2), block.lane < config.window
-            (recent,) = code.load("global", at.history.at(row, block.lane), kind="s32", guard=is_recent)
+            (recent,), (later,) = block.receive(
+                [at.history.read(row, block.lane + n, 1, block.lane < config.window - n) for n in (0, 1)]
+            )
             count = -(-config.vocabulary // (8 * WORKERS)) * 8
             ids = [block.thread * count + index for index in range(count)]
             reads = [at.logits.read(row, first, 4, first < config.vocabulary) for first in ids[::8]]
@@ -88,7 +119,7 @@ class Sample(Phase):
                 for n, logit in zip(ids, logits, strict=True)
             ]
             first = self._from_nucleus(reduced, block, ids, allowed, draws[0].max(0))
-            repeats = (is_recent & recent.equals(first)).where(1, 0).across(add)
+            repeats = (is_recent & recent.equals(code.new("f32", "cvt.rn.f32.s32", first))).where(1, 0).across(add)
             pick = code.variable("s32", first)
             with code.when((repeats >= math.ceil(config.window * config.repeat_share)) & (draws[0] >= 0)):
                 others = [n.equals(first).where(-math.inf, logit) for n, logit in zip(ids, allowed, strict=True)]
@@ -98,6 +129,8 @@ class Sample(Phase):
             self._embed(block, at, row_of_table)
             own = reduced([n.equals(row_of_table).where(v, 0.0) for n, v in zip(ids, logits, strict=True)], add)
             results = code.new("f32", "cvt.rn.f32.s32", pick), own - _log_total(reduced, logits)
+            newer = (block.lane < config.window - 1).where(later, results[0])
+            block.send(at.next_history, row, block.lane, [newer], block.thread < config.window)
             for column, value in enumerate(results):
                 block.send(at.picked, row, column, [value], is_real & (block.thread < 1))
 

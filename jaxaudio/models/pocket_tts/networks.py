@@ -148,7 +148,7 @@ class StoredHead(nnx.Module):
         inner = [layer for mlp in self.mlps for layer in (mlp.first, mlp.second)]
         return can_multiply(rows, [self.condition, self.modulation, self.entry, *inner, self.exit])
 
-    def chained(self, chain: Chain, activated: Any, x: jax.Array, **ending: Any) -> Place:
+    def chained(self, chain: Chain, activated: Any, x: Any, **ending: Any) -> Place:
         """`_velocity` as phases of a kernel, from the condition after its activation."""
         modulation = chain.product(activated, self.modulation)
         h = chain.product(x, self.entry)
@@ -163,7 +163,7 @@ class StoredHead(nnx.Module):
         if self.can_chain(len(x)):
             velocity = self.chained(chain := Chain(len(x)), jax.nn.silu(condition), x)
             chain.run("head")
-            return chain[velocity]
+            return chain[velocity][0]
         modulation = self.modulation(jax.nn.silu(condition)).astype(jnp.float32)
         h = self.entry(x).astype(jnp.float32)
         parts = iter(jnp.split(modulation, modulation.shape[1] // h.shape[1], axis=1))
@@ -285,26 +285,20 @@ class LanguageModel(nnx.Module):
     def chained_frames(
         self, latent: jax.Array, cache: Cache, lengths: jax.Array, noise: jax.Array
     ) -> tuple[jax.Array, jax.Array, jax.Array, Cache]:
-        """For each of `lengths` [steps, rows], `step` and then the head's `one_step` in one launch.
+        """One launch that takes `step` and then the head's `one_step`, for each of `lengths` [steps, rows].
 
         Returns every step's latents, hidden vectors and end logits, and the cache.
         """
-        backbone, head = self.backbone, self.head
+        backbone, head, chain = self.backbone, self.head, Chain(len(latent), len(noise))
+        (previous, made), drawn = chain.carried(latent), chain.given(noise, each_step=True)
+        x = chain.product(previous, self.widen_latent)
+        x = chain.layers(x, backbone.blocks, backbone.heads, cache, lengths)[-1]
+        last, norm = (chain.product(x, self.narrow, norm=self.norm), None) if self.narrow else (x, self.norm)
         bias = (head.condition.bias + head.embed_time(0, jnp.ones(1))).reshape(-1)
-
-        def frame(carried: tuple[jax.Array, Cache], given: tuple[jax.Array, jax.Array]) -> tuple[Any, Any]:
-            (latent, cache), (lengths, noise) = carried, given
-            chain = Chain(len(latent))
-            x = chain.product(latent, self.widen_latent)
-            x = chain.layers(x, backbone.blocks, backbone.heads, cache, lengths)[-1]
-            last, norm = (chain.product(x, self.narrow, norm=self.norm), None) if self.narrow else (x, self.norm)
-            activated = chain.product(last, head.condition, norm=norm, bias=bias, activation=silu)
-            made = head.chained(chain, activated, noise, residual=None if head.kind == "drifting" else noise)
-            cache = tuple(chain.run("frame"))
-            return (chain[made], cache), (chain[made], chain[x])
-
-        (_, cache), (latents, x) = jax.lax.scan(frame, (latent, cache), (lengths, noise))
-        return latents, *self._outputs(x), cache
+        activated = chain.product(last, head.condition, norm=norm, bias=bias, activation=silu)
+        head.chained(chain, activated, drawn, residual=None if head.kind == "drifting" else drawn, out=made)
+        cache = chain.run("frames")
+        return chain[made], *self._outputs(chain[x]), cache
 
     def frozen_with(self, storage: Storage, around: Storage) -> "LanguageModel":
         """`storage` is the backbone's; the small, more sensitive layers `around` it have their own."""

@@ -40,7 +40,7 @@ class _Card:
         self.arrays = [array.reshape(-1).view(np.uint8) for array in arrays]
         self.shared = np.full((blocks, shared_bytes), 0xFF, np.uint8)
         self.touched: dict[str, set[int]] = {"ld": set(), "st": set()}  # words of the first block, since a barrier
-        self.barriers: dict[tuple[int, int], list[int]] = {}  # arrivals needed, those so far, and phases completed
+        self.barriers: dict[tuple[int, ...], list[int]] = {}  # arrivals needed, those so far, and phases completed
         self.steps = 0
 
 
@@ -86,7 +86,7 @@ class _Threads:
 
     def _execute(self, instruction: Instruction, active: np.ndarray) -> None:
         words, operands = instruction.name.split("."), instruction.operands
-        if words[0] in ("ld", "st", "cp", "mbarrier", "mma"):
+        if words[0] in ("ld", "st", "red", "cp", "mbarrier", "mma"):
             getattr(self, f"_{words[0]}")(words, active, *operands)
         elif instruction.name == "bar.sync":
             self._card.touched = {"ld": set(), "st": set()}
@@ -147,6 +147,9 @@ class _Threads:
         memory, indices = self._memory(words, address, active, len(values))
         memory[indices] = np.stack([self.get(value, f"u{max(4, memory.itemsize)}")[active] for value in values], -1)
 
+    def _red(self, words: list[str], active: np.ndarray, address: Address, term: int) -> None:
+        np.add.at(*self._memory(words, address, active, 1), term)
+
     def _each(self, active: np.ndarray, *operands: Any) -> Iterator[tuple[int, ...]]:
         columns = (
             self._blocks,
@@ -170,8 +173,8 @@ class _Threads:
                 barriers[key] = [needed, (arrived + 1) % needed, phases + (arrived + 1) // needed]
         else:
             keys, inverse = np.unique(self._blocks * _APART + self.get(operands[1]), return_inverse=True)
-            phases = np.array([barriers[divmod(key, _APART)][2] for key in keys.tolist()])[inverse]
-            self._set(operands[0], phases.reshape(self._shape) % 2 != self.get(operands[2]), active)
+            completed = np.array([barriers[divmod(key, _APART)][2] for key in keys.tolist()])[inverse]
+            self._set(operands[0], completed.reshape(self._shape) % 2 != self.get(operands[2]), active)
 
     def _mma(self, words: list[str], active: np.ndarray, *operands: list[Value]) -> None:
         """Lane 4g + t has two neighbours from each 8 x 8 part: in row g of `a`, or in column g of `b`."""

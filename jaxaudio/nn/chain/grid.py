@@ -8,7 +8,7 @@ NaN, so a thread simply reads its inputs until they are something else.
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import groupby
 from operator import or_
@@ -26,6 +26,7 @@ SLOT_BYTES = LOADERS * (PIECE_BYTES + 64)
 SHARED_BYTES = 226 << 10
 EXCHANGE = 0  # the operand
 _IN_FLIGHT = 2  # slots being filled. With more, the workers' own reads queue behind them.
+_LINE, _MOST_PREFETCHED = 128, 128 << 10  # bytes
 _WORKERS_BARRIER = 8  # Mosaic uses the first few
 
 
@@ -36,11 +37,14 @@ class Place:
     width: int
     dtype: np.dtype
     stride: int  # bytes from one row to the next
+    size: int  # in bytes, for one step
     operand: int = field(compare=False)
     offset: int = field(compare=False, default=0)
+    step: int = field(compare=False, default=0)  # bytes from one step's to the next's
 
     def part(self, start: int, width: int) -> "Place":
-        return Place(width, self.dtype, self.stride, self.operand, self.offset + start * self.dtype.itemsize)
+        skipped = start * self.dtype.itemsize
+        return replace(self, width=width, size=self.size - skipped, offset=self.offset + skipped)
 
 
 class Pointer(NamedTuple):
@@ -133,9 +137,16 @@ class Block:
         for name, size in areas.items():
             self.shared[name], used = start + used, used - size // -128 * 128
         self.ring = Ring(code, start + used, ring_slots(areas))
+        self.kept: Any = None  # what a phase has worked out for later ones
 
     def meet(self) -> None:
         self.code.emit("bar.sync", _WORKERS_BARRIER, WORKERS)
+
+    def prefetch(self, pointer: Pointer) -> None:
+        """Into the L2 cache. From memory, a small vector would arrive behind all the weights that are on their way."""
+        if pointer.place.size <= _MOST_PREFETCHED:
+            line = (self.number * LOADERS + self.loader) % -(-pointer.place.size // _LINE)
+            self.code.emit("prefetch.global.L2", Address(pointer.address + line * _LINE))
 
     def receive(self, reads: Sequence[Read]) -> list[list[Value]]:
         """The words of each read, once they have been written."""
@@ -199,7 +210,7 @@ def _places(unit: Unit) -> list[tuple[int, str, Place]]:
     return [entry for entry in fields if isinstance(entry[2], Place)]
 
 
-def _loop(block: Block, units: list[Unit], table: Value, part: str) -> None:
+def _loop(block: Block, units: list[Unit], table: Value, step: Value, part: str) -> None:
     """Each phase's `part`, for equal `units`. The `table` has the addresses of their places."""
     code, places = block.code, [_places(unit) for unit in units]
     with code.repeat(len(units)) as turn:
@@ -210,11 +221,14 @@ def _loop(block: Block, units: list[Unit], table: Value, part: str) -> None:
                 if index == number:
                     first, *rest = (each[column][2].operand == EXCHANGE for each in places)
                     (address,) = code.load("shared", entries + 8 * column, kind="s64")
+                    address = address + step * place.step if place.step else address
                     pointers[name] = Pointer(place, address, first or (any(rest) and turn >= 1))
+                    if part == "load":
+                        block.prefetch(pointers[name])
             getattr(phase, part)(block, SimpleNamespace(**pointers))
 
 
-def program(units: Sequence[Unit], blocks: int) -> Code:
+def program(units: Sequence[Unit], blocks: int, steps: int = 1) -> Code:
     """Its operands are the address of shared memory, and then those of the arrays."""
     places = [place for unit in units for _, _, place in _places(unit)]
     areas = {"table": 8 * len(places)}
@@ -230,9 +244,9 @@ def program(units: Sequence[Unit], blocks: int) -> Code:
                 code.store("shared", table + 8 * index, [address], bits=64)
     code.emit("bar.sync", 0, THREADS)
     for part, takes_part in (("run", block.warp < WARPS), ("load", (block.warp >= WARPS) & (block.lane < 2))):
-        with code.when(takes_part):
+        with code.when(takes_part), code.repeat(steps) as step:
             entries = table
             for _, group in groupby(units):
-                _loop(block, alike := list(group), entries, part)
+                _loop(block, alike := list(group), entries, step, part)
                 entries += 8 * len(alike) * len(_places(alike[0]))
     return code

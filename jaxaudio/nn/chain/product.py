@@ -4,11 +4,12 @@ Each block has a run of the outputs. A slot of the ring holds a piece of eight r
 turns at its tiles of 32 columns. In a tile, lane 4g + t has eight neighbours from row g.
 """
 
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from operator import add
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -33,6 +34,13 @@ from jaxaudio.nn.chain.ptx import Address, Value, summed
 MOST_ROWS, TILE = 4, 32
 _TILE_BYTES = {"bf16": 64, "f16": 64, "int8": 32, "int4": 16}  # of one row
 _MULTIPLIERS_AT = PIECE_BYTES // 2  # in a row of a slot of int4
+_PRELOADED = 5, 3  # slots that wait in registers for the input, with one row and with more
+
+
+class _Tile(NamedTuple):
+    group: int
+    number: int  # of the first warp's
+    words: list[Value]
 
 
 def _times_sigmoid(x: Value, of: Value) -> Value:
@@ -120,14 +128,39 @@ class Product(Phase):
     def run(self, block: Block, at: Any) -> None:
         share, groups = self._share(block.count), self._groups(block.count)
         slots = [(group, tiles) for group in range(groups) for tiles in self._pieces]
-        size = math.ceil(len(slots) / math.ceil(len(slots) / (block.ring.slots // 2)))
-        batches = [slots[start : start + size] for start in range(0, len(slots), size)]
+        first, most = min(_PRELOADED[self.rows > 1], block.ring.slots // 2), block.ring.slots // 2
+        batches = [slots[:first]] + [slots[start : start + most] for start in range(first, len(slots), most)]
         outputs = [_Output(self, block, at, block.thread + start) for start in range(0, share * self.rows, WORKERS)]
-        block.ring.take(block.lane, len(batches[0]))
+        preloaded = self._taken(block, batches[0])
         self._share_input(block, at, outputs)
-        self._multiply(block, batches)
+        self._multiply(block, itertools.chain([preloaded], (self._taken(block, batch) for batch in batches[1:])))
         for output in outputs:
             output.finish()
+
+    def _guard(self, block: Block, tile: int) -> Value | None:
+        """Whether this warp has one of the tiles that start with this one."""
+        count = self.x.width // TILE
+        return block.warp < count - tile if tile + WARPS > count else None
+
+    def _taken(self, block: Block, slots: list[tuple[int, range]]) -> list[_Tile]:
+        """A lane's share of the next slots, in registers."""
+        code, size, part, taken = block.code, _TILE_BYTES[self.storage], block.lane % 4, []
+        row = block.lane // 4 * self._pitch
+        weights_at = row + block.warp * size + part * (size // 4)
+        multiplier_at = row + _MULTIPLIERS_AT + block.warp * 2 + part // 2
+        block.ring.take(block.lane, len(slots))
+        for ahead, (group, tiles) in enumerate(slots):
+            slot = block.ring.slot(ahead)
+            for tile in tiles[::WARPS]:
+                guard, skipped = self._guard(block, tile), tile - tiles.start
+                words = code.load("shared", slot + weights_at + skipped * size, size // 16, "s32", guard)
+                if self.storage == "int4":
+                    words = [*words, code.variable("s32", 0)]
+                    address = Address(slot + multiplier_at + skipped * 2)
+                    code.emit("ld.shared.u8", words[1:], address, results=1, guard=guard)
+                taken.append(_Tile(group, tile, words))
+        block.ring.release(block.lane, len(slots))
+        return taken
 
     def _share_input(self, block: Block, at: Any, outputs: list["_Output"]) -> None:
         """Into shared memory, in 16 bits, with the second and third of every four words swapped."""
@@ -171,46 +204,30 @@ class Product(Phase):
                 results.append(list(map(add, values, offsets[spot])) if offsets else values)
         return results
 
-    def _multiply(self, block: Block, batches: list[list[tuple[int, range]]]) -> None:
+    def _multiply(self, block: Block, batches: Iterable[list[_Tile]]) -> None:
         """The matrix units take 16 x 16 by 16 x 8 values. A lane's words 0 and 2 count as row g, and 1 and 3 as row
         g + 8. Columns 2r and 2r + 1 have the matching words of input row r, so lane 4g + r gets both halves of a sum.
         """
-        code, row, part = block.code, block.lane // 4, block.lane % 4
-        kind, count, size = short_name(input_type(self.storage)), self.x.width // TILE, _TILE_BYTES[self.storage]
-        guards = {tile: block.warp < count - tile if tile + WARPS > count else None for tile in range(0, count, WARPS)}
+        code, row, part, kind = block.code, block.lane // 4, block.lane % 4, short_name(input_type(self.storage))
         start = block.shared["input"] + (row // 2).min(self.rows - 1) * self._input_pitch
         start += block.warp * 64 + part * 16 + row % 2 * 8
-        inputs = {tile: code.load("shared", start + tile * 64, 2, guard=guard) for tile, guard in guards.items()}
-        own_row, own_sum = row * self._pitch, block.warp * self._groups(block.count) * LOADERS + row
-        own_sum = block.shared["sums"] + (own_sum * self.rows + part) * 4
-        own_weights = own_row + block.warp * size + part * (size // 4)
-        own_multiplier = own_row + _MULTIPLIERS_AT + block.warp * 2 + part // 2
-        for number, batch in enumerate(batches):
-            if number:
-                block.ring.take(block.lane, len(batch))
-            totals = {}
-            for ahead, (group, tiles) in enumerate(batch):
-                if not tiles.start:
-                    chains = [[code.variable("f32", 0) for _ in range(4)] for _ in range(min(2, len(guards)))]
-                slot = block.ring.slot(ahead)
-                first, multipliers = slot + own_weights, slot + own_multiplier
-                for turn, tile in enumerate(tiles[::WARPS]):
-                    addresses = first + turn * WARPS * size, multipliers + turn * WARPS * 2
-                    weights, sums = self._weights(*addresses, guards[tile]), chains[turn % len(chains)]
-                    name = f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32"
-                    code.emit(name, sums, weights, inputs[tile], sums, results=1)
-                if tiles.stop == count:
-                    totals[group] = chains
-            block.ring.release(block.lane, len(batch))
-            for group, finished in totals.items():
-                total = summed([sums[0] + sums[3] for sums in finished])
+        tiles, groups = range(0, self.x.width // TILE, WARPS), self._groups(block.count)
+        inputs = {tile: code.load("shared", start + tile * 64, 2, guard=self._guard(block, tile)) for tile in tiles}
+        own_sum = block.shared["sums"] + ((block.warp * groups * LOADERS + row) * self.rows + part) * 4
+        apart = min(len(tiles), 4 if groups == 1 else 2)  # sums, so that few products wait for each other
+        for group, tile, words in itertools.chain.from_iterable(batches):
+            if tile == 0:
+                chains = [[code.variable("f32", 0) for _ in range(4)] for _ in range(apart)]
+            name, sums = f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32", chains[tile // WARPS % apart]
+            code.emit(name, sums, self._weights(words), inputs[tile], sums, results=1)
+            if tile == tiles[-1]:
+                total = summed([sums[0] + sums[3] for sums in chains])
                 code.store("shared", own_sum + group * LOADERS * self.rows * 4, [total], part < self.rows)
         block.meet()
 
-    def _weights(self, address: Value, multiplier_at: Value, guard: Value | None) -> list[Value]:
-        """A lane's eight weights, in pairs. A small integer in the low bits of a float adds itself to that, exactly."""
-        code = address.code
-        words = code.load("shared", address, _TILE_BYTES[self.storage] // 16, "s32", guard)
+    def _weights(self, words: list[Value]) -> list[Value]:
+        """A lane's eight weights, in pairs. An int4 in the low bits of 128.0 adds itself to that, exactly."""
+        code = words[0].code
         if self.storage == "int8":
             values = widened(self.weight.dtype, words)
             return [code.new("s32", "prmt.b32", *values[index : index + 2], 0x7632) for index in range(0, 8, 2)]
@@ -224,8 +241,7 @@ class Product(Phase):
             registers = (each if isinstance(each, Value) else code.variable("s32", twice(each)) for each in operands)
             return code.new("s32", "fma.rn.bf16x2", *registers)
 
-        code.emit("ld.shared.u8", [byte := code.variable("s32", 0)], Address(multiplier_at), results=1, guard=guard)
-        multiplier = fma(byte * 0x10001 + twice(128), 1, -128 - int4.MULTIPLIER_BIAS)
+        multiplier = fma(words[1] * 0x10001 + twice(128), 1, -128 - int4.MULTIPLIER_BIAS)
         offset = fma(multiplier, -128 - int4.LEVEL_BIAS, 0)
         return [fma(words[0] >> bits & 0x000F000F | twice(128), multiplier, offset) for bits in (0, 4, 8, 12)]
 
