@@ -34,7 +34,7 @@ _ACCELERATOR_RUNGS = {
     "capacity": (320, 704),
     "prefill": (56,),
     "prefill_rows": (1, 32),
-    "codec_rows": (1, 8, 32, 128),
+    "codec_rows": (1, 16, 64, 128),
     "codec_frames": (16,),
 }
 # A trained codec's layers cancel large values, which bfloat16's 8 bits are too few for.

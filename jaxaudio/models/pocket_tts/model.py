@@ -79,9 +79,10 @@ class PocketTTS(SpeechModel):
             "codec state": batch_size * 2 * window.num_layers * window.context * window.d_model * window_bytes,
         }
         moved = batch_size + self.ladders["prefill_rows"].up_to_fit(batch_size)[-1]
+        signals = 4 if self.backend.is_accelerator else 8  # the CPU also holds each one joined to its earlier inputs
         stages = {
             "decode": moved * row,  # a move between rungs
-            "codec": 8 * codec_frames * mimi.frame_samples * seanet.n_filters * codec_bytes,
+            "codec": signals * codec_frames * mimi.frame_samples * seanet.n_filters * codec_bytes,
         }
         return MemoryPlan(resident, stages)
 

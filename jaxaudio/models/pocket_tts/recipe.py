@@ -22,13 +22,14 @@ from jaxaudio.runtime.program import CompileTask, Programs
 from jaxaudio.runtime.rows import put_rows, take_rows
 from jaxaudio.runtime.stages import Steps
 
-_PIECE_ROWS, _USUAL_ROWS = 16, 6  # of the codec, that a piece of a whole text takes at most, and that a sentence takes
-_FEW_ROWS = 32  # so many decoding rows would seldom fill a call of the codec, and do not wait to
+_PIECE_ROWS = 16  # of the codec, that one piece of a whole text may take
+_USUAL_ROWS = 6  # that a sentence takes
+_FEW_ROWS = 32  # so few decoding rows would seldom fill a call of the codec, so their pieces do not wait
 _ACCELERATOR_PATIENCE = 4  # steps that a piece of a large batch waits for others to fill its call
 
 
 class Piece(NamedTuple):
-    """Some frames of an utterance. Padding spoils the codec's state, so only the last may fall short of a rung."""
+    """Some frames of an utterance, in one row or several. Padding spoils the codec's state, so only the last may fall short of a rung."""
 
     latents: np.ndarray  # [frames, latent], normalised
     start: int  # frames before it
