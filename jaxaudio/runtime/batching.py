@@ -29,7 +29,7 @@ class Op(ABC, Generic[Item, Out]):
     # For a streaming network: makes the states of `size` rows. `program` then takes those and each row's slot first,
     # and returns the new states before its outputs.
     blank_states: Program | None = None
-    spans_rows = False  # an item takes `rows_of` it, all with its slot, and `unpack` is given them all
+    most_rows = 1  # of one item. With more, its rows all have its slot, and `unpack` is given them all.
 
     @abstractmethod
     def key(self, item: Item) -> Any:
@@ -181,7 +181,7 @@ class BatchStage(CallStage[Item, Out], Generic[Item, Out]):
         end = 0
         for entry in group:
             start, end = end, end + self.op.rows_of(entry.item)
-            own = slice(start, end) if self.op.spans_rows else start
+            own = slice(start, end) if self.op.most_rows > 1 else start
             try:
                 results.append(self.op.unpack(entry.item, structure.unflatten([leaf[own] for leaf in leaves])))
             except Exception as error:
@@ -202,7 +202,7 @@ class BatchStage(CallStage[Item, Out], Generic[Item, Out]):
         return self._tasks([self._rung_for(count)], keys)
 
     def tasks_within(self, rows: int, longest: int) -> Iterator[CompileTask]:
-        return self._tasks(self._rows.up_to_fit(rows), self.op.keys)
+        return self._tasks(self._rows.up_to_fit(rows * self.op.most_rows), self.op.keys)
 
     def compile_tasks(self) -> Iterator[CompileTask]:
         return self._tasks(self._rows, self.op.keys)

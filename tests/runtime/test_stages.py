@@ -124,7 +124,7 @@ def test_a_call_is_padded_only_if_enough_of_it_is_real(count, min_fill, rows):
 class Spanning(Digits):
     """An item is several digits, and takes a row for each."""
 
-    spans_rows, rows_of = True, staticmethod(len)
+    most_rows, rows_of = 2, staticmethod(len)
     program = PROGRAMS.add("slots of rows", lambda states, slots, digits: (states, 10 * slots + digits))
 
     def key(self, item):

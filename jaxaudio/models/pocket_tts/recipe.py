@@ -22,14 +22,13 @@ from jaxaudio.runtime.program import CompileTask, Programs
 from jaxaudio.runtime.rows import put_rows, take_rows
 from jaxaudio.runtime.stages import Steps
 
-_PIECE_ROWS = 16  # of the codec, that one piece of a whole text may take
-_USUAL_ROWS = 6  # that a sentence takes
+_USUAL_ROWS = 6  # of the codec, that a sentence takes
 _FEW_ROWS = 32  # so few decoding rows would seldom fill a call of the codec, so their pieces do not wait
 _ACCELERATOR_PATIENCE = 4  # steps that a piece of a large batch waits for others to fill its call
 
 
 class Piece(NamedTuple):
-    """Some frames of an utterance, in one row or several. Padding spoils the codec's state, so only the last may fall short of a rung."""
+    """Some frames of an utterance. Padding spoils the codec's state, so only the last may fall short of a rung."""
 
     latents: np.ndarray  # [frames, latent], normalised
     start: int  # frames before it
@@ -58,7 +57,7 @@ def _decode(
 
 
 class Codec(Op[Piece, np.ndarray]):
-    name, spans_rows = "codec", True
+    name, most_rows = "codec", 16
 
     def __init__(self, programs: Programs, config: MimiConfig, ladders: dict[str, Ladder]) -> None:
         self.rows, self.frames = ladders["codec_rows"], ladders["codec_frames"]
@@ -81,7 +80,7 @@ class Codec(Op[Piece, np.ndarray]):
 
     def longest_piece(self, stage: BatchStage[Piece, np.ndarray]) -> int:
         chains = self._chains and not self._programs.probe_sink  # a capture reads one row for each piece
-        return self.frames.top * (min(stage.most_rows, _PIECE_ROWS) if chains else 1)
+        return self.frames.top * (min(stage.most_rows, self.most_rows) if chains else 1)
 
     def key(self, item: Piece) -> int:
         return self.frames.fit(min(len(item.latents), self.frames.top))
