@@ -1,5 +1,6 @@
 """What every model offers, whatever it makes."""
 
+import pkgutil
 import sys
 import weakref
 from abc import ABC, abstractmethod
@@ -14,6 +15,7 @@ import jax
 from jaxaudio.errors import warn
 from jaxaudio.models.options import Options
 from jaxaudio.models.traits import Traits
+from jaxaudio.nn import hopper
 from jaxaudio.runtime.backend import Backend
 from jaxaudio.runtime.compilation_cache import Source
 from jaxaudio.runtime.devices import find_device
@@ -117,7 +119,8 @@ class Model(ABC):
         identity = type(self), self.loader.config, options, dict(self.ladders), jax.tree.flatten(weights.shapes)
         modules = [kind.__module__ for kind in type(self).__mro__ if issubclass(kind, Model)]
         modules += ["jaxaudio.nn.kernels.step"] if self.backend.kernels else []
-        modules += ["jaxaudio.nn.hopper.conv", "jaxaudio.nn.hopper.ranges"] if self.backend.matrix_kernels else []
+        if self.backend.matrix_kernels:
+            modules += [module.name for module in pkgutil.iter_modules(hopper.__path__, f"{hopper.__name__}.")]
         programs = Programs(self.backend, weights, source := Source(identity, modules))
         if self.backend.traces_apart:
             alike = replace(self.options, device=replace(self.backend, device=None), memory=self.budget)
@@ -176,7 +179,8 @@ class Model(ABC):
     def compile_tasks(self, batch_size: int | None = None) -> list[CompileTask]:
         """Every program on the ladders. The later stages come first, since they take longest."""
         stages = reversed(self.recipe.stages(self._batches(batch_size), Usage()))
-        return distinct([*(task for stage in stages for task in stage.compile_tasks()), *self._more_compile_tasks()])
+        tasks = [*(task for stage in stages for task in stage.compile_tasks()), *self._more_compile_tasks()]
+        return list(distinct(tasks))
 
     def warm_up(self, batch_size: int | None = None) -> None:
         """Compile the programs for every shape bucket now, on several threads, instead of on first use."""

@@ -117,6 +117,9 @@ class ExecutableCache:
         with self._lock:  # the first call works out what the rest reuse
             return digest([self._source.digest(), _surroundings(self._device), program])
 
+    def has(self, key: str) -> bool:
+        return (self._folder / f"{key}.program").exists()
+
     def read(self, key: str) -> tuple[jax.stages.Compiled, Any] | None:
         """The program and the note that was written with it."""
         path = self._folder / f"{key}.program"

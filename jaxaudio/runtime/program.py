@@ -21,6 +21,7 @@ from jaxaudio.runtime.compilation_cache import ExecutableCache, Source, compile_
 from jaxaudio.runtime.describe import Indescribable, digest
 from jaxaudio.runtime.devices import host_cpu
 from jaxaudio.runtime.guest import own_settings
+from jaxaudio.runtime.shared_kernels import SharedKernels
 from jaxaudio.runtime.shared_lock import device_lock, device_to_itself
 from jaxaudio.runtime.tracers import Export, Tracers
 from jaxaudio.runtime.weight_store import WeightStore
@@ -91,6 +92,7 @@ class Program:
     ) -> None:
         self.name, self.part = name, part
         self.variants: dict[Hashable, Variant] = {}
+        self.result_shapes: dict[Hashable, Any] = {}
         self.owner = owner
         self._function, self.is_tuned, self._is_overlapped = function, is_tuned, is_overlapped
         self._donate = tuple(index + 1 for index in donate)
@@ -114,13 +116,16 @@ class Program:
         return CompileTask(self, _shapes(arguments), static)
 
     def compile(self, *arguments: Any, **static: Hashable) -> Variant:
+        return self.variant_for(arguments, static)
+
+    def variant_for(self, arguments: tuple[Any, ...], static: dict[str, Hashable], group: Hashable = None) -> Variant:
         probe_sink = self.owner.probe_sink
         key = (_signature(arguments, static), probe_sink)
         if variant := self.variants.get(key):
             return variant
         with self._locks.setdefault(key, threading.Lock()):
             if key not in self.variants:
-                self.variants[key] = self._compile(_shapes(arguments), static, probe_sink)
+                self.variants[key] = self._compile(CompileTask(self, _shapes(arguments), static, group), probe_sink)
             return self.variants[key]
 
     def _with_weights(self, static: dict[str, Hashable]) -> Callable[..., Any]:
@@ -152,28 +157,33 @@ class Program:
         settings = self._donate, self.is_tuned, self._is_overlapped
         return digest((self.name, self._namesakes, self._function, weights, settings))
 
-    def _cache_key(
-        self, cache: ExecutableCache, target: Target, shapes: Any, static: dict[str, Hashable]
-    ) -> str | None:
+    def _cache_key(self, target: Target, task: "CompileTask") -> str | None:
+        if not self.owner.cache or target.probe_sink:
+            return None
         try:
-            return cache.key(self.identity, _signature(shapes, static), target)
+            return self.owner.cache.key(self.identity, _signature(task.arguments, task.static), target)
         except Indescribable as error:
             log.debug("%s is not kept on disk, since a part of it cannot be compared: %s", self.name, error)
             return None
 
     @own_settings()
-    def _compile(self, shapes: tuple[Any, ...], static: dict[str, Hashable], probe_sink: ProbeSink | None) -> Variant:
+    def is_kept(self, task: "CompileTask") -> bool:
+        cache, key = self.owner.cache, self._cache_key(self.owner.backend.target(kernels=True), task)
+        return bool(cache and key and cache.has(key))
+
+    @own_settings()
+    def _compile(self, task: "CompileTask", probe_sink: ProbeSink | None) -> Variant:
         """With the kernels, unless they have failed to compile in this program."""
         owner, backend = self.owner, self.owner.backend
         if backend.device is None:
             raise JaxAudioError("This model has no device, so its programs can be lowered but not run.")
         uses_kernels = bool(backend.kernels or backend.matrix_kernels) and self not in owner.without_kernels
         try:
-            return self._variant(backend.target(probe_sink, uses_kernels), shapes, static)
+            return self._variant(backend.target(probe_sink, uses_kernels), task)
         except Exception as error:  # Pallas, LLVM and ptxas each fail in their own way
             if not uses_kernels or "RESOURCE_EXHAUSTED" in str(error):
                 raise
-            variant = self._variant(backend.target(probe_sink), shapes, static)
+            variant = self._variant(backend.target(probe_sink), task)
             with _tracing:
                 if not owner.without_kernels:
                     cause = str(error).partition("\n")[0][:200]
@@ -181,16 +191,17 @@ class Program:
                 owner.without_kernels.add(self)
             return variant
 
-    def _variant(self, target: Target, shapes: tuple[Any, ...], static: dict[str, Hashable]) -> Variant:
+    def _variant(self, target: Target, task: "CompileTask") -> Variant:
         """From the cache, or else compiled and kept there."""
         started, device, cache = time.perf_counter(), self.owner.backend.device, self.owner.cache
-        key = self._cache_key(cache, target, shapes, static) if cache and not target.probe_sink else None
+        shapes, static = task.arguments, task.static
+        key = self._cache_key(target, task)
         with device_lock.shared():
             found = cache.read(key) if cache and key else None
         if not found:
             log.log(logging.DEBUG if _is_counted.get() else logging.INFO, "Compiling %s", self.name)
             lowered, target = self._lowered(target, shapes, static)
-            compiled, is_new = self._compiled(lowered, target)
+            compiled, is_new = self._compiled(lowered, target, task.group)
             found = compiled, target.has_flash_attention
             if cache and key and (is_new or (device and device.platform == "gpu")):
                 cache.write(key, *found)
@@ -212,10 +223,19 @@ class Program:
                 return self._traced(made[0], shapes, **placement).lower(), made[1]
             return self.trace(target, shapes, static, **placement).lower(), target
 
-    def _compiled(self, lowered: jax.stages.Lowered, target: Target) -> tuple[jax.stages.Compiled, bool]:
+    def _compiled(
+        self, lowered: jax.stages.Lowered, target: Target, group: Hashable
+    ) -> tuple[jax.stages.Compiled, bool]:
+        options = _compiler_options(target, self.is_tuned, self._is_overlapped)
+        if group is not None and target.platform == "gpu":
+            try:
+                with self.owner.kernels.options(group) as sharing, device_lock.shared():
+                    return compile_lowered(lowered, options | sharing)
+            except (jax.errors.JaxRuntimeError, OSError) as error:
+                log.debug("%s cannot share kernels: %.300s", self.name, error)
         with device_lock.shared():
             try:
-                return compile_lowered(lowered, _compiler_options(target, self.is_tuned, self._is_overlapped))
+                return compile_lowered(lowered, options)
             except jax.errors.JaxRuntimeError as error:
                 if "No such compile option" not in str(error):
                     raise
@@ -234,21 +254,24 @@ class CompileTask:
     program: Program
     arguments: tuple[Any, ...]
     static: dict[str, Hashable]
-    is_later: bool = False
+    group: Hashable = None
 
-    def later(self) -> "CompileTask":
-        """It has the same products as an earlier task. Once XLA has tuned them for that, it reuses the results."""
-        return replace(self, is_later=True)
+    def in_group(self, *group: Hashable) -> "CompileTask":
+        """The tasks of one group have most of their kernels in common, which are compiled and tuned once."""
+        return replace(self, group=group)
 
     def __call__(self) -> Variant:
-        return self.program.compile(*self.arguments, **self.static)
+        return self.program.variant_for(self.arguments, self.static, self.group)
 
     def _traced(self) -> Any:
         return self.program.trace(self.program.owner.backend.target(kernels=True), self.arguments, self.static)
 
     def result_shapes(self) -> Any:
-        """With a device it compiles, since a program that is on disk is read sooner than it is traced."""
-        return _shapes((self().compiled if self.program.owner.backend.device else self._traced()).out_info)
+        """A program that is on disk is read sooner than it is traced."""
+        known, signature = self.program.result_shapes, _signature(self.arguments, self.static)
+        if signature not in known:
+            known[signature] = _shapes((self().compiled if self.program.is_kept(self) else self._traced()).out_info)
+        return known[signature]
 
     def lower(self) -> jax.stages.Lowered:
         """For the backend's platform, which need not be present."""
@@ -259,16 +282,24 @@ def _lowering_platform(platform: str) -> str:
     return "cuda" if platform == "gpu" else platform
 
 
-def distinct(tasks: Iterable[CompileTask]) -> list[CompileTask]:
-    first: dict[Hashable, CompileTask] = {}
+def distinct(tasks: Iterable[CompileTask]) -> Iterator[CompileTask]:
+    seen: set[Hashable] = set()
     for task in tasks:
-        first.setdefault((task.program, _signature(task.arguments, task.static)), task)
-    return list(first.values())
+        if (key := (task.program, _signature(task.arguments, task.static))) not in seen:
+            seen.add(key)
+            yield task
 
 
 def slowest_first(tasks: Iterable[CompileTask]) -> list[CompileTask]:
     """So that no thread is left with a slow one at the end. Programs with no weights only move rows."""
-    return sorted(distinct(tasks), key=lambda task: (not task.program.part, task.is_later, not task.program.is_tuned))
+    tasks = list(distinct(tasks))
+    first = {task.group: task for task in reversed(tasks)}
+
+    def rank(task: CompileTask) -> tuple[bool, ...]:
+        waits = task.group is not None and first[task.group] is not task
+        return not task.program.part, waits, not task.program.is_tuned
+
+    return sorted(tasks, key=rank)
 
 
 def _signature(arguments: tuple[Any, ...], static: dict[str, Hashable]) -> Hashable:
@@ -301,6 +332,7 @@ class Programs:
         self.backend, self.weights, self.source = backend, weights, source
         self.cache = ExecutableCache.open(backend.device, source) if backend.device and source else None
         self.tracers: Tracers | None = None
+        self.kernels = SharedKernels()
         self.without_kernels: set[Program] = set()
         self.compilers: list[ThreadPoolExecutor] = []  # of programs that nobody waits for
         self.probe_sink: ProbeSink | None = None  # receives probed values; programs compile anew for each sink
@@ -353,6 +385,7 @@ class Programs:
         while self.compilers:
             self.compilers.pop().shutdown(cancel_futures=True)
         self.end_tracers()
+        self.kernels.clear()
         for program in self:
             program.variants.clear()
 
@@ -369,10 +402,10 @@ def _compiler_count() -> int:
 def compile_ahead(tasks: Iterable[CompileTask]) -> ThreadPoolExecutor:
     """Start compiling, and do not wait. A call that needs one of them waits for it, or meets its error."""
     pool = ThreadPoolExecutor(_compiler_count(), "compile")
-    for task in (tasks := distinct(tasks)):
+    for task in distinct(tasks):  # one by one, since listing the next may have to trace it
+        if pool not in task.program.owner.compilers:
+            task.program.owner.compilers.append(pool)
         pool.submit(task)
-    for owner in {task.program.owner for task in tasks}:
-        owner.compilers.append(pool)
     pool.shutdown(wait=False)
     return pool
 

@@ -84,11 +84,12 @@ class RowMover:
 
     def _regroup_task(self, rows: int, capacity: int, new_rows: int, new_capacity: int) -> CompileTask:
         chosen = np.zeros(new_rows, np.int32)
-        return self.regroup.task(self.shapes(rows, capacity), chosen, rows=rows, capacity=new_capacity)
+        task = self.regroup.task(self.shapes(rows, capacity), chosen, rows=rows, capacity=new_capacity)
+        return task.in_group(self.regroup, rows, new_rows)
 
     def _place_task(self, rows: int, capacity: int, count: int) -> CompileTask:
         states = self.shapes(rows, capacity), self.shapes(count, capacity)
-        return self.place.task(*states, np.zeros(count, np.int32), rows=rows)
+        return self.place.task(*states, np.zeros(count, np.int32), rows=rows).in_group(self.place, rows, count)
 
     def single_row_tasks(self, sources: Ladder, capacities: Ladder, places: Iterable[int]) -> Iterator[CompileTask]:
         """Taking one row out of states of `sources` rows, resizing it, and putting it in those of `places` rows."""
@@ -96,7 +97,7 @@ class RowMover:
             yield from (self._regroup_task(rows, capacity, 1, capacity) for rows in sources if rows > 1)
             yield from (self._regroup_task(1, capacity, 1, other) for other in _neighbours(capacities, capacity))
             for rows in places:
-                yield self.blank.task(rows=rows, capacity=capacity)
+                yield self.blank.task(rows=rows, capacity=capacity).in_group(self.blank, rows)
                 if rows > 1:
                     yield self._place_task(rows, capacity, 1)
 
@@ -105,7 +106,7 @@ class RowMover:
         if self.by_row:
             yield from self.single_row_tasks(batches, capacities, batches)
         for capacity, rows in itertools.product(capacities, batches):
-            yield self.blank.task(rows=rows, capacity=capacity)
+            yield self.blank.task(rows=rows, capacity=capacity).in_group(self.blank, rows)
             if rows > 1 or prefill_rows.rungs[0] > 1:
                 yield from (self._place_task(rows, capacity, count) for count in prefill_rows.up_to_fit(rows))
             if not self.by_row:

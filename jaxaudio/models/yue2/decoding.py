@@ -244,7 +244,7 @@ class TokenDecoder(Decoder[Tokens]):
         is_usual = self.phase is not PLAN or capacity <= self.capacities.fit(LONGEST_USUAL_PREFIX)
         for rung in self._top_ks if is_usual else ():
             task = self._decode.task(state, Rules.idle(rows), draws, rung=min(rung, self.phase.size + 1))
-            yield task.later() if self.phase is PLAN else task
+            yield task
 
     def prefill_tasks(self, rows: int, capacity: int) -> Iterator[CompileTask]:
         return self._prefiller.tasks(capacity)
