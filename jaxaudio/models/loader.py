@@ -4,7 +4,7 @@ import hashlib
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping
-from concurrent.futures import CancelledError, ThreadPoolExecutor
+from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
 from contextlib import ExitStack
 from functools import cached_property, partial
 from typing import Any, ClassVar
@@ -195,8 +195,9 @@ class Loader(ABC):
             return
         try:
             with ThreadPoolExecutor(len(self.parts), "load") as pool, ExitStack() as at_the_end:
-                at_the_end.callback(is_over.set)  # so that Ctrl-C does not wait for the other parts
-                list(pool.map(store.get, needed))
+                at_the_end.callback(is_over.set)  # so that an error or Ctrl-C does not wait for the other parts
+                for loaded in as_completed([pool.submit(store.get, part) for part in needed]):
+                    loaded.result()
         finally:
             is_over.clear()
 

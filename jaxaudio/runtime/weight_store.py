@@ -59,7 +59,7 @@ class WeightStore:
             weights = device_put(self._on_host[part], self._device)
         else:
             with jax.default_device(self._device), device_lock.shared():
-                weights = self._builders[part]()
+                weights = jax.block_until_ready(self._builders[part]())  # no transfer outlasts the lock
             del self._builders[part]
             if self.one_at_a_time:
                 self._on_host[part] = jax.device_get(weights)
