@@ -11,6 +11,9 @@ from jaxaudio.runtime.backend import Backend
 from jaxaudio.study.packs import check_pack, open_pack
 from tests.support import ROOT
 
+# A TPU's lowest rungs are for whole songs, and the CPU pays for all of their padding.
+SHORTER = {"yue2": "capacity=256,2048 prefill=64 frames=64,768 codec_frames=48,544"}
+
 
 def _equations(task):
     def walk(jaxpr):
@@ -24,7 +27,8 @@ def _equations(task):
 @pytest.mark.full
 @pytest.mark.parametrize("family", ["pocket_tts", "cosyvoice3", "yue2"])
 def test_they_pass_the_tiny_pack_on_the_cpu(family):
-    model = open_pack(ROOT / "jaxaudio/models" / family / "tiny_pack", device=Backend.of(jax.devices("cpu")[0], "tpu"))
+    device = Backend.of(jax.devices("cpu")[0], "tpu")
+    model = open_pack(ROOT / "jaxaudio/models" / family / "tiny_pack", device=device, rungs=SHORTER.get(family))
     results = list(check_pack(model))
     assert results
     assert {result.name: result.faults for result in results if not result.passed} == {}
