@@ -183,7 +183,9 @@ class BatchStage(CallStage[Item, Out], Generic[Item, Out]):
             start, end = end, end + self.op.rows_of(entry.item)
             own = slice(start, end) if self.op.most_rows > 1 else start
             try:
-                results.append(self.op.unpack(entry.item, structure.unflatten([leaf[own] for leaf in leaves])))
+                results.append(
+                    self.op.unpack(entry.item, jax.tree.unflatten(structure, [leaf[own] for leaf in leaves]))
+                )
             except Exception as error:
                 results.append(error)
         return results

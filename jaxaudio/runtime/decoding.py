@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, Generic
+from typing import Any, Generic, cast
 
 import jax
 import numpy as np
@@ -184,9 +184,10 @@ class DecodeStage(Stage, Generic[Seq]):
     def _deliver(self) -> None:
         outputs, owners = self._calls.popleft()
         leaves, structure = jax.tree.flatten(outputs)
+        unflatten = cast(Any, structure).unflatten  # `jax.tree`'s is two more calls for every row
         rows = list(zip(*map(np.asarray, leaves), strict=True))
         for sequence, (slot, is_last) in owners.items():
-            stopped = self._own_work(sequence, sequence.receive, structure.unflatten(rows[slot]))
+            stopped = self._own_work(sequence, sequence.receive, unflatten(rows[slot]))
             if (stopped or is_last) and sequence in self._running:
                 if sequence.keeps_state:
                     sequence.state, sequence.capacity = self._row(sequence.slots[0]), self.capacity

@@ -227,7 +227,8 @@ def _ramp(model: PocketTTS, scale: float) -> np.ndarray:
 def _logit_of_ramp(model: PocketTTS, request: SpeechRequest) -> np.ndarray:
     """With no voice, and the ramp in place of the opening latent."""
     decoder, latent = model.recipe.decoder, _ramp(model, 0.05)
-    utterance = Utterance(PocketVoice(model.voice().cache[:, :, :0]), [10, 20, 30], Rules(1, 0, math.inf, 1), np.zeros)
+    voice: Any = model.voice()
+    utterance = Utterance(PocketVoice(voice.cache[:, :, :0]), [10, 20, 30], Rules(1, 0, math.inf, 1), np.zeros)
     state = prefilled(decoder, [utterance], 1, utterance.length + 1)._replace(latent=latent)
     _, frames = decoder.speak(state, np.zeros_like(latent)[None], looped=decoder.is_looped(1))
     return np.asarray(frames.eos_logits)[0]

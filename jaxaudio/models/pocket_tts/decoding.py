@@ -65,8 +65,9 @@ class Utterance(Sequence):
         handles each row's at every call, and NumPy takes several times as long for so little."""
         super().__init__(voice.length + len(tokens), rules.max_frames)
         self.voice, self.tokens, self.rules = voice, np.array(tokens, np.int32), rules
-        self._noise, self._draws = (noise, b"") if callable(noise) else (None, noise)
-        self._drawn = 0 if callable(noise) else rules.max_frames
+        self._noise = noise
+        self._draws = b"" if callable(noise) else noise
+        self._drawn: int = 0 if callable(noise) else rules.max_frames
         self._made, self._logits, self._width = bytearray(), bytearray(), 0
         self.frames = 0
         self.eos_frame = -1
@@ -76,7 +77,7 @@ class Utterance(Sequence):
 
     def _draw(self, frames: int) -> None:
         """Only a little ahead of the device, which would otherwise wait for a whole batch's draws at the start."""
-        if self._noise and self._drawn < min(frames, self.rules.max_frames):
+        if callable(self._noise) and self._drawn < min(frames, self.rules.max_frames):
             self._drawn = min(max(frames, _DRAWS_GROWTH * self._drawn), self.rules.max_frames)
             self._draws = np.asarray(self._noise(self._drawn), np.float32).tobytes()
 
@@ -262,6 +263,6 @@ class PocketDecoder(Decoder[Utterance]):
         for positions in (self.capacities.rungs[0], capacity):
             shape = (len(state.cache), 2, entries // rows, positions, width)
             voices = [jax.ShapeDtypeStruct(shape, self._cache_type)] * rows
-            yield self._open.task(voices, np.zeros((rows, len(_SETTINGS)), np.int32), capacity=capacity)
+            yield self._open.task(voices, np.zeros((rows, _SETTINGS.itemsize // 4), np.int32), capacity=capacity)
         for rung in self.prefill_lengths:
             yield self._read_text.task(state, np.zeros((rows, rung), np.int32), state.length)
