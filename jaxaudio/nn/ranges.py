@@ -16,7 +16,7 @@ from jaxaudio.nn.storage import einsum
 from jaxaudio.nn.target import target
 
 HIDDEN = -1e30  # finite, so that a query that sees no key gives no NaN
-_PLAIN_TILE, _KERNEL_TILE = 128, 64  # queries that go through the keys together
+_TILE = 128  # queries that go through the keys together
 KEY_BLOCK = 128
 _SPLASH_BLOCK = 256
 _MOST_QUERIES = 800  # of an even row, whose scores the CPU holds at a time
@@ -43,7 +43,7 @@ class KeyRanges(NamedTuple):
 
         Padding may be one more row, of empty ranges that begin past the last real key. Its results are zeros.
         """
-        total, size = len(starts), _KERNEL_TILE if target().matrix_kernels else _PLAIN_TILE
+        total, size = len(starts), _TILE
         query, count = jnp.arange(total), min(total, (total - rows) // size + rows)
         begins_row = (starts >= jnp.roll(ends, 1)) & (starts != jnp.roll(starts, 1))
         within_tile = (query - jax.lax.cummax(jnp.where(begins_row, query, 0))) % size
@@ -57,6 +57,11 @@ class KeyRanges(NamedTuple):
         shared = jnp.where(own_starts.max(1) == lows, jnp.minimum(own_ends.min(1), highs), lows)
         tiles, bounds = jnp.stack([firsts, counts, lows, shared, highs], 1), jnp.stack([own_starts, own_ends], 1)
         return cls(starts, ends, rows, even, tile * size + within_tile, tiles, bounds)
+
+    def without_padding(self) -> "KeyRanges":
+        """The tiles that see no key are left out, so their results may be anything."""
+        _, counts, lows, _, highs = self.tiles.T
+        return self._replace(tiles=self.tiles.at[:, 1].set(jnp.where(highs > lows, counts, 0)))
 
 
 def fits_flash(dtype: Any, width: int) -> bool:
@@ -77,11 +82,23 @@ def has_kernel(dtype: Any, width: int) -> bool:
     return target().matrix_kernels and fits_flash(dtype, width) and width == 64
 
 
-def attend_ranges(queries: jax.Array, keys: jax.Array, values: jax.Array, ranges: KeyRanges) -> jax.Array:
-    """The result has the type of the values. Softmax is float32."""
+def from_pages(pool: jax.Array, pages: jax.Array) -> jax.Array:
+    """Those `pages` of `pool` [pages, frames, ...], end to end. One past its end gives zeros."""
+    return pool.at[pages].get(mode="fill", fill_value=0).reshape(-1, *pool.shape[2:])
+
+
+def attend_ranges(
+    queries: jax.Array, keys: jax.Array, values: jax.Array, ranges: KeyRanges, pages: jax.Array | None = None
+) -> jax.Array:
+    """The result has the type of the values. Softmax is float32.
+
+    With `pages`, the keys and values are pools for `from_pages`, and every range starts and ends with a page.
+    """
+    if pages is not None and not (has_kernel(values.dtype, queries.shape[2]) and keys.shape[1] <= 64):
+        keys, values, pages = from_pages(keys, pages), from_pages(values, pages), None
     form: Callable[..., jax.Array] = _in_splash if target().platform == "tpu" else _in_plain_xla
     if has_kernel(values.dtype, queries.shape[2]):
-        form = _in_kernel
+        form = partial(_in_kernel, pages)
     elif ranges.even and has_flash(values.dtype, queries.shape[2]):
         form = _in_cudnn
     elif ranges.even and target().platform == "cpu":
@@ -89,11 +106,12 @@ def attend_ranges(queries: jax.Array, keys: jax.Array, values: jax.Array, ranges
     return form(queries.astype(values.dtype), keys.astype(values.dtype), values, ranges).reshape(len(queries), -1)
 
 
-def _in_kernel(queries: jax.Array, keys: jax.Array, values: jax.Array, ranges: KeyRanges) -> jax.Array:
+def _in_kernel(pages: Any, queries: jax.Array, keys: jax.Array, values: jax.Array, ranges: KeyRanges) -> jax.Array:
     from jaxaudio.nn.hopper.ranges import attend_tiles
 
     target().has_large_products = True
-    return attend_tiles(*(x.reshape(len(x), -1) for x in (queries, keys, values)), ranges.tiles, ranges.bounds)
+    flat = (x.reshape(*x.shape[:-2], -1) for x in (queries, keys, values))
+    return attend_tiles(*flat, ranges.tiles, ranges.bounds, pages)
 
 
 def _by_row(x: jax.Array, rows: int) -> jax.Array:

@@ -1,6 +1,6 @@
 """What the program being traced is for. Layers read this to pick the form that is fastest there."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -78,9 +78,13 @@ def block_names(stack: str, count: int) -> list[str]:
     return [f"{stack}.{index}{part}" for index in range(count) for part in (*(f".{p}" for p in INSIDE_A_BLOCK), "")]
 
 
-def is_probed_inside(stack: str, count: int) -> bool:
+def is_probed(names: Iterable[str]) -> bool:
     sink = target().probe_sink
-    return sink is not None and any(name in sink.names for name in block_names(stack, count) if name[-1].isalpha())
+    return sink is not None and not sink.names.isdisjoint(names)
+
+
+def is_probed_inside(stack: str, count: int) -> bool:
+    return is_probed(name for name in block_names(stack, count) if name[-1].isalpha())
 
 
 def probe_block(name: str, output: jax.Array, inside: Sequence[jax.Array] = ()) -> jax.Array:

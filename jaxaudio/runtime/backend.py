@@ -48,7 +48,9 @@ class Backend:
         return cls(device, device.platform, "compiled", True, multiprocessors, matrix_kernels=is_hopper)
 
     def choose(self, by_platform: Mapping[str, T]) -> T:
-        """This platform's entry of a family's table. A platform without one gets the GPU's."""
+        """This platform's entry of a family's table. A platform without one gets the GPU's. Hopper may have its own."""
+        if self.matrix_kernels and "hopper" in by_platform:
+            return by_platform["hopper"]
         return by_platform[self.platform if self.platform in by_platform else "gpu"]
 
     @property

@@ -89,6 +89,16 @@ def test_a_row_that_is_not_finite_spoils_itself_alone(form, spoilt):
     assert np.array_equal(np.delete(result, np.s_[130:200], 0), np.delete(sound, np.s_[130:200], 0))
 
 
+@pytest.mark.parametrize("form", ["cpu", KERNEL])
+def test_pages_serve_as_keys_that_lie_end_to_end(form):
+    given = *arrays(jnp.bfloat16), *bounds_of([(100, 50, "chunks"), (50, 0, "chunks"), (150, 200, "chunks")])
+    pages, pools = np.random.default_rng(0).permutation(14)[:12], np.full((2, 14, 50, 2, 64), np.nan, jnp.bfloat16)
+    pools[:, pages] = np.reshape(given[1:3], (2, 12, 50, 2, 64))
+    with tracing_for(FORMS[form]):
+        attend = jax.jit(lambda *bounds: attend_ranges(given[0], *jnp.asarray(pools), KeyRanges.of(*bounds, 4), pages))
+        assert snr_db(expected(*given), np.asarray(attend(*given[3:]), np.float32)) > 45
+
+
 @pytest.mark.full
 @pytest.mark.parametrize("form", ["plain gpu", "tpu", KERNEL])
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])

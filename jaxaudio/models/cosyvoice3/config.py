@@ -79,11 +79,14 @@ _ACCELERATOR_RUNGS = {
     "codec_frames": (160, 256, 384, 512),
     "codec_rows": (1, 4),
 }
+# Its vocoder stops at each row's length. Calls are large, since few of them find a gap between those of the flow.
+_HOPPER_RUNGS = _ACCELERATOR_RUNGS | {"codec_frames": (160, 512), "codec_rows": (1, 8)}
 _TPU_RUNGS = _ACCELERATOR_RUNGS | {"frames": (400, 600, 800, 1200, 1600, 3200)}  # its mask grows with their square
 # The vocoder's last layer is exponentiated, which bfloat16's 8 bits are too few for.
 DEFAULTS = {
     "cpu": Defaults("f32", "f32", _CPU_RUNGS),
     "gpu": Defaults("bf16", "f16", _ACCELERATOR_RUNGS),
+    "hopper": Defaults("bf16", "f16", _HOPPER_RUNGS),
     "tpu": Defaults("bf16", "f32", _TPU_RUNGS),
 }
 

@@ -14,6 +14,7 @@ from jaxaudio.models.cosyvoice3.solver import FlowItem, Solver
 from jaxaudio.nn.ranges import Even
 from jaxaudio.runtime.calls import Call, CallStage, Entry, Urgency
 from jaxaudio.runtime.job import Usage
+from jaxaudio.runtime.ladder import Ladder
 from jaxaudio.runtime.program import CompileTask
 from jaxaudio.runtime.stages import Pending
 
@@ -25,6 +26,8 @@ _CALL_COST = 600  # what a call costs by itself, in packed frames
 _SHORT_REQUEST, LONG_REQUEST, _LONG_PIECE = 100, 1600, 200
 _EVEN_REQUESTS = 4  # in a call whose rows are padded to one size
 _KEYS_PER_QUERY = 5  # the room for cached frames, each of which is copied once
+# The fused blocks stop at the tile that holds the last frame, so only the layers around them pay for padding.
+_FUSED_TILE, _FUSED_PADDING_COST, _FUSED_RUNG_RATIO = 128, 0.1, 4
 
 
 class Pages:
@@ -87,6 +90,17 @@ def fullest(sizes: Sequence[int], room: int) -> list[int]:
     return [0, *reversed(chosen)]
 
 
+def _fused_ladder(ladder: Ladder, chunk: int) -> Ladder:
+    """Where padding is cheap, rungs that are close to a larger one are not worth compiling.
+
+    The products take rows in eights. Two chunks of both branches are that, and whole pages too.
+    """
+    kept = [ladder.top]
+    for rung in reversed(ladder.rungs):
+        kept += [rung] * (_FUSED_RUNG_RATIO * rung <= kept[-1])
+    return Ladder(rung + -rung % (2 * chunk) for rung in kept)
+
+
 class FlowStage(CallStage[FlowItem, np.ndarray]):
     def __init__(self, solver: Solver, batch_size: int, usage: Usage, kept_frames: int) -> None:
         """The cache, which the first stream makes, holds both branches of `kept_frames`."""
@@ -130,6 +144,7 @@ class FlowStage(CallStage[FlowItem, np.ndarray]):
         """Smallest first, each with whether a batch of this size may need it. Past the top, rungs go on doubling."""
         has_own_programs = kind.is_cached or (kind.even == "masked" and self._solver.needs_even_rows)
         ladder = self._solver.ladders["stream_frames" if has_own_programs else "frames"]
+        ladder = _fused_ladder(ladder, self._chunk) if self._solver.is_fused else ladder
         longest = LONG_REQUEST if kind.even else batch_size * (_LONG_PIECE if kind.is_cached else LONG_REQUEST)
         top, together = ladder.up_to_fit(longest)[-1], min(_EVEN_REQUESTS, self._most_requests) if batch_size > 1 else 1
         for rung in itertools.chain(ladder, (ladder.top << power for power in itertools.count(1))):
@@ -160,7 +175,8 @@ class FlowStage(CallStage[FlowItem, np.ndarray]):
             if needs[0].size_in(shape) <= shape.packed:
                 chosen = fullest([need.size_in(shape) for need in needs], shape.packed)[: shape.requests]
                 solved = sum(needs[index].packed for index in chosen)
-                options.append((solved / (shape.packed + _CALL_COST), chosen, shape))
+                padding = (shape.packed - solved) * (_FUSED_PADDING_COST if self._solver.is_fused else 1)
+                options.append((solved / (solved + padding + _CALL_COST), chosen, shape))
         return max(options, key=lambda option: option[0])[1:]
 
     def _due(self, more_coming: bool) -> list[Entry]:
@@ -199,8 +215,8 @@ class FlowStage(CallStage[FlowItem, np.ndarray]):
         voices = {}
         for item in items:
             assert item.stream is not None
-            if not item.stream.has_begun and self._need(voice := self._solver.voice_alone(item), True).packed:
-                voices[self._page_names(voice)[0][0]] = voice
+            if not item.stream.has_begun and self._pages.held(rows := self._solver.voice_pages(item)) < len(rows[0]):
+                voices[rows[0][0]] = self._solver.voice_alone(item)
             item.stream.has_begun = True
         return list(voices.values())
 
@@ -216,16 +232,18 @@ class FlowStage(CallStage[FlowItem, np.ndarray]):
             solver.part(items[index], needs[index].first, [next(pages) for _ in own])
             for index, own in zip(chosen, rows, strict=True)
         ]
-        self._usage.count("flow", sum(needs[index].packed for index in chosen) // BRANCHES, shape.packed // BRANCHES)
+        solved = sum(needs[index].packed for index in chosen)
+        computed = min(shape.packed, solved + -solved % _FUSED_TILE) if solver.is_fused else shape.packed
+        self._usage.count("flow", solved // BRANCHES, computed // BRANCHES)
         return chosen, partial(self._call, parts, shape, solver.schedule(items[0].steps, items[0].modulations))
 
     def _call(self, parts: list[Part], shape: Shape, schedule: Schedule | None) -> Any:
         program = partial(self._solver.program, even=shape.even, rows=shape.rows)
-        layout = laid_out(parts, shape, self._chunk)
+        inputs = laid_out(parts, shape, self._chunk), schedule, self._solver.vectors(schedule)
         if not shape.is_cached:
-            return program(None, layout, schedule)[1]
+            return program(None, *inputs)[1]
         cache, self._cache = self._cache or self._solver.blank_cache(pages=len(self._pages)), None
-        self._cache, mel = program(cache, layout, schedule)
+        self._cache, mel = program(cache, *inputs)
         return mel
 
     def _tasks(self, shape: Shape, steps: int) -> Iterator[CompileTask]:
@@ -233,8 +251,12 @@ class FlowStage(CallStage[FlowItem, np.ndarray]):
         if shape.is_cached:
             yield solver.blank_cache.task(pages=len(self._pages))
             cache = solver.cache_shapes(len(self._pages))
-        layout = laid_out([], shape, self._chunk)
-        yield solver.program.task(cache, layout, solver.schedule(steps, None), even=shape.even, rows=shape.rows)
+        layout, schedule = laid_out([], shape, self._chunk), solver.schedule(steps, None)
+        yield solver.program.task(
+            cache, layout, schedule, solver.vector_shapes(schedule), even=shape.even, rows=shape.rows
+        )
+        if solver.is_fused:
+            yield solver.fold.task(schedule and schedule.modulations)
 
     def tasks_for(self, items: Sequence[FlowItem]) -> Iterator[CompileTask]:
         """For the first call of each kind, if these arrive together."""

@@ -218,8 +218,12 @@ class DiT(nnx.Module):
             h, memory, *inside = run_layer(block, h, modulations[6 * index : 6 * index + 6], memory)
             kept.append(memory)
             probe_block(f"dit.{index}", h, inside)
+        return self.project(h, modulations), kept
+
+    def project(self, h: jax.Array, modulations: jax.Array) -> jax.Array:
+        """The velocity, from the last block's result."""
         scale, shift = modulations[-2:]
-        return self.project_out(_modulated(h, shift, scale)).astype(jnp.float32), kept
+        return self.project_out(_modulated(h, shift, scale)).astype(jnp.float32)
 
     @network_call(arguments.estimator)
     def __call__(

@@ -15,12 +15,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxaudio.models.cosyvoice3.config import LOOKAHEAD_TOKENS, MEL_BINS, SPEAKER_WIDTH, TOKEN_FRAMES, FlowConfig
+from jaxaudio.models.cosyvoice3.fused_blocks import FusedBlocks, Vectors
 from jaxaudio.models.cosyvoice3.networks import EULER_STEPS, POSITION_TAPS, STRIDES, Flow, token_room
 from jaxaudio.models.cosyvoice3.voices import CosyVoice
-from jaxaudio.nn.ranges import Even, KeyRanges, attend_ranges
+from jaxaudio.nn.ranges import Even, KeyRanges, attend_ranges, from_pages
 from jaxaudio.nn.storage import compute_type
 from jaxaudio.nn.stored_linear import with_narrow_biases
-from jaxaudio.nn.target import probe, target
+from jaxaudio.nn.target import block_names, is_probed, probe, target
 
 BRANCHES = 2
 _BEFORE = 2 * (POSITION_TAPS - 1) + 2 * TOKEN_FRAMES  # the two position convolutions, and the token encoder's
@@ -142,23 +143,28 @@ def blank_cache(flow: Flow, pages: int) -> FlowCache:
     return FlowCache(jnp.zeros((*leading, MEL_BINS), jnp.float32), blocks)
 
 
-def _with_earlier(new: jax.Array, pool: jax.Array | None, step: jax.Array, layout: Layout) -> tuple[jax.Array, Any]:
-    """From the packed layout to that of the keys, by way of the cache."""
-    if pool is None:
-        return new, None
+def _kept(new: jax.Array, pool: jax.Array, step: jax.Array, layout: Layout) -> jax.Array:
+    """The `pool` with this step's packed frames in their pages."""
     # A GPU writes 16-bit values atomically, unless it knows that no two indices are equal.
-    written, read = (jnp.where(at < 0, pool.shape[1] + jnp.arange(len(at)), at) for at in (layout.written, layout.read))
+    written = jnp.where(layout.written < 0, pool.shape[1] + jnp.arange(len(layout.written)), layout.written)
     chunks = new.reshape(-1, *pool.shape[2:]).astype(pool.dtype)
-    pool = pool.at[step, written].set(chunks, mode="drop", unique_indices=True)
-    return pool.at[step, read].get(mode="fill", fill_value=0).reshape(-1, *new.shape[1:]), pool
+    return pool.at[step, written].set(chunks, mode="drop", unique_indices=True)
 
 
 def solve(
-    flow: Flow, cache: FlowCache | None, layout: Layout, schedule: Schedule | None, *, even: Even, rows: int
+    flow: Flow,
+    cache: FlowCache | None,
+    layout: Layout,
+    schedule: Schedule | None,
+    vectors: Vectors | None,
+    *,
+    even: Even,
+    rows: int,
 ) -> tuple[Any, jax.Array]:
     """Of the frozen flow: the cache, and the mel [packed, mel].
 
-    With no `schedule` the count of steps is a constant, which a GPU need not read back.
+    With no `schedule` the count of steps is a constant, which a GPU need not read back. Given
+    `vectors`, Hopper runs `FusedBlocks`.
     """
     target().has_large_products = True
     estimator, guidance = with_narrow_biases(flow.estimator), layout.guidance[:, None]
@@ -166,18 +172,30 @@ def solve(
     mu, spks = (jnp.where(layout.owners[:, None] < 0, 0, each) for each in (mu, spks[None, layout.owners]))
     ranges = KeyRanges.of(layout.starts, layout.ends, rows or BRANCHES * len(layout.speakers) + 1, even)
     table, strides, steps = schedule or (flow.modulations, jnp.asarray(STRIDES), EULER_STEPS)
+    fused = None
+    if vectors and target().matrix_kernels and not is_probed(block_names("dit", len(vectors))):
+        fused, ranges = FusedBlocks(estimator, table, vectors, layout.positions), ranges.without_padding()
 
     def euler_step(step: jax.Array, state: tuple[FlowCache, jax.Array]) -> tuple[FlowCache, jax.Array]:
         def attention(queries: jax.Array, keys: jax.Array, values: jax.Array, pools: Any) -> tuple[jax.Array, Any]:
-            both = (_with_earlier(new[0], pool, step, layout) for new, pool in zip((keys, values), pools, strict=True))
-            (keys, values), pools = zip(*both, strict=True)
-            return attend_ranges(queries[0], keys, values, ranges)[None], pools
+            if not cache:
+                return attend_ranges(queries[0], keys[0], values[0], ranges)[None], pools
+            pools = _kept(keys, pools[0], step, layout), _kept(values, pools[1], step, layout)
+            keys, values = (pool.reshape(-1, pool.shape[2], *queries.shape[2:]) for pool in pools)
+            return attend_ranges(queries[0], keys, values, ranges, pages)[None], pools
 
         (x_pool, pools), x = state
-        whole, x_pool = _with_earlier(x, x_pool, step, layout)
+        whole = x
+        if cache:
+            x_pool, count = _kept(x, x_pool, step, layout), x_pool.shape[1]
+            pages = jnp.where(layout.read < 0, len(x_pool) * count, step * count + layout.read)
+            whole = from_pages(x_pool.reshape(-1, *x_pool.shape[2:]), pages)
         h = estimator.embed(whole[None, layout.sources], mu, layout.cond[None], spks, layout.sources[:, None] >= 0)
         h = jnp.where(layout.positions[:, None] >= 0, h[:, layout.places], 0)
-        velocity, pools = estimator.velocity(h, layout.positions[None], table[step], attention, pools)
+        if fused:
+            velocity, pools = fused.velocity(h, step, attention, pools)
+        else:
+            velocity, pools = estimator.velocity(h, layout.positions[None], table[step], attention, pools)
         given, blank = velocity[0, layout.twins]
         x += strides[step] * ((1 + guidance) * given - guidance * blank)
         return FlowCache(x_pool, pools), probe("flow.step", x[None])[0]

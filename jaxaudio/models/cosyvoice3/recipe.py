@@ -43,7 +43,7 @@ from jaxaudio.runtime.stages import Pending, SerialStage, Steps, result
 
 log = logging.getLogger(__name__)
 _HOP_CHUNKS = (1, 2, 4)  # a stream's pieces grow through these sizes and stay at the last
-_WORTH_PADDING = 0.75  # a call this full is faster than its rows one by one
+_WORTH_PADDING = {"gpu": 0.75, "hopper": 0.35}  # a call this full is faster than its rows one by one
 
 
 @dataclass(eq=False)
@@ -185,7 +185,7 @@ class CosyRecipe(Recipe):
         self.decoder = TokenDecoder(programs, ladders)
         self.solver, self.vocoder = Solver(programs, ladders, modulations_at), Vocoder(programs, config, ladders)
         self._chunk_tokens = config.flow.chunk_frames // TOKEN_FRAMES
-        self._kept_frames = kept_frames
+        self._kept_frames, self._worth_padding = kept_frames, programs.backend.choose(_WORTH_PADDING)
         self._overlaps = programs.backend.is_accelerator  # the host packs and unpacks calls while others run
         self._backends_used, self._npu = backends_used, npu
 
@@ -194,7 +194,7 @@ class CosyRecipe(Recipe):
             DecodeStage(self.decoder, batches, usage),
             SerialStage(usage),
             FlowStage(self.solver, batches.top, usage, self._kept_frames),
-            BatchStage(self.vocoder, batches.top, usage, _WORTH_PADDING, threaded=self._overlaps),
+            BatchStage(self.vocoder, batches.top, usage, self._worth_padding, threaded=self._overlaps),
         )
 
     def run(self, stages: Stages, job: CosyJob, segment: Segment) -> Steps[None]:

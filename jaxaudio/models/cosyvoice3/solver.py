@@ -4,7 +4,7 @@ import hashlib
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 import jax
@@ -14,6 +14,7 @@ from cachetools import LRUCache, cached
 from jaxaudio.errors import JaxAudioError
 from jaxaudio.models.cosyvoice3.codec import flow_noise
 from jaxaudio.models.cosyvoice3.config import LOOKAHEAD_TOKENS, TOKEN_FRAMES
+from jaxaudio.models.cosyvoice3.fused_blocks import Vectors, can_fuse, vectors_of
 from jaxaudio.models.cosyvoice3.networks import (
     EULER_STEPS,
     ModulationsAt,
@@ -36,6 +37,7 @@ from jaxaudio.weights.weight_file import Edits, with_edits
 
 _STEP_RUNGS = Ladder([16])  # padded steps are not run
 _TABLES_KEPT = 16  # one for each count of steps that the server takes
+_VECTORS_KEPT = 2
 _SAME_DB = 80.0
 
 
@@ -111,7 +113,30 @@ class Solver:
         width, storages = self._flow.config.head_width, {block.value.storage for block in self._flow.estimator.blocks}
         has_kernel = self.backend.matrix_kernels and width == 64
         self.needs_even_rows = not has_kernel and any(self.backend.has_flash(storage, width) for storage in storages)
+        self.is_fused = has_kernel and can_fuse(self._flow.estimator)
+        self.fold = programs.add("flow_vectors", vectors_of, "flow")
         self.generation = 0  # of the weights
+        self._vectors: LRUCache[tuple[int, int], Vectors] = LRUCache(_VECTORS_KEPT)
+        self._vector_shapes = cache(self._traced_vectors)
+        self._vectors_lock = threading.Lock()
+
+    def vectors(self, schedule: Schedule | None) -> Vectors | None:
+        """What the fused blocks need for these steps. It stays on the device."""
+        if not self.is_fused:
+            return None
+        key = self.generation, EULER_STEPS if schedule is None else int(schedule.steps)
+        with self._vectors_lock:
+            if key not in self._vectors:
+                self._vectors[key] = self.fold(schedule and schedule.modulations)
+            return self._vectors[key]
+
+    def vector_shapes(self, schedule: Schedule | None) -> Vectors | None:
+        steps = len(schedule.strides) if schedule else EULER_STEPS
+        return self._vector_shapes(steps) if self.is_fused else None
+
+    def _traced_vectors(self, steps: int) -> Vectors:
+        table = jax.ShapeDtypeStruct((steps, *self._flow.modulations.shape[1:]), np.float32)
+        return self.program.owner.shapes_of(vectors_of, self._flow, table)
 
     def cache_shapes(self, pages: int) -> Any:
         return self.program.owner.shapes_of(partial(blank_cache, self._flow, pages))
@@ -139,18 +164,21 @@ class Solver:
         tokens, noise = np.r_[item.voice.tokens, item.tokens], flow_noise() if item.noise is None else item.noise
         return Part(item.voice, tokens, noise, self.guidance(item), item.chunked, first, item.frames, pages)
 
-    def voice_alone(self, item: FlowItem) -> FlowItem:
+    def shared_chunks(self, voice: CosyVoice) -> int:
         """The chunks that are the same in every stream: the voice's, unless they look ahead into the speech."""
-        voice, lookahead = item.voice, TOKEN_FRAMES * LOOKAHEAD_TOKENS
-        frames = max(0, min(len(voice.mel), TOKEN_FRAMES * len(voice.tokens) - lookahead)) // self.chunk * self.chunk
-        tokens = np.resize(voice.tokens, (frames + lookahead) // TOKEN_FRAMES)
+        return max(0, min(len(voice.mel), TOKEN_FRAMES * (len(voice.tokens) - LOOKAHEAD_TOKENS))) // self.chunk
+
+    def voice_alone(self, item: FlowItem) -> FlowItem:
+        """What solves those chunks."""
+        voice, frames = item.voice, self.shared_chunks(item.voice) * self.chunk
+        tokens = np.resize(voice.tokens, frames // TOKEN_FRAMES + LOOKAHEAD_TOKENS)
         return replace(item, voice=replace(voice, tokens=tokens, mel=voice.mel[:frames]), tokens=[], heard=0)
 
     def voice_pages(self, item: FlowItem) -> list[list[Hashable]]:
         """The names of those chunks in the KV cache, for each branch."""
         assert item.stream is not None
         voice = self.generation, item.stream.voice_digest, item.steps, self.guidance(item)
-        chunks = range(self.voice_alone(item).frames // self.chunk)
+        chunks = range(self.shared_chunks(item.voice))
         return [[(voice, branch, chunk) for chunk in chunks] for branch in range(self.branches(item))]
 
     def conditions(self, item: FlowItem) -> tuple[np.ndarray, ...]:

@@ -1,9 +1,11 @@
 """`attend_ranges` on Hopper, for heads of 64: flash attention, with one tile of queries and one head to a block.
 
-A block is a single warpgroup. Several share a multiprocessor, so one's softmax overlaps another's products.
+A block's two warpgroups take half of its queries each, and share the keys. Within 128 registers two blocks share a
+multiprocessor, so that one group's softmax overlaps another's products.
 """
 
 import math
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,91 +14,141 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxaudio.nn.hopper.matrix import MATRIX, SETTINGS, WIDTH, Views, load, shared_tiles, spread
+from jaxaudio.nn.hopper.matrix import (
+    COLUMNS,
+    MATRIX,
+    ROWS,
+    SETTINGS,
+    STRIP,
+    WIDTH,
+    Views,
+    read,
+    shared_tiles,
+    spread,
+    write,
+)
 
-_BLOCK, _STAGES = 64, 2  # keys in a turn, and turns in flight; with more, fewer blocks share a multiprocessor
+_QUERIES, _KEYS = 64, 64  # of a warpgroup, and in a turn
+_STAGES, _LAG = 4, 2  # turns in flight, and how long after its turn a slot is filled again
 _SCALE = math.log2(math.e) / math.sqrt(WIDTH)
-_ROWS = MATRIX.reduce(1)
 
 
-def _attend_ranges(queries: Any, keys: Any, values: Any, tiles: Any, bounds: Any, out: Any, *scratch: Any) -> None:
-    (own, key_slots, value_slots), (has_queries, has_block) = (Views(*each) for each in scratch[:3]), scratch[3:]
-    size, (stages, block, _) = own.plain.shape[0], key_slots.plain.shape
+def _attend_ranges(queries: Any, keys: Any, values: Any, tiles: Any, bounds: Any, pages: Any, *rest: Any) -> None:
+    out, *slots, has_queries, has_keys, is_free = rest
     tile, head = jax.lax.axis_index("tile"), pl.ds(jax.lax.axis_index("head") * WIDTH, WIDTH)
-    first, count, low, shared, high = (tiles[tile, index] for index in range(5))
-    turns = jax.lax.div(high - low + (block - 1), block)
+    group, key_slots, value_slots = jax.lax.axis_index("group"), Views(*slots[1]), Views(*slots[2])
+    first, in_tile, low, shared, high = (tiles[tile, index] for index in range(5))
+    first, count, own = first + group * _QUERIES, in_tile - group * _QUERIES, Views(*(v.at[group] for v in slots[0]))
+    stride = _KEYS if pages is None else keys.shape[1]
+    turns = jax.lax.div(high - low + (stride - 1), stride)
 
-    def fetch(turn: Any, slot: Any) -> None:
-        @pl.when(turn < turns)
-        def _fetch() -> None:
-            for source, slots in ((keys, key_slots), (values, value_slots)):
-                rows = source.at[pl.ds(low + turn * block, block), head]
-                plgpu.copy_gmem_to_smem(rows, slots.copied.at[slot], has_block.at[slot])
+    def start_of(turn: jax.Array) -> jax.Array:
+        """The last turn steps back, since the keys past `high` are the next row's, and zero times NaN is NaN."""
+        start = low + turn * stride
+        return jnp.maximum(jnp.minimum(start, high - _KEYS), low) if pages is None else start
 
-    def absorb(limits: list[jax.Array], turn: jax.Array, running: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-        (peak, total, mixed), slot, start = running, jax.lax.rem(turn, stages), low + turn * block
-        key, value = key_slots.tiled.at[slot], value_slots.tiled.at[slot]
-        plgpu.barrier_wait(has_block.at[slot])
+    def fetch(turn: jax.Array) -> None:
+        slot, start = jax.lax.rem(turn, _STAGES), start_of(turn)
+        # Past the end of a page the copy engine gives zeros.
+        rows = (pl.ds(start, _KEYS),) if pages is None else (pages[jax.lax.div(start, stride)], pl.ds(0, _KEYS))
+        for source, views in ((keys, key_slots), (values, value_slots)):
+            plgpu.copy_gmem_to_smem(source.at[(*rows, head)], views.copied.at[slot], has_keys.at[slot])
+
+    def refill(turn: jax.Array) -> None:
+        @pl.when((group == 0) & (turn >= 0) & (turn + _STAGES < turns))
+        def _refill() -> None:
+            plgpu.barrier_wait(is_free.at[jax.lax.rem(turn, _STAGES)])
+            fetch(turn + _STAGES)
+
+    def masked(scores: jax.Array, turn: jax.Array, is_shared: bool) -> jax.Array:
+        place = plgpu.broadcasted_iota(jnp.int32, scores.shape, 1, layout=MATRIX)
+        if is_shared:
+            return scores if stride == _KEYS else jnp.where(place < stride, scores, -jnp.inf)
+        starts, ends = (read(bounds.at[tile, index, pl.ds(group * _QUERIES, _QUERIES)], ROWS) for index in range(2))
+        starts = jnp.maximum(starts, low + turn * stride) - start_of(turn)
+        ends = jnp.minimum(ends - start_of(turn), stride)
+        return jnp.where((place >= spread(starts, 0, place)) & (place < spread(ends, 0, place)), scores, -jnp.inf)
+
+    def absorb(is_shared: bool, turn: jax.Array, running: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        (peak, totals, mixed), slot = running, jax.lax.rem(turn, _STAGES)
+        plgpu.barrier_wait(has_keys.at[slot])
+        if pages is None and not is_shared:
+            pl.when(high - low < _KEYS)(clear)
 
         def multiply(product: Any) -> jax.Array:
-            plgpu.wgmma(product, own.tiled, key.transpose((1, 0)))
+            plgpu.wgmma(product, own.tiled, key_slots.tiled.at[slot].transpose((1, 0)))
+            refill(turn - _LAG)
             return product[...]
 
-        scores = pl.run_scoped(multiply, plgpu.ACC((size, block), jnp.float32))
-        if limits:
-            place = start + plgpu.broadcasted_iota(jnp.int32, scores.shape, 1, layout=MATRIX)
-            is_seen = (place >= spread(limits[0], 0, place)) & (place < spread(limits[1], 0, place))
-            scores = jnp.where(is_seen, scores, -jnp.inf)
-
-            @pl.when(start + block > high)
-            def _clear() -> None:  # the rest are the next row's, and zero times NaN is NaN
-                is_own = plgpu.broadcasted_iota(jnp.int32, value.shape, 0, layout=MATRIX) < high - start
-                value[...] = jnp.where(is_own, load(value, layout=MATRIX), 0)
-                plgpu.commit_smem()
-
+        scores = masked(pl.run_scoped(multiply, plgpu.ACC((_QUERIES, _KEYS), jnp.float32)), turn, is_shared)
         new_peak = jnp.maximum(peak, scores.max(axis=1) * _SCALE)
         shares, decay = jnp.exp2(scores * _SCALE - spread(new_peak, 0, scores)), jnp.exp2(peak - new_peak)
-        total, narrow = total * decay + shares.sum(axis=1), shares.astype(values.dtype)
-        add = pl.run_state(lambda product: plgpu.wgmma(product, narrow, value))
+        # Each thread sums its own shares, and they exchange the sums once, at the end.
+        totals = sum((shares[:, at : at + STRIP] for at in range(0, _KEYS, STRIP)), totals * spread(decay, 0, totals))
+        narrow = shares.astype(values.dtype)
+        add = pl.run_state(lambda product: plgpu.wgmma(product, narrow, value_slots.tiled.at[slot]))
         mixed = add(plgpu.ACC.init(mixed * spread(decay, 0, mixed)))
-        fetch(turn + stages, slot)
-        return new_peak, total, mixed
+        plgpu.barrier_arrive(is_free.at[slot])
+        pl.when(in_tile <= _QUERIES)(lambda: plgpu.barrier_arrive(is_free.at[slot]))  # for the group with no queries
+        return new_peak, totals, mixed
+
+    def clear() -> None:
+        """A short row has no room to step back."""
+
+        @pl.loop(high - low, _KEYS)
+        def _(row: jax.Array) -> None:
+            zeros = plgpu.layout_cast(jnp.zeros(WIDTH, values.dtype), COLUMNS)
+            write(value_slots.plain.at[0, row], zeros, COLUMNS)
+
+        plgpu.commit_smem()
 
     @pl.when(count > 0)
     def _attend() -> None:
-        plgpu.copy_gmem_to_smem(queries.at[pl.ds(first, size), head], own.copied, has_queries)
-        for slot in range(stages):
-            fetch(slot, slot)
-        peak, total = (plgpu.layout_cast(jnp.full(size, value, jnp.float32), _ROWS) for value in (-1e30, 0))
-        running = peak, total, plgpu.layout_cast(jnp.zeros(own.plain.shape, jnp.float32), MATRIX)
-        limits = [load(bounds.at[tile, index], layout=_ROWS, optimized=False) for index in range(2)]
-        unmasked = jax.lax.div(shared - low, block)
-        plgpu.barrier_wait(has_queries)
-        running = jax.lax.fori_loop(0, unmasked, partial(absorb, []), running)
-        _, total, mixed = jax.lax.fori_loop(unmasked, turns, partial(absorb, limits), running)
-        own.plain[...] = (mixed * spread(1 / (total + 1e-30), 0, mixed)).astype(out.dtype)
-        plgpu.commit_smem()
-        pl.when(count == size)(lambda: plgpu.copy_smem_to_gmem(own.plain, out.at[pl.ds(first, size), head]))
+        plgpu.copy_gmem_to_smem(queries.at[pl.ds(first, _QUERIES), head], own.copied, has_queries.at[group])
+        pl.loop(0, jnp.where(group == 0, jnp.minimum(_STAGES, turns), 0))(fetch)
+        zeros = (plgpu.layout_cast(jnp.zeros((_QUERIES, size), jnp.float32), MATRIX) for size in (STRIP, WIDTH))
+        running = plgpu.layout_cast(jnp.full(_QUERIES, -1e30, jnp.float32), ROWS), *zeros
+        unmasked = jax.lax.div(shared - low, stride)
+        plgpu.barrier_wait(has_queries.at[group])
+        running = jax.lax.fori_loop(0, unmasked, partial(absorb, True), running)
+        _, totals, mixed = jax.lax.fori_loop(unmasked, turns, partial(absorb, False), running)
+        result = (mixed * spread(1 / (totals.sum(axis=1) + 1e-30), 0, mixed)).astype(out.dtype)
 
-        @pl.loop(0, jnp.where(count < size, count, 0))
-        def _copy_row(row: jax.Array) -> None:
-            plgpu.copy_smem_to_gmem(own.plain.at[pl.ds(row, 1)], out.at[pl.ds(first + row, 1), head])
+        @pl.when(count >= _QUERIES)
+        def _copy_all() -> None:
+            own.tiled[...] = result
+            plgpu.commit_smem()
+            plgpu.copy_smem_to_gmem(own.copied, out.at[pl.ds(first, _QUERIES), head])
+
+        @pl.when(count < _QUERIES)
+        def _copy_rows() -> None:
+            own.plain[...] = result
+            plgpu.commit_smem()
+
+            @pl.loop(0, count)
+            def _(row: jax.Array) -> None:
+                plgpu.copy_smem_to_gmem(own.plain.at[pl.ds(row, 1)], out.at[pl.ds(first + row, 1), head])
 
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
 
 @jax.jit
 def attend_tiles(
-    queries: jax.Array, keys: jax.Array, values: jax.Array, tiles: jax.Array, bounds: jax.Array
+    queries: jax.Array, keys: jax.Array, values: jax.Array, tiles: jax.Array, bounds: jax.Array, pages: jax.Array | None
 ) -> jax.Array:
-    """The first three are [frames, heads * 64]. `tiles` and `bounds` are those of `KeyRanges`."""
-    slots = shared_tiles((_STAGES, _BLOCK), values.dtype)
-    barriers = plgpu.Barrier(), plgpu.Barrier(num_arrivals=2, num_barriers=_STAGES)
+    """The first three are [frames, heads * 64]. `tiles` and `bounds` are those of `KeyRanges`.
+
+    With `pages`, the keys and values are [pages, at most 64 frames, heads * 64], and each row has whole pages.
+    """
+    slots = shared_tiles((_STAGES, _KEYS), values.dtype)
+    barriers = plgpu.Barrier(num_barriers=2), *[plgpu.Barrier(num_arrivals=2, num_barriers=_STAGES)] * 2
     return plgpu.kernel(
         _attend_ranges,
         out_type=jax.ShapeDtypeStruct(queries.shape, values.dtype),
-        scratch_types=[shared_tiles(bounds.shape[2:], values.dtype), slots, slots, *barriers],
+        scratch_types=[shared_tiles((2, _QUERIES), values.dtype), slots, slots, *barriers],
         grid=(len(tiles), queries.shape[1] // WIDTH),
         grid_names=("tile", "head"),
-        compiler_params=SETTINGS,
-    )(queries, keys, values, tiles, bounds)
+        num_threads=2,
+        thread_name="group",
+        compiler_params=replace(SETTINGS, unsafe_no_auto_barriers=True),
+    )(queries, keys, values, tiles, bounds, pages)

@@ -94,7 +94,7 @@ def test_a_request_that_is_not_finite_spoils_no_other(cosy):
     assert np.array_equal(results[0], before) and np.array_equal(results[2], after)
 
 
-@pytest.mark.parametrize("guidance", [None, 0])
+@pytest.mark.parametrize("guidance", [None, pytest.param(0, marks=pytest.mark.full)])
 def test_a_stream_solves_each_chunk_once_and_a_later_one_skips_the_voice(cosy, guidance):
     flow, runs = Flow(cosy), []
     for expected in ([150, 50, 50], [50, 50, 50]):
@@ -164,6 +164,14 @@ def test_on_hopper_the_flow_and_the_vocoder_leave_nothing_to_cudnn():
     last = {task.program.name: task for task in model.compile_tasks()}
     for text in (last[name].lower().as_text() for name in ("flow", "hift")):
         assert "mosaic_gpu" in text and "stablehlo.convolution" not in text and "cudnn" not in text
+
+
+@pytest.mark.parametrize(("weights", "rungs"), [("bf16", [800, 3200, 12800]), ("f16", [400, 750, 1600, 3200, 12800])])
+def test_only_the_fused_blocks_do_without_close_rungs(weights, rungs):
+    hopper = Backend(None, "gpu", matrix_kernels=True)
+    model = open_model("synthetic:cosyvoice3", device=hopper, weights=weights, rungs="frames=400,750,1600,3200,12800")
+    tasks = model.engine.stages.flow.tasks_within(128, 0)
+    assert [len(task.arguments[1].noise) // 2 for task in tasks if task.program.name == "flow"] == rungs
 
 
 def test_a_gate_that_is_folded_into_the_weights_gives_the_same_sum(monkeypatch):

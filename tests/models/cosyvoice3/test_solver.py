@@ -92,7 +92,7 @@ def test_one_more_program_serves_every_setting_that_the_server_takes(cosy):
     guessed = cosy.recipe.likely_tasks(cosy.engine.stages, [spoken(cosy, steps=7)])
     (task,) = (task for task in guessed if task.program.name == "flow")
     compile_all([task])
-    assert task.arguments[-1].strides.shape == (16,)
+    assert task.arguments[2].strides.shape == (16,)
     assert cosy.programs.compiled_count == compiled
 
 
