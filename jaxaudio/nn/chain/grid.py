@@ -25,7 +25,8 @@ PIECE_BYTES = 2048  # the most that one loader copies into a slot of the ring
 SLOT_BYTES = LOADERS * (PIECE_BYTES + 64)
 SHARED_BYTES = 226 << 10
 EXCHANGE = 0  # the operand
-_IN_FLIGHT = 2  # slots being filled. With more, the workers' own reads queue behind them.
+# Slots being filled. With more, the workers' own reads queue behind them. That pays only where the ring runs empty.
+_IN_FLIGHT, _IN_FLIGHT_IF_LONG = 2, 3
 _LINE, _MOST_PREFETCHED = 128, 128 << 10  # bytes
 _WORKERS_BARRIER = 8  # Mosaic uses the first few
 
@@ -102,12 +103,12 @@ class Ring:
     def slot(self, ahead: int = 0) -> Value:
         return self._memory + (self._count + ahead) % self.slots * SLOT_BYTES
 
-    def fill(self, copies: Sequence[tuple[Value, Value, Value]]) -> None:
+    def fill(self, copies: Sequence[tuple[Value, Value, Value]], is_long: bool = False) -> None:
         """Each loader's copies into the next slot: where in it, from where, and how many bytes, which may be none."""
         code, full = self._code, self._barrier(self._full, 0)
         policy = code.new("s64", "createpolicy.fractional.L2::evict_first.b64")
         self._wait(self._free, -self.slots)
-        self._wait(self._full, -_IN_FLIGHT)
+        self._wait(self._full, -(_IN_FLIGHT_IF_LONG if is_long else _IN_FLIGHT))
         code.emit("mbarrier.arrive.expect_tx.shared.b64", "_", full, sum(size for _, _, size in copies))
         for offset, source, size in copies:
             name = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"

@@ -123,7 +123,7 @@ class Product(Phase):
                     first = int4.padded_width(self.weight.stride) // 2 + tiles.start * TILE // int4.GROUP
                     count = -(-len(tiles) * TILE // int4.GROUP // 16) * 16
                     copies.append((start + _MULTIPLIERS_AT, row + first, is_real.where(count, 0)))
-                block.ring.fill(copies)
+                block.ring.fill(copies, is_long=self._groups(block.count) * len(self._pieces) >= block.ring.slots)
 
     def run(self, block: Block, at: Any) -> None:
         share, groups = self._share(block.count), self._groups(block.count)
