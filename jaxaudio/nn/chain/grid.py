@@ -27,7 +27,6 @@ SHARED_BYTES = 226 << 10
 EXCHANGE = 0  # the operand
 # Slots being filled. With more, the workers' own reads queue behind them. That pays only where the ring runs empty.
 _IN_FLIGHT, _IN_FLIGHT_IF_LONG = 2, 3
-_LINE, _MOST_PREFETCHED = 128, 128 << 10  # bytes
 _WORKERS_BARRIER = 8  # Mosaic uses the first few
 
 
@@ -143,12 +142,6 @@ class Block:
     def meet(self) -> None:
         self.code.emit("bar.sync", _WORKERS_BARRIER, WORKERS)
 
-    def prefetch(self, pointer: Pointer) -> None:
-        """Into the L2 cache. From memory, a small vector would arrive behind all the weights that are on their way."""
-        if pointer.place.size <= _MOST_PREFETCHED:
-            line = (self.number * LOADERS + self.loader) % -(-pointer.place.size // _LINE)
-            self.code.emit("prefetch.global.L2", Address(pointer.address + line * _LINE))
-
     def receive(self, reads: Sequence[Read]) -> list[list[Value]]:
         """The words of each read, once they have been written."""
         code, results, awaited = self.code, [], dict[Pointer, list[Value]]()
@@ -224,8 +217,6 @@ def _loop(block: Block, units: list[Unit], table: Value, step: Value, part: str)
                     (address,) = code.load("shared", entries + 8 * column, kind="s64")
                     address = address + step * place.step if place.step else address
                     pointers[name] = Pointer(place, address, first or (any(rest) and turn >= 1))
-                    if part == "load":
-                        block.prefetch(pointers[name])
             getattr(phase, part)(block, SimpleNamespace(**pointers))
 
 
