@@ -19,7 +19,7 @@ _MANY_BLOCKS = 256  # two on each multiprocessor
 _SHORT_CACHE = 512  # up to here, a second launch to join splits takes longer than they save
 
 
-def _plan(heads: Heads, block: Any, rows: int, capacity: int) -> Attend:
+def _plan(heads: Heads, block: Any, rows: int, capacity: int, has_shared: bool) -> Attend:
     """With few rows the positions are split, to keep every multiprocessor reading."""
     count, shared, entries = tile_for(heads.width).rows, heads.queries // heads.key_values, rows * heads.key_values
     together = shared if shared <= 2 or entries >= _MANY_BLOCKS else 1
@@ -28,6 +28,7 @@ def _plan(heads: Heads, block: Any, rows: int, capacity: int) -> Attend:
     splits = max(1, min(_MOST_SPLITS, room // blocks) // count * count)
     # More tiles at once hide more of the memory's delay, and leave registers for fewer blocks. Measured on an H200.
     most_tiles = 4 if blocks * splits > _MANY_BLOCKS or together > 2 else 8
+    most_tiles = 2 if has_shared and blocks >= 8 * _MANY_BLOCKS else most_tiles  # the card's caches answer sooner
     tiles = min(most_tiles, -(-capacity // (splits * count)))
     eps = None if block.query_norm is None else block.query_norm.eps
     return Attend(heads.queries, eps, heads.rope_adjacent, together, splits, tiles)
@@ -67,7 +68,7 @@ def _layer(
 ) -> tuple[jax.Array, KeyValues]:
     rows, interpret = len(x), target().kernels == "interpreted"
     plan, inputs = (
-        _plan(heads, block, rows, cache.keys.shape[1]),
+        _plan(heads, block, rows, cache.keys.shape[1], "shared" in positions),
         {"packed": block.packed_heads(x).reshape(-1), **positions},
     )
     if plan.eps is not None:
