@@ -89,7 +89,7 @@ class BatchStage(CallStage[Item, Out], Generic[Item, Out]):
         """A call is padded to more rows only if `min_fill` of them are real. The rest are as in `CallStage`."""
         super().__init__(op.name, op.program.part, batch_size, usage, patience, None, threaded)
         self.op, self._min_fill = op, min_fill
-        self._rows = Ladder(op.rows.up_to_fit(batch_size))
+        self._rows = Ladder(op.rows.up_to_fit(max(batch_size, op.most_rows)))
         self.most_rows = self._rows.top
         self._free_slots = list(range(batch_size))
         self._states: Any = None  # touched only by the thread that makes the calls

@@ -17,7 +17,7 @@ from jaxaudio.models.pocket_tts import config, voices
 from jaxaudio.models.pocket_tts.decoding import Rules, Utterance
 from jaxaudio.models.pocket_tts.loader import PocketLoader
 from jaxaudio.models.pocket_tts.noise import Noise, noise_of, read_with_noise, temperature_of
-from jaxaudio.models.pocket_tts.recipe import PocketRecipe
+from jaxaudio.models.pocket_tts.recipe import Codec, PocketRecipe
 from jaxaudio.models.pocket_tts.text import Chunk, Chunker, read_tokenizer, stand_in_tokenizer
 from jaxaudio.models.pocket_tts.workloads import PocketWorkloads
 from jaxaudio.models.script import Script
@@ -72,7 +72,8 @@ class PocketTTS(SpeechModel):
         )
         position = 2 * backbone.num_layers * backbone.heads.key_values * backbone.heads.width * language_bytes
         row = position * self.ladders["capacity"].top
-        codec_frames = self.ladders["codec_frames"].top * self.ladders["codec_rows"].up_to_fit(batch_size)[-1]
+        codec_rows = self.ladders["codec_rows"].up_to_fit(max(batch_size, Codec.most_rows))[-1]
+        codec_frames = codec_rows * self.ladders["codec_frames"].top
         resident = {
             "weights": size_in_bytes(self.loader.part_shapes),
             "cache": batch_size * row,
