@@ -370,7 +370,7 @@ class Programs:
     def export(self, name: str, identity: str, target: Target, *request: Any) -> tuple[Export, Target] | None:
         """In a tracer, for the program that has this identity in the user's process."""
         program = next((program for program in self if program.name == name and program.identity == identity), None)
-        return program and (program.export(target, *request), target)
+        return (program.export(target, *request), target) if program else None
 
     def shapes_of(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """What `function` would return on this device, without running it."""

@@ -30,12 +30,11 @@ def _fields(message: bytes) -> Iterator[tuple[int, Any, bytes]]:
     end = 0
     while (start := end) < len(message):
         tag, end = _varint(message, start)
-        value, end = _varint(message, end)
-        if tag & 7 == 2:
-            value, end = message[end : end + value], end + value
-        elif tag & 7:
+        integer, end = _varint(message, end)
+        if tag & 7 not in (0, 2):
             raise ValueError(f"A field has the wire type {tag & 7}.")
-        yield tag >> 3, value, message[start:end]
+        end += integer if (is_string := tag & 7 == 2) else 0
+        yield tag >> 3, message[end - integer : end] if is_string else integer, message[start:end]
 
 
 def _is_reusable(entry: bytes) -> bool:
