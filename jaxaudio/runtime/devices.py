@@ -5,7 +5,6 @@ import functools
 import importlib
 import os
 import re
-import threading
 from pathlib import Path
 from platform import machine
 
@@ -14,23 +13,11 @@ import jax
 from jaxaudio.errors import JaxAudioError, warn
 from jaxaudio.runtime.guest import refuse_fork
 
-_ASYNC_DISPATCH = "jax_cpu_enable_async_dispatch"
 _MPS_ENABLED = 133  # CU_DEVICE_ATTRIBUTE_MPS_ENABLED
-_starting = threading.Lock()
 
 
 def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxaudio"
-
-
-def _started_devices() -> list[jax.Device]:
-    """JAX reads the option once, as it starts. Stages overlap on our threads, and its own would queue them again."""
-    before = jax.config.values[_ASYNC_DISPATCH]
-    jax.config.update(_ASYNC_DISPATCH, before and _ASYNC_DISPATCH.upper() in os.environ)
-    try:
-        return jax.local_devices()
-    finally:
-        jax.config.update(_ASYNC_DISPATCH, before)
 
 
 def find_device(name: "str | jax.Device | None" = None) -> jax.Device:
@@ -44,8 +31,7 @@ def find_device(name: "str | jax.Device | None" = None) -> jax.Device:
             "Load one for each device, or give run_batch several `devices`."
         )
     try:
-        with _starting:
-            devices = _started_devices()
+        devices = jax.local_devices()
     except (RuntimeError, AssertionError) as error:  # JAX asserts when it has skipped every listed platform
         reason = (
             " ".join(str(error).split()) or f"it found no device for JAX_PLATFORMS={jax.config.values['jax_platforms']}"
