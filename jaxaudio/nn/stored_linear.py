@@ -98,7 +98,10 @@ def _product(x: jax.Array, weight: Matrix | PackedMatrix) -> jax.Array:
         return cpu_product(x, weight.values) if is_dot else _narrow_cpu_product(x, weight)
     if len(x) == 1:
         return (x.astype(jnp.float32) * weight.unscaled().astype(jnp.float32)).sum(-1)[None]
-    dtype = compute_type(weight.storage)
+    program, dtype = target(), compute_type(weight.storage)
+    if len(weight.values) > 1:  # XLA turns a product with one output into a sum
+        program.product_rows = max(program.product_rows, len(x))
+        program.storages |= {weight.storage}
     return einsum("ri,oi->ro", x.astype(dtype), weight.unscaled().astype(dtype), dtype)
 
 

@@ -42,6 +42,8 @@ class Target:
     has_narrow_matmul: bool = False
     has_flash_attention: bool = False
     has_large_products: bool = False  # an ODE stage
+    product_rows: int = 0  # the most in an accelerator's matrix products, and the storage types of those
+    storages: frozenset[str] = frozenset()
 
 
 _current: ContextVar[Target | None] = ContextVar("target", default=None)

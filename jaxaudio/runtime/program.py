@@ -18,6 +18,7 @@ from jaxaudio.errors import JaxAudioError, warn
 from jaxaudio.nn.target import ProbeSink, Target, tracing_for
 from jaxaudio.runtime.backend import Backend
 from jaxaudio.runtime.compilation_cache import ExecutableCache, Source, compile_lowered
+from jaxaudio.runtime.compiler_options import compiler_options
 from jaxaudio.runtime.describe import Indescribable, digest
 from jaxaudio.runtime.devices import host_cpu
 from jaxaudio.runtime.guest import own_settings
@@ -28,26 +29,6 @@ from jaxaudio.runtime.weight_store import WeightStore
 
 log = logging.getLogger(__name__)
 _MOST_COMPILERS = 32
-
-# With these, XLA's own fused loop reads narrow weights as stored. They slow matrix-matrix products badly.
-_CPU_MATVEC_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": "", "xla_disable_hlo_passes": "tree_reduction_rewriter"}
-# Several sums in one loop are vectorised only if they may be reordered. NaN, infinity and functions stay exact.
-_CPU_REORDERING_OPTIONS = {"xla_cpu_enable_fast_math": True} | {
-    f"xla_cpu_fast_math_honor_{what}": True for what in ("nans", "infs", "division", "functions")
-}
-# A loop that is split between threads waits for them behind the work of any other stage.
-_CPU_ONE_THREAD_OPTIONS = {"xla_disable_hlo_passes": "tree_reduction_rewriter,cpu-parallel-task-assigner"}
-# The ODE stages' products are large. Given them unmerged, cuBLAS adds the bias and the activation at no cost.
-_GPU_ODE_OPTIONS = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_dot_merger_threshold_mb": 0}
-# XLA's autotuner times every candidate under one lock for the process, which would take most of a cold start.
-_GPU_TUNED_OPTIONS = {"xla_gpu_autotune_level": 1, "xla_gpu_blas_max_algorithms": 4}
-_GPU_UNTUNED_OPTIONS = {
-    "xla_gpu_autotune_level": 0,
-    "xla_gpu_enable_triton_gemm": False,
-    "xla_gpu_experimental_enable_fusion_autotuner": False,
-}
-# Programs that call cuDNN choose among the libraries' algorithms, since its first for a convolution may be very slow.
-_GPU_CUDNN_OPTIONS = _GPU_UNTUNED_OPTIONS | _GPU_TUNED_OPTIONS
 
 # Tracing holds the interpreter's lock. Side by side, no program would reach the compiler before the last was traced.
 _tracing = threading.RLock()
@@ -226,7 +207,7 @@ class Program:
     def _compiled(
         self, lowered: jax.stages.Lowered, target: Target, group: Hashable
     ) -> tuple[jax.stages.Compiled, bool]:
-        options = _compiler_options(target, self.is_tuned, self._is_overlapped)
+        options = compiler_options(target, self.is_tuned, self._is_overlapped)
         if group is not None and target.platform == "gpu":
             try:
                 with self.owner.kernels.options(group) as sharing, device_lock.shared():
@@ -305,19 +286,6 @@ def slowest_first(tasks: Iterable[CompileTask]) -> list[CompileTask]:
 def _signature(arguments: tuple[Any, ...], static: dict[str, Hashable]) -> Hashable:
     leaves, structure = jax.tree.flatten(arguments)
     return structure, tuple([(leaf.shape, leaf.dtype) for leaf in leaves]), tuple(sorted(static.items()))
-
-
-def _compiler_options(target: Target, is_tuned: bool, is_overlapped: bool) -> dict[str, Any]:
-    if target.platform == "gpu":
-        untuned = _GPU_CUDNN_OPTIONS if target.has_convolution or target.has_flash_attention else _GPU_UNTUNED_OPTIONS
-        tuning = _GPU_TUNED_OPTIONS if is_tuned else untuned
-        return (_GPU_ODE_OPTIONS if target.has_large_products else {}) | tuning
-    if target.has_narrow_matmul or not target.has_fused_matvec:
-        return {}
-    if not target.fast_loops:
-        return _CPU_MATVEC_OPTIONS
-    leaves_a_core = is_overlapped and host_cpu()[1] <= 2
-    return _CPU_MATVEC_OPTIONS | _CPU_REORDERING_OPTIONS | (_CPU_ONE_THREAD_OPTIONS if leaves_a_core else {})
 
 
 def _shapes(tree: Any) -> Any:

@@ -108,7 +108,7 @@ def test_each_part_of_the_key_gives_a_new_program(compiles, monkeypatch, tmp_pat
         lambda: monkeypatch.setattr(Block, "feed_forward", lambda self, x: x),
         lambda: monkeypatch.setattr(Block.project, "__code__", Block.packed_heads.__code__),
         lambda: monkeypatch.setattr("jaxaudio.nn.stored_conv._MOST_UNROLLED", 0),
-        lambda: monkeypatch.setattr("jaxaudio.runtime.program._CPU_MATVEC_OPTIONS", {}),
+        lambda: monkeypatch.setattr("jaxaudio.runtime.compiler_options._CPU_MATVEC_OPTIONS", {}),
         lambda: monkeypatch.setenv("XLA_FLAGS", "--xla_cpu_enable_fast_math=true"),
         lambda: monkeypatch.setattr(jax, "__version__", "9.0"),
         lambda: (tmp_path / "jax_cuda13_plugin-9.0.dist-info").mkdir(),
