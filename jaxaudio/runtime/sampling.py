@@ -9,6 +9,7 @@ from jax.typing import ArrayLike
 from jaxaudio.nn.target import target
 
 _MOST_COMPARED = 8192  # entries; past this, comparing every pair costs more than sorting
+_MOST_AT_ONCE = 1 << 19  # entries times the rung; past this, a batch gains from narrowing them down in several rounds
 
 
 def _column(setting: ArrayLike) -> jax.Array:
@@ -31,9 +32,11 @@ def best(scores: jax.Array, rung: int) -> tuple[jax.Array, jax.Array]:
         values, ids = jax.lax.top_k(scores, rung)
         return values, ids
     # The best entries all lie in the `rung` blocks with the highest maxima.
-    width = 2 ** int(math.log2(size / rung) / 2)
+    is_much = rows > 4 and size * rung > _MOST_AT_ONCE
+    width = 4 if is_much else 2 ** int(math.log2(size / rung) / 2)
     blocks = jnp.pad(scores, ((0, 0), (0, -size % width)), constant_values=-jnp.inf).reshape(rows, -1, width)
-    _, chosen = _best_by_counting(blocks.max(-1), jnp.arange(blocks.shape[1])[None], rung)
+    peaks = blocks.max(-1)
+    _, chosen = best(peaks, rung) if is_much else _best_by_counting(peaks, jnp.arange(blocks.shape[1])[None], rung)
     kept = jnp.take_along_axis(blocks, chosen[..., None], axis=1, mode="clip").reshape(rows, -1)
     return _best_by_counting(kept, (chosen[..., None] * width + jnp.arange(width)).reshape(rows, -1), rung)
 

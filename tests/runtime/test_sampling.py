@@ -6,9 +6,9 @@ from jaxaudio.nn.target import Target, tracing_for
 from jaxaudio.runtime.sampling import best, nucleus, pick, top_k
 
 
-@pytest.mark.parametrize("size", [20, 3001])
+@pytest.mark.parametrize("size", [20, 3001, 70001])
 def test_accelerators_find_the_same_best_entries_as_a_sort(size):
-    scores = np.random.default_rng(0).normal(size=(3, size)).astype(np.float32)
+    scores = np.random.default_rng(0).normal(size=(5, size)).astype(np.float32)
     scores[1] = scores[1].round()
     scores[2, 5:] = -np.inf
     with tracing_for(Target("gpu")):
