@@ -43,7 +43,7 @@ def tasks_for(model: Any, job: Any, tokens: int) -> list[CompileTask]:
     for capacity in capacities:
         if first <= capacity <= last:
             tasks += recipe.decoders["semantic"].tasks(1, capacity)
-    return [*tasks, recipe.acoustic.task(recipe.acoustic.rung(tokens), last), *recipe.codec.compile_tasks()]
+    return [*tasks, *recipe.acoustic.tasks(recipe.acoustic.rung(tokens), last), *recipe.codec.compile_tasks()]
 
 
 def sampling(model: Any, score_tokens: int) -> dict[str, Any]:

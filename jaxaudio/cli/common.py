@@ -70,7 +70,7 @@ _LOAD_FLAGS: dict[str, tuple[Any, str]] = {
 _SONG_LOAD_FLAGS: dict[str, tuple[Any, str]] = {
     "vae": (str | None, "YuE2: another VAE, as a folder or hub id."),
     "lora": (list[str] | None, "YuE2: an adapter, as FILE or FILE:SCALE; may be repeated."),
-    "attention": (str | None, "YuE2: the flow's attention: auto, flash (cuDNN, from Ampere on, not f32) or eager."),
+    "attention": (str | None, "YuE2: the flow's attention: auto, flash (from Ampere on, not f32) or eager."),
     "attention_tile_rows": (int | None, "YuE2: query rows at a time in eager attention; by default 128 MiB of scores."),
     "packed_projections": (bool | None, "YuE2: one matrix for Q, K and V, and one for gate and up; on by default."),
     "cache_alignment": (int | None, "YuE2: round KV cache capacities up to a multiple of this."),

@@ -47,6 +47,6 @@ def test_the_cache_fills_its_tiles_and_is_only_written_and_multiplied(name, capa
 def test_a_six_minute_song_never_builds_its_whole_score_matrix():
     model = open_model("synthetic:yue2", device=Backend.of(None, "tpu"))
     frames, capacity = model.ladders["frames"].fit(9000), model.ladders["capacity"].top
-    task = model.recipe.acoustic.task(frames, capacity)
+    task, _ = model.recipe.acoustic.tasks(frames, capacity)
     largest = max(math.prod(x.aval.shape) for equation in _equations(task) for x in equation.outvars)
     assert largest < frames * (frames + capacity)  # which is one head's scores

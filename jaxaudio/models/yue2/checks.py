@@ -27,6 +27,7 @@ from jaxaudio.models.yue2.config import LMConfig
 from jaxaudio.models.yue2.decoding import Rules, distribution
 from jaxaudio.models.yue2.model import YuE2
 from jaxaudio.models.yue2.networks import BOUNDARY_ROWS
+from jaxaudio.models.yue2.recipe.acoustic import chunks_of
 from jaxaudio.models.yue2.request import MAX_PENALTY_WINDOW, Sampling, SongRequest
 from jaxaudio.models.yue2.song import SongResult
 from jaxaudio.models.yue2.text import PLAN, SEMANTIC, Phase
@@ -105,8 +106,8 @@ def _nar_velocity(model: YuE2, params: Params, inputs: Arrays) -> Params:
 
 
 def _nar_solve(model: YuE2, params: Params, inputs: Arrays) -> Params:
-    arrays = inputs["prefix"], inputs["codes"], inputs["noise"]
-    return {"latents": completed(model.recipe.acoustic.solve(*arrays, params["steps"], context=params["context"]))}
+    chunks = chunks_of(inputs["prefix"], inputs["codes"], inputs["noise"], params["steps"], params["context"])
+    return {"latents": np.concatenate([model.recipe.acoustic.solve_alone(chunk) for chunk in chunks])}
 
 
 def _vae_decode(model: YuE2, params: Params, inputs: Arrays) -> Params:
@@ -227,7 +228,7 @@ STUDY = Study(
         "prefill": RealParts(_real_prompt),
         PLAN.name: decoded_positions("length"),
         SEMANTIC.name: decoded_positions("length"),
-        "latents": RealParts(lambda call: first_positions(call.arguments[1][1:] + BOUNDARY_ROWS), are_apart=True),
+        "latents": RealParts(lambda call: first_positions(call.arguments[1].frames + BOUNDARY_ROWS), are_apart=True),
         "audio": RealParts(_real_tile, are_apart=True),
     },
 )

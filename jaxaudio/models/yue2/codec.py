@@ -14,9 +14,11 @@ from jaxaudio.models.yue2 import arguments
 from jaxaudio.models.yue2.config import VaeConfig
 from jaxaudio.nn.attention import within
 from jaxaudio.nn.conv import Conv, Upsample
+from jaxaudio.nn.freeze import Storage
 from jaxaudio.nn.network_call import network_call
 from jaxaudio.nn.snake import Snake
-from jaxaudio.nn.target import probe
+from jaxaudio.nn.stored_conv import StoredConv
+from jaxaudio.nn.target import probe, target
 from jaxaudio.weights.loading import Weights
 
 _DILATIONS = (1, 3, 9)
@@ -41,7 +43,7 @@ class _Unit(nnx.Module):
             Snake(layers[0], channels, logarithms=True),
             Snake(layers[2], channels, logarithms=True),
         )
-        self.wide = Conv(layers[1], channels, channels, 7, weight_norm=1.0, dilation=dilation)
+        self.wide = Conv(layers[1], channels, channels, 7, weight_norm=1.0, dilation=dilation, is_long=True)
         self.mix = Conv(layers[3], channels, channels, 1, weight_norm=_QUIET)
 
     def __call__(self, x: jax.Array, length: jax.Array) -> jax.Array:
@@ -68,6 +70,13 @@ class _UpBlock(nnx.Module):
             x = unit(x, length)
         return x, length
 
+    def frozen(self, storage: Storage) -> "_UpBlock":
+        block = storage.copy(self)
+        for leaf in jax.tree.leaves(block.up, is_leaf=lambda node: isinstance(node, StoredConv)):
+            if isinstance(leaf, StoredConv):
+                leaf.is_long = target().platform == "gpu"  # which spares Hopper cuDNN's search
+        return block
+
 
 class _DownBlock(nnx.Module):
     def __init__(self, layers: Weights, inputs: int, outputs: int, stride: int) -> None:
@@ -93,13 +102,13 @@ class VaeHalf(nnx.Module):
         widths, strides = config.widths[order], config.strides[order]
         block = _UpBlock if decodes else _DownBlock
         self.channels = config.latent_dim if decodes else config.audio_channels
-        self.first = Conv(layers[0], self.channels, widths[0], 7, weight_norm=1.0)
+        self.first = Conv(layers[0], self.channels, widths[0], 7, weight_norm=1.0, is_long=True)
         self.blocks = nnx.List(
             [block(layers[i + 1]["layers"], widths[i], widths[i + 1], s) for i, s in enumerate(strides)]
         )
         self.snake = Snake(layers[len(strides) + 1], widths[-1], logarithms=True)
         outputs, taps = (config.audio_channels, 7) if decodes else (2 * config.latent_dim, 3)
-        self.last = Conv(layers[len(strides) + 2], widths[-1], outputs, taps, not decodes, _QUIET)
+        self.last = Conv(layers[len(strides) + 2], widths[-1], outputs, taps, not decodes, _QUIET, is_long=True)
 
     def layer_names(self) -> list[str]:
         return [f"vae.{self.name}.{index}" for index in range(len(self.blocks))]

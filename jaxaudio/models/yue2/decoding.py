@@ -155,11 +155,12 @@ class Prefiller:
 
     def __call__(self, ids: np.ndarray, capacity: int) -> Slots:
         """Padding is written too, after the real positions, where nothing reads it before it is overwritten."""
-        state = self.mover.blank(rows=1, capacity=capacity)
+        least = min(capacity, self.mover.capacities.fit(len(ids)))  # each piece attends to the whole capacity
+        state = self.mover.blank(rows=1, capacity=least)
         for start, count, rung in self.pieces.pieces(len(ids)):
             piece = padded(ids[start : start + count], rung)
             state = state._replace(cache=self._feed(state.cache, piece, np.int32(start)))
-        return state
+        return self.mover.resized(state, least, capacity)
 
     def tasks(self, capacity: int) -> Iterator[CompileTask]:
         for rung in self.pieces:

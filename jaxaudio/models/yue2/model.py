@@ -19,12 +19,12 @@ from jaxaudio.models.yue2.config import (
     SongOptions,
 )
 from jaxaudio.models.yue2.loader import SongLoader
-from jaxaudio.models.yue2.recipe.acoustic import Attention
 from jaxaudio.models.yue2.recipe.memory import MemoryEstimate, SongSize
 from jaxaudio.models.yue2.recipe.prompts import Prompts
 from jaxaudio.models.yue2.recipe.stages import SongJob, SongRecipe
 from jaxaudio.models.yue2.recipe.tiles import Codec
 from jaxaudio.models.yue2.request import OTHER_KEYS, SongRequest
+from jaxaudio.models.yue2.solver import Attention
 from jaxaudio.models.yue2.song import SongResult
 from jaxaudio.models.yue2.text import Tokenizer
 from jaxaudio.nn.storage import size_in_bytes
@@ -64,7 +64,8 @@ class YuE2(Model):
             self.tile_frames + 2 * self.vae_config.halo
         )
         self.ladders["capacity"] = Ladder(rung + -rung % options.cache_alignment for rung in self.ladders["capacity"])
-        self.attention = Attention(self._uses_flash(), options.attention_tile_rows, self.lm_config.num_attention_heads)
+        flash, heads = self._uses_flash(), self.lm_config.num_attention_heads
+        self.attention = Attention(flash, options.attention_tile_rows, heads, flash and self.backend.matrix_kernels)
 
     def _uses_flash(self) -> bool:
         possible = self.backend.has_flash(self.weights, self.lm_config.head_dim)
@@ -179,8 +180,7 @@ class YuE2(Model):
         return one_or_many(latents, check, partial(map, self._decoded))
 
     def _decoded(self, latents: np.ndarray) -> Audio:
-        samples = completed(self.recipe.codec.decode(latents))
-        return Audio(np.clip(samples, -1, 1, out=samples), self.sample_rate, is_noise=self.is_noise)
+        return Audio(completed(self.recipe.codec.decode(latents, peak=1)), self.sample_rate, is_noise=self.is_noise)
 
     def encode_audio(self, audio: Any) -> Any:
         """Encode audio as the latents' mean and standard deviation, each [frames, 64]. Decode the mean to hear it.

@@ -1,6 +1,5 @@
 """The two transformer stacks of YuE2-3B: one predicts tokens, the other the velocity of latents."""
 
-from functools import partial
 from typing import Any
 
 import jax
@@ -11,7 +10,7 @@ from flax import nnx
 from jaxaudio.models.yue2 import arguments
 from jaxaudio.models.yue2.config import LMConfig
 from jaxaudio.models.yue2.text import PLAN, SEMANTIC, Phase
-from jaxaudio.nn.attention import KeyValues, attend_whole, causal, within
+from jaxaudio.nn.attention import causal, within
 from jaxaudio.nn.freeze import Storage
 from jaxaudio.nn.linear import Embedding, Linear
 from jaxaudio.nn.network_call import network_call
@@ -114,44 +113,3 @@ def _sliced_heads(whole: Tensor, storage: str) -> dict[str, StoredLinear]:
         return StoredLinear(whole[np.pad(phase.ids, (0, -len(phase.ids) % _HEAD_ALIGNMENT), "edge")], None, storage)
 
     return {phase.name: head(phase) for phase in (PLAN, SEMANTIC)}
-
-
-def cached_velocity(
-    networks: tuple[AcousticStack, RMSNorm],
-    latents: jax.Array,
-    time: jax.Array,
-    frames: jax.Array,
-    cache: Cache,
-    cached: jax.Array,
-    flash: bool,
-    tile_rows: int,
-) -> jax.Array:
-    """`Stacks.flow` as the solver runs it, for one song. `latents` [rung, latent] has its `frames` from row 1.
-
-    Every row attends to those rows, the boundary rows, and the first `cached` positions of the token stack's `cache`.
-    """
-    stack, norm = networks
-    attention = partial(_attend_beside, cached=cached, rows=frames + BOUNDARY_ROWS, flash=flash, tile_rows=tile_rows)
-    x, _ = stack.transformer(stack.embed(latents[None], time[None], frames[None]), cache, cached[None], attention)
-    return stack.leave(norm(x[0]))
-
-
-def _attend_beside(
-    queries: jax.Array,
-    keys: jax.Array,
-    values: jax.Array,
-    memory: KeyValues,
-    positions: jax.Array,
-    *,
-    cached: jax.Array,
-    rows: jax.Array,
-    flash: bool,
-    tile_rows: int,
-) -> tuple[jax.Array, None]:
-    def joined(old: jax.Array, new: jax.Array) -> jax.Array:
-        """The real keys come first and without a gap, so that one length hides all the padding."""
-        both = jnp.pad(old.swapaxes(0, 1), ((0, new.shape[1]), (0, 0), (0, 0)))[None]
-        return jax.lax.dynamic_update_slice_in_dim(both, new.astype(old.dtype), cached, axis=1)
-
-    keys, values = joined(memory.keys, keys), joined(memory.values, values)
-    return attend_whole(queries, keys, values, (cached + rows)[None], flash, tile_rows), None

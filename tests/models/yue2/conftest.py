@@ -6,4 +6,4 @@ from tests.models.yue2.support import RUNGS, TINY
 
 @pytest.fixture(scope="session")
 def yue():
-    return open_pack(TINY, rungs=RUNGS, vae_tile_frames=16)
+    return open_pack(TINY, rungs=RUNGS.replace("frames=32", "frames=32,64 songs=1,2"), vae_tile_frames=16)

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from jaxaudio.models.yue2.config import LMConfig, VaeConfig
 from jaxaudio.models.yue2.networks import BOUNDARY_ROWS
-from jaxaudio.models.yue2.recipe.acoustic import Attention, chunk_frames
+from jaxaudio.models.yue2.recipe.acoustic import chunk_frames, song_counts
+from jaxaudio.models.yue2.solver import Attention
 from jaxaudio.runtime.backend import Backend
 from jaxaudio.runtime.ladder import Ladder
 from jaxaudio.runtime.memory import MemoryPlan
@@ -44,14 +45,21 @@ class MemoryEstimate:
         waiting = (size.rows - 1) * row
 
         piece = self.ladders["prefill"].top
-        prefill = self._layer(piece) + self._scores(piece, capacity if size.rows > 1 else capacities.fit(size.prefix))
+        prefill = self._layer(piece) + self._scores(piece, capacities.fit(size.prefix))
         # Moving to another rung, or taking a finished song's cache, holds two copies.
         tokens = 2 * self.ladders["batch"].fit(size.rows) * row + prefill
 
-        frames = self.ladders["frames"].fit(min(size.frames, max(1, chunk_frames(size.prefix))) + BOUNDARY_ROWS)
-        keys = capacity + frames
-        scores = 0 if self.attention.flash else self._scores(min(frames, self.attention.rows_for(keys)), keys)
-        latents = waiting + row + self._layer(frames) + 2 * layer_position * keys + scores
+        def solver(rung: int) -> int:
+            """The songs' memory takes the place of their caches, a layer at a time."""
+            songs = song_counts(self.ladders, rung, size.rows)[-1]
+            keys = songs * self.attention.positions(rung, size.prefix, capacity)
+            scores = 0 if self.attention.flash else self._scores(min(rung, self.attention.rows_for(keys)), keys)
+            held = (size.rows - songs) * row + max(songs * row, lm.num_hidden_layers * layer_position * keys)
+            return held + layer_position * (keys + songs * rung) + self._layer(songs * rung) + scores
+
+        frames = self.ladders["frames"]
+        longest = frames.fit(min(size.frames, max(1, chunk_frames(size.prefix))) + BOUNDARY_ROWS)
+        latents = max(map(solver, (*frames.up_to_fit(longest), longest)))
 
         tiles = self.ladders["codec_frames"]
         activation = 4 * self.vae.channels * self.vae.frame_samples * tiles.fit(min(size.frames, tiles.top))

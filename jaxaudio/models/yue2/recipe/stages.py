@@ -9,11 +9,12 @@ import numpy as np
 
 from jaxaudio.audio.sound import Audio
 from jaxaudio.models.yue2.decoding import Prefiller, TokenDecoder, Tokens
-from jaxaudio.models.yue2.recipe.acoustic import Acoustic, Attention
+from jaxaudio.models.yue2.recipe.acoustic import Acoustic, AcousticStage, chunks_of, song_counts
 from jaxaudio.models.yue2.recipe.memory import SongSize
 from jaxaudio.models.yue2.recipe.prompts import Prompts
 from jaxaudio.models.yue2.recipe.tiles import Codec
 from jaxaudio.models.yue2.request import SongRequest
+from jaxaudio.models.yue2.solver import Attention
 from jaxaudio.models.yue2.song import SongResult
 from jaxaudio.models.yue2.text import PLAN, SEMANTIC
 from jaxaudio.nn.transformer import Cache
@@ -55,7 +56,7 @@ class SongJob(Job):
 class Stages(NamedTuple):
     plan: DecodeStage[Tokens]
     semantic: DecodeStage[Tokens]
-    latents: SerialStage
+    latents: AcousticStage
     audio: SerialStage
 
 
@@ -84,7 +85,7 @@ class SongRecipe(Recipe):
         return Stages(
             DecodeStage(self.decoders[PLAN.name], rows, usage),
             DecodeStage(self.decoders[SEMANTIC.name], rows, usage),
-            SerialStage(usage, "flow", self.acoustic.compile_tasks),
+            AcousticStage(self.acoustic, batches.top, usage),
             SerialStage(usage, "codec", self.codec.compile_tasks),
         )
 
@@ -97,7 +98,7 @@ class SongRecipe(Recipe):
         return size.rows <= batch_size and self._fits(size)
 
     def run(self, stages: Stages, job: SongJob, request: SongRequest) -> Steps[None]:
-        cache = None
+        row = None
         if job.begins("plan"):
             ids, is_full = yield from self._sampled(stages.plan, job, job.prompts.sequence(job.song))
             tokenizer = job.prompts.tokenizer
@@ -109,19 +110,11 @@ class SongRecipe(Recipe):
             row.keeps_state = "latents" in job.song.stages_left
             codes, is_full = yield from self._sampled(stages.semantic, job, row)
             job.gains(codes=codes, semantic_truncated=is_full and request.force_seconds is None)
-            cache = self._kept_cache(row)
         if job.begins("latents"):
-            prefix, known, steps = job.song.prefix, job.song.codes, request.steps
-            assert prefix is not None and known is not None and steps
-            noise = TorchNoise(request.seed).normal(len(known), self.acoustic.latent_dim)
-            stages.latents.usage.count("latents", len(known), self.acoustic.rung(len(known)))
-            pending = stages.latents.submit(self.acoustic.solve(prefix, known, noise, steps, cache), job.report)
-            del cache
-            job.gains(latents=(yield from result(pending)))
+            job.gains(latents=(yield from self._solved(stages.latents, job, row)))
         if job.begins("audio"):
             assert job.song.latents is not None
-            samples = yield from result(stages.audio.submit(self.codec.decode(job.song.latents), job.report))
-            np.clip(samples, -1, 1, out=samples)
+            samples = yield from result(stages.audio.submit(self.codec.decode(job.song.latents, peak=1), job.report))
             job.gains(audio=Audio(samples, self.codec.sample_rate, job.song.truncated, request.seed, job.song.is_noise))
 
     def _sampled(self, stage: DecodeStage[Tokens], job: SongJob, row: Tokens) -> Steps[tuple[np.ndarray, bool]]:
@@ -134,6 +127,20 @@ class SongRecipe(Recipe):
                 job.output_tokens += len(row.choices) - job.progress[0]
                 job.report(len(row.choices), most)
         return np.array(row.choices, np.int32), len(row.choices) == most
+
+    def _solved(self, stage: AcousticStage, job: SongJob, row: Tokens | None) -> Steps[np.ndarray]:
+        """The semantic stage's `row` has the cache, which serves as the conditioning if the song is one chunk."""
+        prefix, codes, steps = job.song.prefix, job.song.codes, job.request.steps
+        assert prefix is not None and codes is not None and steps
+        noise = TorchNoise(job.request.seed).normal(len(codes), self.acoustic.latent_dim)
+        chunks, solved = chunks_of(prefix, codes, noise, steps), list[np.ndarray]()
+        chunks[0].cache = self._kept_cache(row) if row else None
+        for chunk in chunks:
+            stage.usage.count("latents", len(chunk.codes), self.acoustic.rung(len(chunk.codes)))
+            chunk.cache = chunk.cache if len(chunks) == 1 else None
+            chunk.report = lambda done: job.report(len(solved) * steps + done, len(chunks) * steps)
+            solved.append((yield from result(stage.submit(chunk))))
+        return np.concatenate(solved)
 
     def _kept_cache(self, row: Tokens) -> Cache | None:
         """At the smallest capacity that holds it, whatever the other songs of its batch needed."""
@@ -153,7 +160,9 @@ class SongRecipe(Recipe):
             yield from stages.semantic.tasks_for(size.rows, [job.input_tokens, size.prefix + size.frames])
         if "latents" in job.song.stages_left and (job.request.force_seconds or job.song.codes is not None):
             capacity = self.prefiller.mover.capacities.fit(job.size.prefix + job.size.frames + 1)
-            yield self.acoustic.task(self.acoustic.rung(job.size.frames), capacity)
+            rung = self.acoustic.rung(job.size.frames)
+            songs = song_counts(self.acoustic.ladders, rung, len(jobs))[-1]
+            yield from self.acoustic.tasks(rung, capacity, job.size.prefix, songs)
 
     def reachable_tasks(self, stages: Stages, jobs: Sequence[SongJob]) -> Iterator[CompileTask]:
         size, left = (
@@ -165,4 +174,4 @@ class SongRecipe(Recipe):
         if "semantic" in left:
             yield from stages.semantic.tasks_within(size.rows, size.prefix + size.frames + 1)
         if "latents" in left:
-            yield from self.acoustic.compile_tasks(size.prefix, size.frames)
+            yield from self.acoustic.compile_tasks(len(jobs), size.prefix, size.frames)

@@ -24,28 +24,32 @@ class Codec:
             "encoder": programs.add("encode", VaeHalf.__call__, "encoder"),
         }
 
-    def decode(self, latents: np.ndarray, core: int | None = None) -> Work:
-        """[frames, latent] to samples [time, channels], not clipped."""
+    def decode(self, latents: np.ndarray, core: int | None = None, peak: float = np.inf) -> Work:
+        """[frames, latent] to samples [time, channels], clipped at `peak`."""
         config = self._config
         length = int(reduce(upsampled_length, reversed(config.strides), len(latents)))  # type: ignore[arg-type]
         samples = np.empty((length, config.audio_channels), np.float32)
-        return self._tiled("decoder", latents, 1, samples, config.frame_samples, core or self._core)
+        return self._tiled("decoder", latents, 1, samples, config.frame_samples, core or self._core, peak)
 
     def encode(self, samples: np.ndarray) -> Work:
         """[time, channels] to [frames, 2 * latent]: the mean, then the spread before its softplus."""
         config = self._config
         frames = int(reduce(downsampled_length, config.strides, len(samples)))  # type: ignore[arg-type]
         moments = np.empty((frames, 2 * config.latent_dim), np.float32)
-        return self._tiled("encoder", samples, config.frame_samples, moments, 1, self._core)
+        return self._tiled("encoder", samples, config.frame_samples, moments, 1, self._core, np.inf)
 
-    def _tiled(self, half: str, source: np.ndarray, rate: int, result: np.ndarray, result_rate: int, core: int) -> Work:
+    def _tiled(
+        self, half: str, source: np.ndarray, rate: int, result: np.ndarray, result_rate: int, core: int, peak: float
+    ) -> Work:
         """A rate is an array's entries per frame."""
         halo, starts = self._config.halo, range(0, -(-len(result) // result_rate), core)
 
         def started(start: int) -> jax.Array:
             tile = source[max(0, start - halo) * rate : (start + core + halo) * rate].astype(np.float32)
             rung = self._tiles.fit(-(-len(tile) // rate))
-            return self._programs[half](padded(tile, rung * rate)[None], np.array([len(tile)], np.int32))
+            made = self._programs[half](padded(tile, rung * rate)[None], np.array([len(tile)], np.int32))
+            made.copy_to_host_async()
+            return made
 
         upcoming = started(0)
         for done, start in enumerate(starts, 1):
@@ -53,8 +57,8 @@ class Codec:
             if done < len(starts):  # an accelerator works on the next tile while the host copies this one
                 upcoming = started(start + core)
             place = result[start * result_rate : (start + core) * result_rate]
-            place[:] = np.asarray(tile)[0, min(start, halo) * result_rate :][: len(place)]
-            check_finite(place)
+            check_finite(own := np.asarray(tile)[0, min(start, halo) * result_rate :][: len(place)])
+            np.clip(own, -peak, peak, out=place)
             yield done, len(starts)
         return result
 
