@@ -87,8 +87,9 @@ def carried(kept: jax.Array, x: jax.Array, follows: jax.Array | None) -> jax.Arr
     """What comes before each row of `x`: what was `kept`, or if it `follows` the row above, the end of that row."""
     if follows is None:
         return kept
-    per_row = jnp.repeat(follows, len(x) // len(follows))[:, None, None]
-    return jnp.where(per_row, jnp.roll(x[:, -kept.shape[1] :], 1, axis=0), kept)
+    entries = len(x) // len(follows)  # of a row: a cache may have one for each head
+    above = jnp.roll(x[:, -kept.shape[1] :], entries, axis=0)
+    return jnp.where(jnp.repeat(follows, entries)[:, None, None], above, kept)
 
 
 class Stream:
@@ -127,7 +128,7 @@ class Stream:
 
         A row that begins here has its extra steps at the end, where they are not mistaken for input.
         """
-        started = (jnp.zeros(len(x), bool) if self._started is None else self._started)[:, None, None]
+        started = (jnp.zeros(x.shape[0], bool) if self._started is None else self._started)[:, None, None]
 
         def cropped(y: jax.Array) -> jax.Array:
             extra = y.shape[1] // (x.shape[1] + count) * count

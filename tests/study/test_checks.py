@@ -8,7 +8,6 @@ import pytest
 
 import jaxaudio
 from jaxaudio.models.pocket_tts import recipe
-from jaxaudio.runtime.ladder import packed
 from jaxaudio.study.numerics.checks import check_against_itself
 from jaxaudio.study.numerics.subject import Subject
 from tests.support import PACKS, run_command
@@ -42,9 +41,20 @@ def failures(subject, name):
     return [check.what for check in checks if not check.passed]
 
 
+def spoil_latents(monkeypatch, change):
+    """On their way into the codec, as [rows, frames, latent]."""
+    pack = recipe.Codec.pack
+
+    def spoilt(*arguments):
+        latents, *rest = pack(*arguments)
+        return np.ascontiguousarray(change(latents)), *rest
+
+    monkeypatch.setattr(recipe.Codec, "pack", spoilt)
+
+
 def test_rows_that_are_mixed_up_fail_the_batched_check(subject, monkeypatch):
     assert failures(subject, "batched") == []
-    monkeypatch.setattr(recipe, "packed", lambda arrays, *sizes: packed(list(arrays)[::-1], *sizes))
+    spoil_latents(monkeypatch, lambda latents: latents[::-1])
     assert failures(subject, "batched") == ["codec audio"]
 
 
@@ -56,12 +66,7 @@ def test_lost_state_fails_the_streamed_check(subject, monkeypatch):
 
 def test_padding_that_leaks_fails_the_padded_check(subject, monkeypatch):
     assert failures(subject, "padded") == []
-
-    def less_their_mean(*arguments):
-        latents = packed(*arguments)
-        return latents - latents.mean(axis=1, keepdims=True)
-
-    monkeypatch.setattr(recipe, "packed", less_their_mean)
+    spoil_latents(monkeypatch, lambda latents: latents - latents.mean(axis=1, keepdims=True))
     assert failures(subject, "padded") == ["codec audio"]
 
 

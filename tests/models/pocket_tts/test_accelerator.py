@@ -18,10 +18,10 @@ REQUESTS = [
 ]
 
 
-@pytest.fixture(scope="module")
-def accelerated():
+@pytest.fixture(scope="module", params=["gpu", "tpu"])
+def accelerated(request):
     rungs = "batch=1,4 capacity=128 prefill=12 prefill_rows=1,4 codec_rows=1,4 codec_frames=16"
-    model = open_pack(TINY, device=Backend.of(jax.devices("cpu")[0], "gpu"), rungs=rungs)
+    model = open_pack(TINY, device=Backend.of(jax.devices("cpu")[0], request.param), rungs=rungs)
     assert model.weights == model.codec_weights == "f32" and model.recipe.decoder.steps_per_call > 1
     return model
 
