@@ -107,7 +107,7 @@ def attend_window(
     Flash attention needs a flat `past`. `follows` is as in `Stream`.
     """
     (batch, time, _, width), reach, dtype = queries.shape, past.keys.shape[1], past.keys.dtype
-    is_flat = len(past.keys) == batch
+    is_flat = past.keys.shape[0] == batch
     new = ((x.reshape(batch, time, -1) if is_flat else heads_first(x)).astype(dtype) for x in (keys, values))
     memory = KeyValues(*(joined_in_time(carried(old, x, follows), x) for old, x in zip(past, new, strict=True)))
     behind = jnp.broadcast_to(jnp.minimum(positions, reach), (batch, time))
