@@ -30,10 +30,10 @@ _CPU_RUNGS = {
     "codec_frames": (1, 4),
 }
 _ACCELERATOR_RUNGS = {
-    "batch": (1, 8, 32, 64, 128, 256, 512),
+    "batch": (1, 8, 32, 64, 128, 256),
     "capacity": (320, 704),
     "prefill": (56,),
-    "prefill_rows": (1, 32, 64),
+    "prefill_rows": (1, 32),
     "codec_rows": (1, 16, 64, 128),
     "codec_frames": (16,),
 }
