@@ -12,9 +12,9 @@ from jaxaudio.batch.input.model import model_fingerprint
 from jaxaudio.models.loader import Loader
 from jaxaudio.models.pocket_tts.networks import pocket_block
 from jaxaudio.models.registry import open_model
+from jaxaudio.nn import transformer
 from jaxaudio.nn.block import Heads
 from jaxaudio.nn.freeze import Storage
-from jaxaudio.nn.kernels import step
 from jaxaudio.nn.target import Target, tracing_for
 from jaxaudio.nn.transformer import Transformer
 from jaxaudio.runtime.backend import Backend
@@ -88,19 +88,19 @@ def test_a_pocket_voice_takes_the_caches_type():
 
 
 def test_a_layer_of_another_compute_type_is_left_to_xla_between_the_kernels(monkeypatch):
-    heads, launches, launch = Heads(8, 8, 16, 1e4), [], step.launch
-    monkeypatch.setattr(step, "launch", lambda name, *rest: launches.append(name) or launch(name, *rest))
+    heads, launches, chained = Heads(8, 8, 16, 1e4), [], transformer.chained_layers
+    monkeypatch.setattr(transformer, "chained_layers", lambda *given: launches.append(len(given[0])) or chained(*given))
     plain = Transformer("lm", heads, [pocket_block(Weights.abstract()[index], 128, 128, heads) for index in range(4)])
     own = {id(block): kind for block, kind in zip(plain.blocks, ["f32", "int8", "f16"], strict=False)}
     x = np.random.default_rng(0).standard_normal((1, 1, 128), np.float32)
 
     def added(kind, by_layer, kernels):
-        with tracing_for(Target("gpu", kernels=kernels)):
+        with tracing_for(Target("gpu", kernels=kernels, multiprocessors=8)):
             frozen = Storage(kind, partial(synthetic_tensor, "test"), by_layer=by_layer).freeze(plain)
             return jax.jit(lambda frozen: frozen(x, frozen.blank_cache(1, 64), np.zeros(1, np.int32))[0] - x)(frozen)
 
     assert snr_db(added("f32", {}, None), added("bf16", own, "interpreted")) > 30
-    assert launches == ["layer", "layer"]
+    assert launches == [1, 1]
 
 
 def test_a_batchs_fingerprint_follows_the_effect():

@@ -1,5 +1,7 @@
 """Pauses, timings and subtitles."""
 
+import itertools
+
 import av
 import numpy as np
 import pytest
@@ -27,8 +29,7 @@ class Tones(Recipe):
     def run(self, stages, job, segment):
         for word in segment.content.rstrip(".").split():
             segment.write(np.sin(np.arange(WORD, dtype=np.float32) * 2 * np.pi * HERTZ[word] / RATE))
-            turns = iter([False, False, True])
-            yield turns.__next__
+            yield itertools.chain([False, False], itertools.repeat(True)).__next__
 
 
 def tones(text, speed, stream):
