@@ -33,8 +33,8 @@ def _measure(sweep: Sweep, console: Console, output: Path | None, snr: bool | No
     _show(console, tables.header_lines(benchmark.document))
     if output and sweep.start:
         write_json(output, benchmark.document)
-    for result in benchmark:
-        _show(console, tables.point_lines(result))
+    for result, step in benchmark:
+        _show(console, tables.point_lines(result) if step == "timed" else tables.trace_lines(result))
         if output:
             write_json(output, benchmark.document)
     for result in benchmark.add_snr() if snr or (snr is None and not benchmark.makes_words) else ():
@@ -60,7 +60,7 @@ def _recall(path: Path, console: Console) -> results.Document:
     document = results.read_results(path)
     _show(console, tables.header_lines(document))
     for result in document["results"]:
-        _show(console, tables.point_lines(result))
+        _show(console, [*tables.point_lines(result), *tables.trace_lines(result)])
     for result in {results.quality_label(result): result for result in document["results"]}.values():
         _show(console, tables.snr_lines(result))
     _show(console, tables.limit_lines(document))
@@ -194,5 +194,6 @@ def bench(
     if plot:
         _show(console, (f"Wrote {path}" for path in plots.draw(documents, plot)))
     parts = [documents[0].get("start", {}), *documents[0]["results"]]
-    if not (compare or saved) and any("error" in part or (snr and "snr_error" in part) for part in parts):
+    failures = {"error", "trace_error", *(["snr_error"] if snr else [])}
+    if not (compare or saved) and any(failures & part.keys() for part in parts):
         raise typer.Exit(1)

@@ -11,7 +11,7 @@ import pytest
 from jaxaudio.models import speech, workloads
 from jaxaudio.models.pocket_tts import workloads as pocket
 from jaxaudio.models.registry import open_model
-from jaxaudio.study.bench import plots
+from jaxaudio.study.bench import plots, sweep
 from jaxaudio.study.bench.point import Point
 from jaxaudio.study.common import figures
 from tests.support import PACKS, ROOT, run_command
@@ -54,6 +54,22 @@ def test_a_failed_point_loses_no_other(results):
         assert result["tokens_per_s"] == pytest.approx(12.5 * result["audio_s_per_s"])
         assert len(result["runs_ms"]) == 2
         assert result["first_audio_ms"] > 0
+
+
+def test_a_profiler_that_fails_finds_every_timing_already_saved(tmp_path, monkeypatch, capsys):
+    output, saved = tmp_path / "result.json", []
+
+    def failing(run, folder):
+        saved.append([result["audio_s_per_s"] for result in json.loads(output.read_text())["results"]])
+        raise RuntimeError("CUDA_ERROR_LAUNCH_FAILED")
+
+    monkeypatch.setattr(sweep, "traced", failing)
+    flags = ("--batch", "1,2", "--runs", 1, "--no-stages", "--no-first-audio", "--trace", tmp_path, "-o", output)
+    assert run_command("bench", *TINY, *flags) == 1
+    assert len(saved[0]) == 2 and all(saved[0])
+    for result in json.loads(output.read_text())["results"]:
+        assert "error" not in result and "LAUNCH_FAILED" in result["trace_error"]
+    assert capsys.readouterr().out.count("FAILED: RuntimeError") == 2
 
 
 def test_stages_account_for_every_call(results):

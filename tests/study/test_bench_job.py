@@ -44,7 +44,7 @@ def test_a_job_is_timed_in_each_layout_while_no_other_benchmark_runs(tmp_path, m
     model = ("--model", PACKS / "pocket_tts" / "tiny", "--weights", "f32", "--rungs", rungs)
     flags = ("--job", 3, "--layout", "files,parquet", "--runs", 1, "--trace", tmp_path, "-o", tmp_path / "job.json")
     assert run_command("bench", *model, *flags) == 0
-    assert seen == [("files", "shared"), ("parquet", "shared"), *[("files", "alone")] * 2, *[("parquet", "alone")] * 2]
+    assert seen == [(layout, lock) for lock in ("shared", "alone", "alone") for layout in ("files", "parquet")]
     for result in json.loads((tmp_path / "job.json").read_text())["results"]:
         assert result["audio_s"] == pytest.approx(2.4) and result["busy_share"] > 0
         assert 0 < 1000 * result["first_row_s"] < result["median_ms"]

@@ -5,11 +5,13 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any, TypeVar
 
 from jaxaudio.audio.sound import Audio
 from jaxaudio.errors import JaxAudioError
 from jaxaudio.models.base import Model
+from jaxaudio.runtime.engine import Engine
 from jaxaudio.runtime.job import Job
 from jaxaudio.runtime.memory import peak_memory
 from jaxaudio.study.bench.stages import Stopwatch, spread
@@ -33,8 +35,15 @@ class Point:
         """The requests go to the public call `batch` at a time; by default, all at once."""
         self.model, self.requests, self.batch = model, requests, batch or len(requests)
         self.rows = model.options.batch_size or max(model.batch_size, self.batch)
-        self.engine = model.engine if self.rows == model.batch_size else model.new_engine(self.rows)
         self._tokens = 0
+
+    @cached_property
+    def engine(self) -> Engine:
+        return self.model.engine if self.rows == self.model.batch_size else self.model.new_engine(self.rows)
+
+    def drop_engine(self) -> None:
+        """With its caches, which the next point may need the room of."""
+        vars(self).pop("engine", None)
 
     def run(self, audios: list[Audio] | None = None) -> tuple[float, float]:
         """Seconds of wall time, and seconds of audio. The audio itself replaces what `audios` holds."""

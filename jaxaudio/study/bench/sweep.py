@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from jaxaudio.audio.sound import Audio
 from jaxaudio.batch.output.records import LAYOUTS
@@ -139,6 +139,7 @@ class Benchmark:
         self.makes_words = isinstance(model, SpeechModel) and not model.is_noise
         self._by_model: list[tuple[dict[str, Any], list[Result]]] = []  # its settings, and its results
         self._listener, self._timed_count = None, 0
+        self._untraced: deque[tuple[Point, Result, str]] = deque()  # with the name of its trace's folder
         if sweep.texts and sweep.listen is not None:
             with holding(sweep.lock, alone=False):
                 self._listener = WordErrorMeter(model, sweep.listen, sweep.texts, sweep.seeds, sweep.language)
@@ -170,14 +171,16 @@ class Benchmark:
             "results": [],
         }
 
-    def __iter__(self) -> Iterator[Result]:
+    def __iter__(self) -> Iterator[tuple[Result, Literal["timed", "traced"]]]:
+        """A model's points are all timed before any is traced, since stopping CUDA's profiler can break the device."""
         for index, settings in enumerate(self._sweep.settings() if self._sweep.has_points else ()):
             self._by_model.append((settings, own := []))
             for result in self._results(model := open_model(self._sweep.model, **settings)):
                 own.append(result)
                 self.document["results"].append(result)
                 self.document["limits"] = self._limits.measured()
-                yield result
+                yield result, "timed"
+            yield from ((result, "traced") for result in self._traced())
             if self._sweep.hlo:
                 write_compiled(model, self._sweep.hlo_folder(index))
             del model
@@ -226,7 +229,8 @@ class Benchmark:
                 if point and "error" not in result:
                     with _recording_failure(result):
                         self._measure(point, table, result, audios)
-                del point  # with its engine's caches, which the next may need the room of
+                if point:
+                    point.drop_engine()
                 self._timed_count += 1
                 yield result, audios
 
@@ -276,8 +280,15 @@ class Benchmark:
             result |= point.first_audio(sweep.runs)
         if sweep.trace or (sweep.busy and point.model.device.platform != "cpu"):
             name = f"{self._timed_count}-{result['weights']}-batch{result['batch']}"
-            result |= traced(point.run, sweep.trace and sweep.trace / name)
-            result["busy_share"] = result["busy_ms"] / result["median_ms"]  # tracing slows the host, but not the card
+            self._untraced.append((point, result, name))
+
+    def _traced(self) -> Iterator[Result]:
+        while self._untraced:
+            point, result, name = self._untraced.popleft()
+            with holding(self._sweep.lock, alone=True), _recording_failure(result, "trace_error"):
+                result |= traced(point.run, self._sweep.trace and self._sweep.trace / name)
+                result["busy_share"] = result["busy_ms"] / result["median_ms"]  # tracing slows only the host
+            yield result
 
 
 def _storage(model: Model) -> dict[str, Any]:

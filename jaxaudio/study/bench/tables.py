@@ -42,8 +42,6 @@ def _headline(result: Result) -> str:
         parts.append(f"first audio {result['first_audio_ms']:,.1f} ms")
     if "first_row_s" in result:
         parts.append(f"first row after {result['first_row_s']:.1f} s")
-    if "busy_share" in result:
-        parts.append(f"device busy {result['busy_share']:.0%}")
     if "peak_bytes" in result:
         parts.append(f"peak {in_units(result['peak_bytes'])}")
     if "error" in result:
@@ -86,6 +84,14 @@ def point_lines(result: Result) -> Iterator[str]:
         yield "  padding: " + ", ".join(f"{each['stage']} at {each['rung']} {each['padding']:.0%}" for each in rungs)
     if shares := result.get("job_padding"):
         yield "  padding: " + ", ".join(f"{stage} {share:.0%}" for stage, share in shares.items())
+
+
+def trace_lines(result: Result) -> Iterator[str]:
+    label = f"Trace of batch {result['batch']}, {setting_label(result)}"
+    if "trace_error" in result:
+        yield f"{label} FAILED: {result['trace_error']}"
+    elif "busy_share" in result or "trace" in result:
+        yield label + (f": device busy {result['busy_share']:.0%}" if "busy_share" in result else "")
     if trace := result.get("trace"):
         yield "  kernels: " + ", ".join(
             f"{name or 'other'} {stage['count']:,} in {stage['total_ms']:.1f} ms"
