@@ -19,6 +19,7 @@ from jaxaudio.models.registry import checks_of
 from jaxaudio.runtime.calls import CallStage
 from jaxaudio.runtime.decoding import DecodeStage
 from jaxaudio.runtime.program import Program, Variant
+from jaxaudio.runtime.stages import SerialStage
 from jaxaudio.study.common import observed
 
 Pieces = dict[str, dict[Hashable, list[np.ndarray]]]  # a segment's values: by layer, the pieces of each array
@@ -71,10 +72,10 @@ class Recorder:
         finally:
             self._thread.shares = earlier
 
-    def _steps_for(self, pieces: Pieces, steps: Generator[Any, None, Any]) -> Generator[Any, None, Any]:
+    def _steps_for(self, owners: list[Pieces], steps: Generator[Any, None, Any]) -> Generator[Any, None, Any]:
         try:
             while True:
-                yield self._run_as([_Share(pieces)], next, steps)
+                yield self._run_as(list(map(_Share, owners)), next, steps)
         except StopIteration as stop:
             return stop.value
         finally:
@@ -82,7 +83,7 @@ class Recorder:
 
     def _run(self, job: Any, steps: Generator[Any, None, None]) -> Generator[Any, None, None]:
         self._jobs.setdefault(job, []).append(pieces := Pieces())
-        return self._steps_for(pieces, steps)
+        return self._steps_for([pieces], steps)
 
     def _note_owner(self, work: Any) -> Any:
         """Note that it belongs to the segment whose recipe is running."""
@@ -95,12 +96,19 @@ class Recorder:
                 self._watch_decoding(stage)
             elif isinstance(stage, CallStage):
                 self._watch_calls(stage)
-            else:
+            elif isinstance(stage, SerialStage):
                 stage.submit = partial(self._submit_work, stage.submit)
+            else:
+                self._watch_solving(stage)
         return stages
 
     def _submit_work(self, submit: Callable[..., Any], work: Any, *rest: Any) -> Any:
-        return submit(self._steps_for(self._thread.shares[0].pieces, work), *rest)
+        return submit(self._steps_for([self._thread.shares[0].pieces], work), *rest)
+
+    def _watch_solving(self, stage: Any) -> None:
+        submit, solve = stage.submit, stage.solve
+        stage.submit = lambda item: submit(self._note_owner(item))
+        stage.solve = lambda group: self._steps_for(list(map(self._owners.pop, group)), solve(group))
 
     def _watch_calls(self, stage: Any) -> None:
         def noted(call: Any) -> Any:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jaxaudio import SongRequest, capture
 from jaxaudio.errors import JaxAudioError
 from jaxaudio.models.registry import open_model
 from jaxaudio.models.yue2.recipe.acoustic import AcousticStage, Chunk
@@ -55,6 +56,22 @@ def test_a_song_is_not_spoilt_by_its_neighbour(yue, mishap):
     if mishap == "not finite":
         with pytest.raises(JaxAudioError, match="not finite"):
             other.pending.result()
+
+
+@pytest.mark.full
+def test_a_capture_gives_each_of_them_its_own_values(yue):
+    song = {"style": "folk", "lyrics": "La.", "cot": "off", "steps": 1, "cfg_scale": 1, "force_seconds": 0.12}
+    requests = [SongRequest(**song, seed=seed) for seed in (1, 2)]
+
+    def captured(requests, **how):
+        with capture(yue, "flow.1", **how) as values:
+            yue.engine.run(list(map(yue.prepare, requests)))
+        return values
+
+    assert [len(value) for value in captured(requests)["flow.1"]] == [2, 2], "they share each call"
+    for values, request in zip(captured(requests, per_request=True), requests, strict=True):
+        [alone] = captured([request], per_request=True)
+        assert_equal_to_80_db(np.array(alone["flow.1"]), np.array(values["flow.1"]))
 
 
 @pytest.mark.full

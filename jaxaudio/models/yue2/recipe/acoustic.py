@@ -172,6 +172,7 @@ class AcousticStage(Stage):
 
     def __init__(self, acoustic: Acoustic, batch_size: int, usage: Usage) -> None:
         self._acoustic, self._batch_size, self.usage = acoustic, batch_size, usage
+        self.solve = acoustic.solve
         self._queue, self._group = list[Chunk](), list[Chunk]()
         self._work: Work | None = None
 
@@ -194,7 +195,7 @@ class AcousticStage(Stage):
         self._queue = [chunk for chunk in self._queue if not chunk.pending.is_dropped]
         if all(chunk.pending.is_dropped for chunk in self._group):
             self._group = self._next_group() if self._queue else []
-            self._work = self._acoustic.solve(self._group) if self._group else None
+            self._work = self.solve(self._group) if self._group else None
         if self._work is None:
             return False
         try:
