@@ -105,7 +105,7 @@ def test_no_process_or_shared_memory_outlives_a_job(ending, tmp_path, out):
         started = job_processes(process.pid)
         mapped = {region.path for each in started for region in each.memory_maps()}
         process.send_signal(ending)
-        process.communicate()
+        process.communicate(timeout=60)
     assert len(started) == 3 and not {f"/dev/shm/{name}" for name in set(os.listdir("/dev/shm")) - shared} & mapped
     assert not any("jaxlib" in path for path in mapped)
     eventually(lambda: not any(each.is_running() and each.status() != "zombie" for each in started))

@@ -79,10 +79,10 @@ def test_a_step_on_the_kernels_equals_plain_xla(kernel, kind, storage, capacity,
 @pytest.mark.parametrize("kind", ["pocket", pytest.param("Pocket TTS", marks=gpu_only)])
 def test_rows_read_a_shared_beginning_from_one_row_and_an_ended_row_writes_nothing(kind):
     (transformer, width), random = _transformer(kind, "bf16"), np.random.default_rng(0)
-    lengths, shared = np.array([-1, 150, 140], np.int32), np.array([[0, 131], [0, 131], [2, 0]], np.int32)
+    lengths, shared = np.array([-1, 150, 140], np.int32), np.array([[0, 145], [0, 145], [2, 0]], np.int32)
     x, heads = random.standard_normal((3, 1, width), np.float32), transformer.heads
     whole = 2 * random.standard_normal((2, 2, 3, heads.key_values, 160, heads.width), np.float32)
-    whole[:, :, 1, :, :131] = whole[:, :, 0, :, :131]
+    whole[:, :, 1, :, :145] = whole[:, :, 0, :, :145]
     lacking = whole.copy()
     lacking[:, :, 1, :, :128] = 5
 
