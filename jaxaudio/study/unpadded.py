@@ -97,7 +97,7 @@ class Recorder:
             elif isinstance(stage, CallStage):
                 self._watch_calls(stage)
             elif isinstance(stage, SerialStage):
-                stage.submit = partial(self._submit_work, stage.submit)
+                stage.submit = partial(self._submit_work, stage.submit)  # type: ignore[method-assign]
             else:
                 self._watch_solving(stage)
         return stages

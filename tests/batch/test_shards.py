@@ -1,6 +1,7 @@
 """The Parquet and WebDataset layouts: what they hold, and that each row stays in them exactly once."""
 
 import datetime
+import errno
 import hashlib
 import io
 import itertools
@@ -56,7 +57,7 @@ def run(layout, tmp_path, out, monkeypatch):
 def hooks(monkeypatch):
     """Functions to call before each change of the output. They may run jobs, as if on other machines."""
     hooks = []
-    monkeypatch.setattr(Writer, "start_commit", Writer.commit)
+    monkeypatch.setattr(Writer, "start_commit", lambda writer, prepare: writer.commit(prepare()))
     monkeypatch.setattr(Writer, "each", lambda _, call, items: list(map(call, items)))
     monkeypatch.setattr(Store, "_locked", lambda *_: nullcontext())
     monkeypatch.setattr("jaxaudio.batch.store.clear_staging", lambda staging: None)
@@ -308,4 +309,36 @@ def test_a_slow_store_holds_up_the_job_only_when_the_disk_has_its_share(run, out
     monkeypatch.setattr(Writer, "wait_for_commits", noted_wait)
     run(ROWS, rows_per_file=1)
     assert waiting == [3]
+    assert_data_set(out, "parquet", ROWS)
+
+
+def test_the_next_shard_is_filled_while_one_is_still_being_written(run, out, monkeypatch):
+    files, add, is_overtaken = [], formats._ParquetFile.add, threading.Event()
+
+    def add_after_the_next(file, sample):
+        files.append(file)
+        if file is not files[0]:
+            is_overtaken.set()
+        assert is_overtaken.wait(30)
+        add(file, sample)
+
+    monkeypatch.setattr(formats._ParquetFile, "add", add_after_the_next)
+    assert run(ROWS).made == len(ROWS)
+    assert_data_set(out, "parquet", ROWS)
+
+
+@pytest.mark.parametrize("failing", [1, 3, 5])
+def test_a_shard_that_could_not_take_a_row_is_never_stored(failing, run, out, monkeypatch):
+    add = formats._ParquetFile.add
+
+    def add_or_fail(file, sample):
+        if sample.id == ROWS[failing]["id"]:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        add(file, sample)
+
+    with monkeypatch.context() as patch, pytest.raises(JaxAudioError, match="Free some space"):
+        patch.setattr(formats._ParquetFile, "add", add_or_fail)
+        run(ROWS)
+    assert not any(thread.name.startswith("shard") for thread in threading.enumerate())
+    assert run(ROWS).made
     assert_data_set(out, "parquet", ROWS)

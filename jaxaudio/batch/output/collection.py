@@ -244,7 +244,7 @@ class Collection:
         header = Header(self._layout.share.stem, len(ids), path.stat().st_size, digest, self.whole[old].facts, schema)
         entries = self._index.database.execute(f"SELECT digest, record {staying}", (old.file, old.family))
         lines = [header.line(), *itertools.starmap(entry_line, entries)]
-        self._writer.start_commit(Commit(new.ledger, lines, {new.file: path} if ids else {}, replace=True))
+        self._writer.start_commit(lambda: Commit(new.ledger, lines, {new.file: path} if ids else {}, replace=True))
         self._writer.wait_for_commits()
         path.unlink(missing_ok=True)
         return True

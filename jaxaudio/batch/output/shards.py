@@ -7,14 +7,14 @@ import hashlib
 import json
 import logging
 import pickle
-import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from jaxaudio.batch.output.collection import Collection, Gone
-from jaxaudio.batch.output.formats import Format, Parquet, Sample, WebDataset
+from jaxaudio.batch.output.drafts import Draft, taken
+from jaxaudio.batch.output.formats import Format, Parquet, WebDataset
 from jaxaudio.batch.output.index import Index, storable
 from jaxaudio.batch.output.layout import Layout, OutputSettings
 from jaxaudio.batch.output.ledgers import Header, ShardName, entry_line
@@ -63,22 +63,6 @@ _PLAN = """
 """
 
 
-class _Draft:
-    """A shard that is being filled in the staging folder."""
-
-    def __init__(self, name: ShardName, store: Store, format: Format, facts: list[str]) -> None:
-        self.name, self.file_name, self.path = name, name.file, store.new_path()
-        self.file = format.create(self.path, facts)
-        self.entries = tempfile.TemporaryFile("w+", 1 << 18, "utf-8", newline="", dir=store.staging)  # noqa: SIM115
-        self.rows = self.bytes = 0
-
-    def ledger(self, header: Header) -> Iterator[str]:
-        with self.entries:
-            self.entries.seek(0)
-            yield header.line()
-            yield from self.entries
-
-
 class ShardLayout(Layout):
     def __init__(
         self,
@@ -95,7 +79,7 @@ class ShardLayout(Layout):
         super().__init__(settings, rules, store, index)
         self._shards = Collection(self, self._format)
         index.database.executescript(_TABLES)
-        self._drafts: dict[bool, _Draft] = {}  # by whether the shard is a held one
+        self._drafts: dict[bool, Draft] = {}  # by whether the shard is a held one
         self._committed: list[tuple[ShardName, Header]] = []
         self._supersedes = False  # old copies will be deleted, so new shards must first be safe from a power cut
 
@@ -183,14 +167,14 @@ class ShardLayout(Layout):
         for result in results:
             record, row = result.record, result.row
             audio = result.content.get("", result.content.get(self.settings.song_file))
-            if isinstance(staged := audio, Path):
-                audio = staged.read_bytes()
-                staged.unlink()
-            if isinstance(audio, bytes) and "" not in result.content:  # of a song's audio, not of its other files
+            if audio is not None and "" not in result.content:  # of a song's audio, not of its other files
+                audio = taken(audio)
                 record |= {"bytes": len(audio), "sha256": hashlib.sha256(audio).hexdigest()}
             if not (row and result.content and record["status"] == "ok"):
+                if isinstance(audio, Path):
+                    audio.unlink()
                 logged.append(result)
-            elif isinstance(audio, bytes):
+            elif audio is not None:
                 result.digest = self._digest(record, row.columns)
                 result.line = self._add(record, result.digest, row.columns, audio)
             else:
@@ -200,33 +184,33 @@ class ShardLayout(Layout):
         if logged:
             self.writer.commit(Commit(self.results, self.journal_lines(logged), {}))
 
-    def _add(self, record: Record, digest: str, columns: Mapping[str, Any], audio: bytes, hold: bool = False) -> str:
+    def _add(
+        self, record: Record, digest: str, columns: Mapping[str, Any], audio: Path | bytes, hold: bool = False
+    ) -> str:
         """Add a row to the shard that is being filled. Sets its record's path, and returns the record's line."""
         if not (draft := self._drafts.get(hold)):
-            draft = self._drafts[hold] = _Draft(self._shards.new_name(hold), self.store, self._format, self._facts)
+            draft = self._drafts[hold] = Draft(self._shards.new_name(hold), self.store, self._format, self._facts)
         record["path"] = draft.file_name
         line = as_line(record)
-        draft.entries.write(entry_line(digest, as_line(own_fields(record)) if columns else line))
-        facts = {name: record.get(name) for name in self._facts}
-        draft.file.add(Sample(record["id"], record["text"], facts, columns, audio))
-        draft.rows, draft.bytes = draft.rows + 1, draft.bytes + len(audio)
+        draft.add(record, entry_line(digest, as_line(own_fields(record)) if columns else line), columns, audio)
         most_rows = self.settings.rows_per_file
         if draft.rows == (most_rows or DEFAULT_ROWS) or (not most_rows and draft.bytes >= DEFAULT_BYTES):
-            self._commit(self._drafts.pop(hold))
+            self._commit(hold)
         return line
 
-    def _commit(self, draft: _Draft) -> None:
-        digest = draft.file.close()
-        header = Header(
-            self.share.stem, draft.rows, draft.path.stat().st_size, digest, self._facts, self._format.schema
-        )
-        objects = {draft.file_name: draft.path}
-        self.writer.start_commit(Commit(draft.name.ledger, draft.ledger(header), objects, self._supersedes))
-        self._committed.append((draft.name, header))
+    def _commit(self, hold: bool) -> None:
+        draft, supersedes = self._drafts[hold], self._supersedes
+
+        def closed() -> Commit:
+            self._committed.append((draft.name, header := draft.close(self.share.stem)))
+            return Commit(draft.name.ledger, draft.ledger(header), {draft.file_name: draft.path}, supersedes)
+
+        self.writer.start_commit(closed)
+        del self._drafts[hold]
 
     def flush(self) -> None:
-        while self._drafts:
-            self._commit(self._drafts.popitem()[1])
+        for hold in list(self._drafts):
+            self._commit(hold)
         self.writer.wait_for_commits()
         while self._committed:
             self._shards.add_shard(*self._committed.pop())
@@ -234,8 +218,7 @@ class ShardLayout(Layout):
     def close(self) -> None:
         super().close()
         for draft in self._drafts.values():
-            with suppress(OSError), draft.entries:
-                draft.file.close()
+            draft.discard()
 
     def settle(self, results: list[Result]) -> None:
         super().settle(results)

@@ -25,7 +25,7 @@ R = TypeVar("R")
 MOST_BYTES = 128 << 20  # that wait or are being stored; past it, the job waits for the store
 GATHER_SECONDS = 0.2  # between the journal parts in a bucket
 REQUESTS = 16  # to a bucket at a time
-_ROW_BYTES = 32 << 10  # what a row counts for besides its audio, so that tiny rows are bounded too
+ROW_BYTES = 32 << 10  # what a row counts for besides its audio, so that tiny rows are bounded too
 _SLOW_SECONDS = 0.001  # for one call; on shared storage, each rename is a round trip
 _BACKGROUND_COMMITS = 2  # so the disk holds these shards and the one that is being filled
 _FAULTS_OF_A_NAME = {errno.EISDIR, errno.ENOTDIR, errno.ENOTEMPTY, errno.ENAMETOOLONG, errno.EINVAL}
@@ -91,7 +91,7 @@ class Writer:
 
     def close(self) -> None:
         for threads in (self._thread, self._background, self._requests):
-            threads.shutdown(cancel_futures=True)
+            threads.shutdown(cancel_futures=threads is not self._background)  # a commit closes its shard
 
     def _wait_for(self, condition: Callable[[], bool]) -> None:
         self._changed.wait_for(lambda: self._failure or condition())
@@ -145,11 +145,11 @@ class Writer:
         names = list(commit.objects)
         return {name: error for name, error in zip(names, self.each(put, names), strict=True) if error}
 
-    def start_commit(self, commit: Commit) -> None:
-        """Commit in the background. Any object's error is then a fault of the job."""
+    def start_commit(self, prepare: Callable[[], Commit]) -> None:
+        """Prepare and commit in the background. Any object's error is then a fault of the job."""
 
         def run() -> None:
-            for error in self.commit(commit).values():
+            for error in self.commit(prepare()).values():
                 raise error
 
         self.wait_for_commits(_BACKGROUND_COMMITS - 1)
@@ -168,4 +168,4 @@ class Writer:
 
 
 def _size(results: list[Result]) -> int:
-    return sum(_ROW_BYTES + result.size for result in results)
+    return sum(ROW_BYTES + result.size for result in results)
