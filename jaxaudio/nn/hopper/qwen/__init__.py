@@ -1,0 +1,1 @@
+"""Whole Qwen3 layers over long rows. `layers` is the way in."""

@@ -1,1 +1,0 @@
-"""Whole Qwen3 layers over long rows, on the matrix units of Hopper cards."""
