@@ -193,7 +193,7 @@ class Program:
     ) -> tuple[jax.stages.Lowered, Target]:
         """With what tracing has noted in the target."""
         device: Any = self.owner.backend.device
-        placement = dict.fromkeys(("in_shardings", "out_shardings"), jax.sharding.SingleDeviceSharding(device))
+        placement = dict.fromkeys(("in_shardings", "out_shardings"), jax.sharding.make_single_device_sharding(device))
         made = None
         if self.owner.tracers and not target.probe_sink:
             with suppress(Indescribable):

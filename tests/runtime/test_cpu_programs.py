@@ -8,8 +8,7 @@ import pytest
 
 from jaxaudio.nn.rope import Rotation, rope_frequencies
 from jaxaudio.nn.stored_linear import StoredLinear
-from jaxaudio.runtime import backend
-from jaxaudio.runtime import program as program_module
+from jaxaudio.runtime import backend, compiler_options
 from tests.runtime.support import programs_for
 from tests.support import assert_equal_to_80_db
 
@@ -38,9 +37,9 @@ def test_one_row_read_in_bands_equals_the_plain_loop_and_keeps_its_nan(monkeypat
     [(True, ("EPYC", 2), False), (True, ("Xeon", 2), True), (True, ("EPYC", 8), True), (False, ("EPYC", 2), True)],
 )
 def test_an_overlapped_step_keeps_to_one_of_two_fast_cores(monkeypatch, is_overlapped, processor, is_split):
-    if program_module.host_cpu()[1] < 2:
+    if compiler_options.host_cpu()[1] < 2:
         pytest.skip("XLA splits nothing on one core")
-    monkeypatch.setattr(program_module, "host_cpu", lambda: processor)
+    monkeypatch.setattr(compiler_options, "host_cpu", lambda: processor)
     monkeypatch.setattr(backend, "cpu_features", lambda: {"avx2", "clzero" if processor[0] == "EPYC" else "amx_tile"})
     programs = programs_for(layer=StoredLinear(np.ones((4096, 1024), np.float32), None, "int8"))
     program = programs.add("step", StoredLinear.__call__, "layer", is_overlapped=is_overlapped)
