@@ -31,9 +31,10 @@ def _arguments(variant):
 
 def test_a_tracer_gives_the_same_program_unless_the_code_has_changed(monkeypatch):
     monkeypatch.setenv("JAXAUDIO_CACHE", "0")
-    before, rungs = _children(), "batch=1 capacity=64 prefill=16 codec_frames=4"
+    # With int8, JAX 0.12 would pass a constant as an argument, but only in the program that is traced here.
+    before, options = _children(), {"rungs": "batch=1 capacity=64 prefill=16 codec_frames=4", "weights": "f32"}
     apart, here = (
-        open_model(PACKS / "pocket_tts" / "tiny", device=kind(jax.devices("cpu")[0], "cpu"), rungs=rungs).load()
+        open_model(PACKS / "pocket_tts" / "tiny", device=kind(jax.devices("cpu")[0], "cpu"), **options).load()
         for kind in (_TracedApart, Backend)
     )
     apart.programs.tracers.start(1)
