@@ -4,7 +4,6 @@ cuDNN takes seconds to choose its kernel for each shape, one shape at a time, an
 """
 
 import math
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,19 +12,23 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxaudio.nn.hopper.matrix import COLUMNS, MATRIX, SETTINGS, WIDTH, Views, load, read, shared_tiles, spread
+from jaxaudio.nn.hopper.matrix import (
+    COLUMNS,
+    MATRIX,
+    SETTINGS,
+    WIDTH,
+    Views,
+    from_row,
+    load,
+    read,
+    shared_tiles,
+    spread,
+)
 
 _STEPS = 128  # in a tile
 _REACH = 64  # the earlier inputs that it can read
 _STAGES = {64: 4, 128: 3}  # weights in flight, by a tile's outputs
 _TAPS = 16
-
-
-def _from_row(tiled: Any, slot: jax.Array, first: jax.Array) -> Any:
-    """A tile that starts at any row, where Pallas takes only every eighth. The swizzle is by address, so it holds."""
-    eights, undone = replace(tiled, transforms=tiled.transforms[:-2]), tiled.transforms[-2:]
-    shifted = eights.at[slot, : _STEPS // 8, :, pl.ds(first, 8)]
-    return replace(shifted, transforms=(*shifted.transforms, *undone))
 
 
 def _tile(
@@ -68,7 +71,7 @@ def _tile(
                 slot = jax.lax.rem(turn, stages)
                 plgpu.barrier_wait(has_weights.at[slot])
                 factors = weight_slots.tiled.at[pl.ds(slot * outputs, outputs)].transpose((1, 0))
-                plgpu.wgmma(product, _from_row(windows.tiled, jax.lax.rem(block, 2), tap * dilation), factors)
+                plgpu.wgmma(product, from_row(windows, jax.lax.rem(block, 2), tap * dilation, _STEPS), factors)
                 plgpu.wgmma_wait(1)  # which frees the slots of the turn before
                 pl.when((turn > 0) & (turn + stages <= blocks * taps))(lambda: fetch_weights(turn + stages - 1))
                 if blocks > 1:

@@ -1,8 +1,10 @@
 """What the kernels that use Hopper's matrix units share: tiles of 16-bit values in shared memory, 64 wide."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 WIDTH = 64  # one row of a tile is the 128 bytes over which addresses are swizzled
@@ -10,6 +12,7 @@ STRIP = 8  # the columns of which each thread holds two
 MATRIX = plgpu.Layout.WGMMA
 ROWS, COLUMNS = MATRIX.reduce(1), MATRIX.reduce(0)  # of a value for each row, and for each column
 SETTINGS = plgpu.CompilerParams(approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Lane)
+_TILING, _SWIZZLE = plgpu.TilingTransform((8, WIDTH)), plgpu.SwizzleTransform(128)
 load: Any = plgpu.load  # JAX 0.10, whose types CI checks, has another signature and never runs these
 
 
@@ -19,13 +22,19 @@ class Views(NamedTuple):
     copied: Any  # the copy engine's. Unlike a tiled view, it can start at any row of an array.
     tiled: Any  # the matrix units' and the registers'
     plain: Any  # without the swizzle, so that single rows can be copied out
+    eights: Any  # the same in tiles, [..., rows / 8, 1, 8, 64], for `from_row`
 
 
 def shared_tiles(leading: tuple[int, ...], dtype: Any) -> Any:
     """Scratch memory [*leading, 64], which a kernel reads as `Views(*memory)`."""
-    swizzle = plgpu.SwizzleTransform(128)
-    views = (swizzle,), (plgpu.TilingTransform((8, WIDTH)), swizzle), ()
-    return plgpu.RefUnion(*(plgpu.SMEM((*leading, WIDTH), dtype, transforms=view) for view in views))
+    views = [plgpu.SMEM((*leading, WIDTH), dtype, transforms=view) for view in ((_SWIZZLE,), (_TILING, _SWIZZLE), ())]
+    return plgpu.RefUnion(*views, plgpu.SMEM((*leading[:-1], leading[-1] // 8, 1, 8, WIDTH), dtype))
+
+
+def from_row(views: Views, slot: jax.Array, first: jax.Array, rows: int) -> Any:
+    """A tiled view from any row, where Pallas takes only every eighth. The swizzle is by address, so it holds."""
+    shifted = views.eights.at[slot, : rows // 8, :, pl.ds(first, 8)]
+    return replace(shifted, transforms=(*shifted.transforms, _SWIZZLE.undo(shifted), _TILING.undo(shifted)))
 
 
 def spread(vector: jax.Array, axis: int, like: jax.Array) -> jax.Array:

@@ -49,8 +49,9 @@ def _attend_ranges(queries: Any, keys: Any, values: Any, tiles: Any, bounds: Any
 
     def fetch(turn: jax.Array) -> None:
         slot, start = jax.lax.rem(turn, _STAGES), start_of(turn)
-        # Past the end of a page the copy engine gives zeros.
-        rows = (pl.ds(start, _KEYS),) if pages is None else (pages[jax.lax.div(start, stride)], pl.ds(0, _KEYS))
+        # Past the end of a page the copy engine gives zeros. Pallas allows that only if the start is not a constant.
+        page = () if pages is None else (pages[jax.lax.div(start, stride)],)
+        rows = *page, pl.ds(start if pages is None else 0 * start, _KEYS)
         for source, views in ((keys, key_slots), (values, value_slots)):
             plgpu.copy_gmem_to_smem(source.at[(*rows, head)], views.copied.at[slot], has_keys.at[slot])
 
@@ -122,7 +123,7 @@ def _attend_ranges(queries: Any, keys: Any, values: Any, tiles: Any, bounds: Any
 
         @pl.when(count < _QUERIES)
         def _copy_rows() -> None:
-            own.plain[...] = result
+            write(own.plain, result)
             plgpu.commit_smem()
 
             @pl.loop(0, count)

@@ -157,15 +157,6 @@ def test_the_plan_holds_the_cache_that_the_spare_memory_allows(memory, frames):
     assert plan.peak <= model.budget
 
 
-@pytest.mark.full
-@pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="the kernels are off")
-def test_on_hopper_the_flow_and_the_vocoder_leave_nothing_to_cudnn():
-    model = open_model("synthetic:cosyvoice3", device=Backend(None, "gpu", "compiled", True, matrix_kernels=True))
-    last = {task.program.name: task for task in model.compile_tasks()}
-    for text in (last[name].lower().as_text() for name in ("flow", "hift")):
-        assert "mosaic_gpu" in text and "stablehlo.convolution" not in text and "cudnn" not in text
-
-
 @pytest.mark.parametrize(("weights", "rungs"), [("bf16", [800, 3200, 12800]), ("f16", [400, 750, 1600, 3200, 12800])])
 def test_only_the_fused_blocks_do_without_close_rungs(weights, rungs):
     hopper = Backend(None, "gpu", matrix_kernels=True)

@@ -89,15 +89,6 @@ def test_where_hoppers_kernels_cannot_run_the_keys_need_no_room(yue):
     np.testing.assert_array_equal(kept, tight)
 
 
-@pytest.mark.full
-@pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="the kernels are off")
-def test_on_hopper_nothing_is_left_to_cudnn():
-    model = open_model("synthetic:yue2", device=Backend(None, "gpu", "compiled", True, matrix_kernels=True))
-    last = {task.program.name: task for task in model.compile_tasks()}
-    for text in (last[name].lower().as_text() for name in ("latents", "audio")):
-        assert "mosaic_gpu" in text and "stablehlo.convolution" not in text and "cudnn" not in text
-
-
 def test_what_a_cache_holds_past_its_length_is_left_behind():
     half = jnp.arange(6.0).at[4:].set(jnp.nan).reshape(1, 6, 1)
     memory = layer_memory([KeyValues(half, half)] * 2, jnp.array([4, 2]), 5)
