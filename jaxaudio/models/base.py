@@ -120,7 +120,8 @@ class Model(ABC):
         modules = [kind.__module__ for kind in type(self).__mro__ if issubclass(kind, Model)]
         modules += ["jaxaudio.nn.kernels.step"] if self.backend.kernels else []
         if self.backend.matrix_kernels:
-            modules += [module.name for module in pkgutil.walk_packages(hopper.__path__, f"{hopper.__name__}.")]
+            modules += [module.name for module in pkgutil.iter_modules(hopper.__path__, f"{hopper.__name__}.")]
+            modules += ["jaxaudio.nn.qwen_kernels.layers"]
         programs = Programs(self.backend, weights, source := Source(identity, modules))
         if self.backend.traces_apart:
             alike = replace(self.options, device=replace(self.backend, device=None), memory=self.budget)

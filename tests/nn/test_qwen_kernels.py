@@ -49,7 +49,7 @@ def on_the_card(function, *arguments):
 
 @pytest.mark.parametrize("storage", ["bf16", "int8"])
 def test_long_rows_equal_the_plain_layers_and_do_not_spoil_each_other(storage):
-    from jaxaudio.nn.hopper.qwen.layers import can_run, layers_beside
+    from jaxaudio.nn.qwen_kernels.layers import can_run, layers_beside
 
     # A whole wave of tiles and a part of one, lengths on each side of a block's end, and a row that is not finite.
     cached, rows = jnp.array([1, 384, 129, 200]), jnp.array([3328, 129, 700, 2300])

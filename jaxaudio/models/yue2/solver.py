@@ -70,7 +70,7 @@ def velocity(
     (stack, norm), rows = networks, counts.frames + BOUNDARY_ROWS
     x = stack.embed(latents, time[None], counts.frames)
     if attention.has_kernel and target().matrix_kernels:
-        from jaxaudio.nn.hopper.qwen.layers import can_run, layers_beside
+        from jaxaudio.nn.qwen_kernels.layers import can_run, layers_beside
 
         if can_run(stack.transformer, x.shape[1], memory):
             return stack.leave(norm(layers_beside(stack.transformer, x, memory, counts.cached, rows))), memory

@@ -9,7 +9,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxaudio.nn.hopper.matrix import MATRIX, ROWS, spread
-from jaxaudio.nn.hopper.qwen.pipeline import HEAD, HEIGHT
+from jaxaudio.nn.qwen_kernels.pipeline import HEAD, HEIGHT
 from jaxaudio.nn.ranges import HIDDEN
 
 _SCALE = math.log2(math.e) / math.sqrt(HEAD)
