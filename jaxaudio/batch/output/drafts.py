@@ -20,7 +20,7 @@ from jaxaudio.batch.store import Store
 _MOST_HELD_BYTES = 32 << 20  # of memory, by the rows that wait for the thread. Staged audio waits on the disk.
 
 
-def taken(audio: Path | bytes) -> bytes:
+def _taken(audio: Path | bytes) -> bytes:
     """A staged file is used up."""
     if isinstance(audio, bytes):
         return audio
@@ -44,7 +44,7 @@ class Draft:
         fields = record["id"], record["text"], {name: record.get(name) for name in self._facts}, columns
         held = ROW_BYTES + sum(len(value) for value in (audio, *columns.values()) if isinstance(value, str | bytes))
         self._entries.write(entry)
-        self._waiting.append((self._thread.submit(lambda: self._file.add(Sample(*fields, taken(audio)))), held))
+        self._waiting.append((self._thread.submit(lambda: self._file.add(Sample(*fields, _taken(audio)))), held))
         self.rows, self._held = self.rows + 1, self._held + held
         self.bytes += len(audio) if isinstance(audio, bytes) else record["bytes"]
         self._wait(_MOST_HELD_BYTES)

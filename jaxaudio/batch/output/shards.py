@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from jaxaudio.batch.output.collection import Collection, Gone
-from jaxaudio.batch.output.drafts import Draft, taken
+from jaxaudio.batch.output.drafts import Draft
 from jaxaudio.batch.output.formats import Format, Parquet, WebDataset
 from jaxaudio.batch.output.index import Index, storable
 from jaxaudio.batch.output.layout import Layout, OutputSettings
@@ -167,8 +167,7 @@ class ShardLayout(Layout):
         for result in results:
             record, row = result.record, result.row
             audio = result.content.get("", result.content.get(self.settings.song_file))
-            if audio is not None and "" not in result.content:  # of a song's audio, not of its other files
-                audio = taken(audio)
+            if isinstance(audio, bytes) and "" not in result.content:  # of a song's audio, not of its other files
                 record |= {"bytes": len(audio), "sha256": hashlib.sha256(audio).hexdigest()}
             if not (row and result.content and record["status"] == "ok"):
                 if isinstance(audio, Path):

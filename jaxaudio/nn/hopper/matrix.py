@@ -12,7 +12,7 @@ STRIP = 8  # the columns of which each thread holds two
 MATRIX = plgpu.Layout.WGMMA
 ROWS, COLUMNS = MATRIX.reduce(1), MATRIX.reduce(0)  # of a value for each row, and for each column
 SETTINGS = plgpu.CompilerParams(approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Lane)
-_TILING, _SWIZZLE = plgpu.TilingTransform((8, WIDTH)), plgpu.SwizzleTransform(128)
+TILED = _TILING, _SWIZZLE = plgpu.TilingTransform((8, WIDTH)), plgpu.SwizzleTransform(128)
 load: Any = plgpu.load  # JAX 0.10, whose types CI checks, has another signature and never runs these
 
 
@@ -27,7 +27,7 @@ class Views(NamedTuple):
 
 def shared_tiles(leading: tuple[int, ...], dtype: Any) -> Any:
     """Scratch memory [*leading, 64], which a kernel reads as `Views(*memory)`."""
-    views = [plgpu.SMEM((*leading, WIDTH), dtype, transforms=view) for view in ((_SWIZZLE,), (_TILING, _SWIZZLE), ())]
+    views = [plgpu.SMEM((*leading, WIDTH), dtype, transforms=view) for view in ((_SWIZZLE,), TILED, ())]
     return plgpu.RefUnion(*views, plgpu.SMEM((*leading[:-1], leading[-1] // 8, 1, 8, WIDTH), dtype))
 
 

@@ -17,7 +17,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir.dialects import vector
 
-from jaxaudio.nn.hopper.matrix import COLUMNS, MATRIX, ROWS, SETTINGS, STRIP, WIDTH, read, spread, write
+from jaxaudio.nn.hopper.matrix import COLUMNS, MATRIX, ROWS, SETTINGS, STRIP, TILED, WIDTH, read, spread, write
 from jaxaudio.nn.storage import einsum
 
 TILE = 128
@@ -135,8 +135,7 @@ def _each_tile(compute: _Tile, x: Any, weights: Any, rows: jax.Array, outs: Any,
 
 
 def _launch(body: Callable[..., None], out_type: Any, multiprocessors: int, *operands: Any) -> Any:
-    swizzled = plgpu.TilingTransform((8, WIDTH)), plgpu.SwizzleTransform(128)
-    slots = [plgpu.SMEM((count, TILE, WIDTH), jnp.bfloat16, transforms=swizzled) for count in (_STAGES, _STAGES, 2)]
+    slots = [plgpu.SMEM((count, TILE, WIDTH), jnp.bfloat16, transforms=TILED) for count in (_STAGES, _STAGES, 2)]
     is_free = plgpu.ClusterBarrier(collective_axes=("member",), num_barriers=_STAGES)
     return plgpu.kernel(
         body,

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxaudio.nn.hopper.matrix import WIDTH, spread
+from jaxaudio.nn.hopper.matrix import TILED, spread
 
 HEIGHT = 64  # the rows that a warpgroup multiplies
 HEAD = 128  # the width of a head
@@ -20,7 +20,7 @@ SETTINGS = plgpu.CompilerParams(
 
 def tiles(shape: tuple[int, ...], dtype: Any) -> Any:
     """Scratch memory for 16-bit values, which is copied from a row that is a multiple of 8."""
-    return plgpu.SMEM(shape, dtype, transforms=(plgpu.TilingTransform((8, WIDTH)), plgpu.SwizzleTransform(128)))
+    return plgpu.SMEM(shape, dtype, transforms=TILED)
 
 
 class Ring(NamedTuple):
