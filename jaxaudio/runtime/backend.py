@@ -87,6 +87,11 @@ class Backend:
         """Whether processes with no device may lower its programs. There, Mosaic GPU assumes a Hopper card."""
         return self.compiles_ahead and (self.matrix_kernels or not self.kernels)
 
+    @property
+    def compiles_apart(self) -> bool:
+        """Whether those may compile too. It pays where Mosaic GPU's kernels are a large part of compiling."""
+        return self.matrix_kernels
+
     def steps_per_call(self, on_accelerator: int) -> int:
         """Several decode steps hide the host's share of a call. On the CPU that share is too small to matter."""
         return on_accelerator if self.is_accelerator else 1

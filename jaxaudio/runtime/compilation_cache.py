@@ -25,6 +25,7 @@ from jaxaudio.errors import warn
 from jaxaudio.runtime.describe import LiveCode, digest, files_digest
 from jaxaudio.runtime.devices import cache_folder, cpu_features, host_cpu
 from jaxaudio.runtime.memory import parse_size
+from jaxaudio.runtime.shared_lock import device_lock
 
 log = logging.getLogger(__name__)
 FOLDER_VARIABLE, SIZE_VARIABLE = "JAXAUDIO_CACHE", "JAXAUDIO_CACHE_SIZE"
@@ -83,6 +84,12 @@ class Source:
             return digest([self._files, self._code.digest(), self._model])
 
 
+def loaded(code: tuple[bytes, Any, Any], device: jax.Device) -> jax.stages.Compiled:
+    """From what `serialize` returned."""
+    with device_lock.shared():
+        return serialize_executable.deserialize_and_load(*code, device.client, [device])
+
+
 def _is_private(status: os.stat_result) -> bool:
     return sys.platform == "win32" or (status.st_uid == os.geteuid() and not status.st_mode & 0o022)
 
@@ -128,9 +135,8 @@ class ExecutableCache:
                 is_private, checksum, content = _is_private(os.fstat(file.fileno())), file.read(32), file.read()
             if not is_private or checksum != _checksum(key, content):
                 return None
-            (code, inputs, outputs), note = pickle.loads(content)
-            device = self._device
-            compiled = serialize_executable.deserialize_and_load(code, inputs, outputs, device.client, [device])
+            code, note = pickle.loads(content)
+            compiled = loaded(code, self._device)
         except Exception as error:  # absent, or refused by pickle or XLA, which have many types of error
             log.debug("Not reading %s: %s", path, error)
             return None

@@ -40,6 +40,11 @@ def _for_thin_products(rows: int) -> dict[str, Any]:
     return _GPU_UNTUNED_OPTIONS | {"xla_gpu_enable_triton_gemm": True, "xla_gpu_override_gemm_autotuner": tile}
 
 
+def times_kernels(options: dict[str, Any], platform: str) -> bool:
+    """Whether compiling needs the device itself."""
+    return platform == "gpu" and options.get("xla_gpu_autotune_level") != 0
+
+
 def compiler_options(target: Target, is_tuned: bool, is_overlapped: bool) -> dict[str, Any]:
     if target.platform == "gpu":
         if is_tuned and target.matrix_kernels and target.product_rows and not target.storages - {"bf16", "f16"}:

@@ -18,13 +18,13 @@ from jaxaudio.errors import JaxAudioError, warn
 from jaxaudio.nn.target import ProbeSink, Target, tracing_for
 from jaxaudio.runtime.backend import Backend
 from jaxaudio.runtime.compilation_cache import ExecutableCache, Source, compile_lowered
-from jaxaudio.runtime.compiler_options import compiler_options
+from jaxaudio.runtime.compiler_options import compiler_options, times_kernels
 from jaxaudio.runtime.describe import Indescribable, digest
 from jaxaudio.runtime.devices import host_cpu
 from jaxaudio.runtime.guest import own_settings
 from jaxaudio.runtime.shared_kernels import SharedKernels
 from jaxaudio.runtime.shared_lock import device_lock, device_to_itself
-from jaxaudio.runtime.tracers import Export, Tracers
+from jaxaudio.runtime.tracers import Export, Tracers, placement_on
 from jaxaudio.runtime.weight_store import WeightStore
 
 log = logging.getLogger(__name__)
@@ -117,16 +117,10 @@ class Program:
         run.__name__ = self.name
         return run
 
-    def _traced(self, function: Callable[..., Any], shapes: tuple[Any, ...], **placement: Any) -> Any:
-        def run(*arguments: Any) -> Any:
-            return function(*arguments)
-
-        run.__name__ = self.name
-        return jax.jit(run, donate_argnums=self._donate, **placement).trace(_shapes(self.weight_leaves), *shapes)
-
     def trace(self, target: Target, shapes: tuple[Any, ...], static: dict[str, Hashable], **placement: Any) -> Any:
         with own_settings(), tracing_for(target):
-            return self._traced(self._with_weights(static), shapes, **placement)
+            function = jax.jit(self._with_weights(static), donate_argnums=self._donate, **placement)
+            return function.trace(_shapes(self.weight_leaves), *shapes)
 
     def export(self, target: Target, shapes: tuple[Any, ...], static: dict[str, Hashable], platform: str) -> Export:
         with own_settings(), tracing_for(target):
@@ -175,53 +169,60 @@ class Program:
     def _variant(self, target: Target, task: "CompileTask") -> Variant:
         """From the cache, or else compiled and kept there."""
         started, device, cache = time.perf_counter(), self.owner.backend.device, self.owner.cache
-        shapes, static = task.arguments, task.static
         key = self._cache_key(target, task)
-        with device_lock.shared():
-            found = cache.read(key) if cache and key else None
-        if not found:
+        if not (found := cache.read(key) if cache and key else None):
             log.log(logging.DEBUG if _is_counted.get() else logging.INFO, "Compiling %s", self.name)
-            lowered, target = self._lowered(target, shapes, static)
+            lowered, target = self._lowered(target, task.arguments, task.static)
             compiled, is_new = self._compiled(lowered, target, task.group)
             found = compiled, target.has_flash_attention
             if cache and key and (is_new or (device and device.platform == "gpu")):
                 cache.write(key, *found)
-        return Variant(found[0], shapes, static, time.perf_counter() - started, must_run_alone=found[1])
+        return Variant(found[0], task.arguments, task.static, time.perf_counter() - started, must_run_alone=found[1])
 
     def _lowered(
         self, target: Target, shapes: tuple[Any, ...], static: dict[str, Hashable]
-    ) -> tuple[jax.stages.Lowered, Target]:
+    ) -> tuple[jax.stages.Lowered | Export, Target]:
         """With what tracing has noted in the target."""
         device: Any = self.owner.backend.device
-        placement = dict.fromkeys(("in_shardings", "out_shardings"), jax.sharding.make_single_device_sharding(device))
-        made = None
         if self.owner.tracers and not target.probe_sink:
             with suppress(Indescribable):
                 request = target, shapes, static, _lowering_platform(device.platform)
-                made = self.owner.tracers.export(self.name, self.identity, *request)
-        with nullcontext() if made else _tracing, jax.default_device(device):
-            if made:
-                return self._traced(made[0], shapes, **placement).lower(), made[1]
-            return self.trace(target, shapes, static, **placement).lower(), target
+                if made := self.owner.tracers.export(self.name, self.identity, *request):
+                    return made
+        with _tracing, jax.default_device(device):
+            return self.trace(target, shapes, static, **placement_on(device)).lower(), target
 
     def _compiled(
-        self, lowered: jax.stages.Lowered, target: Target, group: Hashable
+        self, lowered: jax.stages.Lowered | Export, target: Target, group: Hashable
     ) -> tuple[jax.stages.Compiled, bool]:
         options = compiler_options(target, self.is_tuned, self._is_overlapped)
         if group is not None and target.platform == "gpu":
             try:
-                with self.owner.kernels.options(group) as sharing, device_lock.shared():
-                    return compile_lowered(lowered, options | sharing)
+                with self.owner.kernels.options(group) as sharing:
+                    return self._with_options(lowered, options | sharing)
             except (jax.errors.JaxRuntimeError, OSError) as error:
                 log.debug("%s cannot share kernels: %.300s", self.name, error)
+        try:
+            return self._with_options(lowered, options)
+        except jax.errors.JaxRuntimeError as error:
+            if "No such compile option" not in str(error):
+                raise
+            log.warning("This JAX release lacks a tuning option, so %s will be slower: %s", self.name, error)
+            return self._with_options(lowered, {})
+
+    def _with_options(
+        self, lowered: jax.stages.Lowered | Export, options: dict[str, Any]
+    ) -> tuple[jax.stages.Compiled, bool]:
+        backend, tracers = self.owner.backend, self.owner.tracers
+        if isinstance(lowered, Export):
+            assert tracers and backend.device
+            is_apart = backend.compiles_apart and not times_kernels(options, backend.platform)
+            if is_apart and (compiled := tracers.compile(lowered, self._donate, options, backend.device)):
+                return compiled, False
+            with jax.default_device(backend.device):
+                lowered = lowered.lower(self._donate, backend.device)
         with device_lock.shared():
-            try:
-                return compile_lowered(lowered, options)
-            except jax.errors.JaxRuntimeError as error:
-                if "No such compile option" not in str(error):
-                    raise
-                log.warning("This JAX release lacks a tuning option, so %s will be slower: %s", self.name, error)
-                return compile_lowered(lowered, {})
+            return compile_lowered(lowered, options)
 
     def jaxpr(self, variant: Variant) -> Any:
         """What `variant` computes, in plain XLA operations."""

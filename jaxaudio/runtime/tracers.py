@@ -1,8 +1,9 @@
-"""Tracing and lowering in other processes.
+"""Tracing, lowering and compiling in other processes.
 
-Both are Python, so threads do them one at a time, hold up the loading of weights, and leave a heap that is slow to
-collect. A tracer opens the same model with no device and no weights, and sends back StableHLO for this process to
-compile. It is only ever a short cut: whatever it cannot do, or might do differently, is traced here.
+The first two are Python, so threads do them one at a time, hold up the loading of weights, and leave a heap that is
+slow to collect. A tracer opens the same model with no device and no weights, and sends back StableHLO. Within one
+process, Mosaic GPU and XLA also take turns at LLVM, so a tracer compiles what needs no timing on the device.
+It is only ever a short cut: whatever it cannot do, or might do differently, is done here.
 """
 
 import functools
@@ -11,7 +12,7 @@ import logging
 import threading
 import warnings
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
@@ -19,9 +20,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.experimental import serialize_executable, topologies
 
 from jaxaudio.process import CAN_START, ONE_THREAD, Process
-from jaxaudio.runtime.compilation_cache import Source, shaping_options
+from jaxaudio.runtime.compilation_cache import Source, loaded, shaping_options
 from jaxaudio.runtime.devices import host_cpu
 from jaxaudio.runtime.memory import free_host_memory
 
@@ -32,6 +34,8 @@ _TRACER_BYTES = 1 << 30
 _CROWD, _MOMENT = 4, 0.1
 _IDLE_SECONDS = 60  # enough to last from loading until warming up
 _ENVIRONMENT = ONE_THREAD | {"JAX_PLATFORMS": "cpu", "JAX_SKIP_CUDA_CONSTRAINTS_CHECK": "1", "HF_HUB_OFFLINE": "1"}
+_ENVIRONMENT |= {"JAX_ENABLE_COMPILATION_CACHE": "false"}  # an entry of JAX's cache could not be loaded there
+_Topology: Any = topologies.TopologyDescription  # JAX 0.10, whose types CI checks, cannot serialise one
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,7 @@ class Export:
     """A lowered function of pytrees, which can be pickled. Calling it inlines it into the program being traced."""
 
     flat: jax.export.Exported
+    arguments: tuple[Any, ...]  # their shapes
     results: Any  # their tree structure
 
     @classmethod
@@ -53,7 +58,7 @@ class Export:
         flat.__name__ = function.__name__
         any_call = jax.export.DisabledSafetyCheck.custom_call("ALL")  # the check is for other versions of JAX
         exported = jax.export.export(jax.jit(flat), platforms=[platform], disabled_checks=[any_call])(*leaves)
-        return cls(replace(exported, _get_vjp=None), results[0])
+        return cls(replace(exported, _get_vjp=None), arguments, results[0])
 
     def __call__(self, *arguments: Any) -> Any:
         # Arguments that it does not read must look unread, or every call would pass them to the device.
@@ -61,6 +66,18 @@ class Export:
         leaves = enumerate(jax.tree.leaves(arguments))
         given = [leaf if index in read else blank(leaf.shape, leaf.dtype) for index, leaf in leaves]
         return jax.tree.unflatten(self.results, self.flat.call(*given))
+
+    def lower(self, donate: Sequence[int], device: jax.Device) -> jax.stages.Lowered:
+        def run(*arguments: Any) -> Any:
+            return self(*arguments)
+
+        run.__name__ = self.flat.fun_name
+        return jax.jit(run, donate_argnums=donate, **placement_on(device)).lower(*self.arguments)
+
+
+def placement_on(device: jax.Device) -> dict[str, Any]:
+    """As keywords of `jax.jit`."""
+    return dict.fromkeys(("in_shardings", "out_shardings"), jax.sharding.make_single_device_sharding(device))
 
 
 class _Twin:
@@ -75,17 +92,24 @@ class _Twin:
         gc.set_threshold(200_000)
         gc.enable()
 
-    def export(self, source: str, options: dict[str, Any], *request: Any) -> Any:
+    def answer(self, source: str, options: dict[str, Any], work: str, *request: Any) -> Any:
         if source != self._programs.source.digest():
             raise RuntimeError("The code or the model is not as it is on disk.")
         for name, value in (options | {"jax_export_ignore_forward_compatibility": True}).items():
             if jax.config.values.get(name, value) != value:
                 jax.config.update(name, value)
         try:
-            return self._programs.export(*request)
-        except Exception as error:  # tracing it again in the user's process shows whether the fault is its own
-            log.debug("A tracer gave up on %s: %.300s", request[0], error)
+            return getattr(self, work)(*request)
+        except Exception as error:  # doing it again in the user's process shows whether the fault is its own
+            log.debug("A tracer could not %s a program: %.300s", work, error)
             return None
+
+    def export(self, *request: Any) -> Any:
+        return self._programs.export(*request)
+
+    def compile(self, export: Export, donate: Sequence[int], options: dict[str, Any], topology: bytes, id: int) -> Any:
+        [device] = (device for device in _Topology.deserialize(topology).devices if device.id == id)
+        return serialize_executable.serialize(export.lower(donate, device).compile(options))
 
 
 def _tracer_count() -> int:
@@ -105,11 +129,26 @@ class Tracers:
 
     def export(self, *request: Any) -> Any:
         """What `Programs.export` returns in a tracer, or None if the caller has to trace."""
-        job = Future[Any](), (self._source.digest(), shaping_options(), *request)
+        return self._ask("export", *request)
+
+    def compile(
+        self, export: Export, donate: Sequence[int], options: dict[str, Any], device: jax.Device
+    ) -> jax.stages.Compiled | None:
+        """None if the caller has to compile."""
+        try:
+            code = self._ask("compile", export, donate, options, _Topology([device]).serialize(), device.id)
+            return code and loaded(code, device)
+        except Exception as error:
+            log.debug("%s cannot be compiled apart: %.300s", export.flat.fun_name, error)
+            return None
+
+    def _ask(self, work: str, *request: Any) -> Any:
+        job = Future[Any](), (self._source.digest(), shaping_options(), work, *request)
         with self._changed:
             if self._has_failed and not self._working:
                 return None
-            self._waiting.append(job)
+            # The slowest programs are asked for first, and should not fall behind the rest.
+            self._waiting.insert(0 if work == "compile" else len(self._waiting), job)
             if len(self._waiting) >= _CROWD:
                 self.start()
             self._changed.notify_all()
@@ -127,20 +166,20 @@ class Tracers:
                 self._working[process].start()
 
     def _work(self, process: Process) -> None:
-        with closing(process):
-            result = None
-            try:
+        result = None
+        try:
+            with closing(process):  # while it is still listed, so that `end` waits for it
                 process.build(_Twin, self._open_programs)
                 while job := self._next_job(process):
                     result, request = job
-                    result.set_result(process.call("export", *request))
-            except Exception as error:
-                log.debug("A tracer has ended: %s", error)
-                self._has_failed |= process in self._working  # and not dismissed
-            finally:
-                if result and not result.done():
-                    result.set_result(None)
-                self._dismiss(process)
+                    result.set_result(process.call("answer", *request))
+        except Exception as error:
+            log.debug("A tracer has ended: %s", error)
+            self._has_failed |= process in self._working  # and not dismissed
+        finally:
+            if result and not result.done():
+                result.set_result(None)
+            self._dismiss(process)
 
     def _next_job(self, process: Process) -> tuple[Future[Any], tuple[Any, ...]] | None:
         with self._changed:

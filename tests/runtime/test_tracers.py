@@ -1,4 +1,4 @@
-"""Programs that another process lowers equal those lowered here, and nothing depends on that process."""
+"""Programs that another process lowers and compiles equal those made here, and nothing depends on that process."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -17,6 +17,7 @@ from tests.support import PACKS
 
 class _TracedApart(Backend):
     traces_apart = property(lambda backend: backend.device is not None)
+    compiles_apart = True
 
 
 def _children():
@@ -38,7 +39,12 @@ def test_a_tracer_gives_the_same_program_unless_the_code_has_changed(monkeypatch
         for kind in (_TracedApart, Backend)
     )
     apart.programs.tracers.start(1)
-    ours, theirs = (model.generate("Go on.", seed=0, force_seconds=0.3).samples for model in (here, apart))
+    ours, compiled_here = here.generate("Go on.", seed=0, force_seconds=0.3).samples, []
+    jax.monitoring.register_event_duration_secs_listener(note := lambda event, *_, **__: compiled_here.append(event))
+    theirs = apart.generate("Go on.", seed=0, force_seconds=0.3).samples
+    jax.monitoring.unregister_event_duration_listener(note)
+    # JAX 0.10 cannot describe a device to another process.
+    assert any("backend_compile" in event for event in compiled_here) == (jax.__version_info__ < (0, 11))
     assert np.array_equal(ours, theirs) and ours.any()
     for local, exported in zip(here.programs, apart.programs, strict=True):
         assert list(map(_arguments, local.variants.values())) == list(map(_arguments, exported.variants.values()))
