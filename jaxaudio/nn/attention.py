@@ -62,7 +62,19 @@ def attend_cached(
         return old.at[place].set(heads_first(new).astype(old.dtype), mode="drop", unique_indices=True)
 
     cache = KeyValues(written(cache.keys, keys), written(cache.values, values))
+    if queries.shape[1] > 1 and has_kernel(cache.keys.dtype, width):
+        return _attend_up_to(queries, cache, positions), cache
     return attend(queries, cache, jnp.arange(capacity) <= positions[..., None]), cache
+
+
+def _attend_up_to(queries: jax.Array, cache: KeyValues, positions: jax.Array) -> jax.Array:
+    """Each key head of the cache counts as a row with one head. So it is read in place, and only where it is filled."""
+    (batch, time, heads, width), (groups, capacity, _) = queries.shape, cache.keys.shape
+    starts = jnp.repeat(capacity * jnp.arange(groups), batch * heads // groups * time)
+    seen = jnp.repeat(jnp.minimum(positions + 1, capacity), heads, axis=0).ravel()
+    queries, keys, values = (x.reshape(-1, 1, width) for x in (heads_first(queries), *cache))
+    mixed = attend_ranges(queries, keys, values, KeyRanges.of(starts, starts + seen, groups))
+    return mixed.reshape(batch, heads, time, width).swapaxes(1, 2).reshape(batch, time, -1)
 
 
 def _attend_flat(

@@ -79,7 +79,7 @@ def has_flash(dtype: Any, width: int) -> bool:
 
 def has_kernel(dtype: Any, width: int) -> bool:
     """Whether our own can."""
-    return target().matrix_kernels and fits_flash(dtype, width) and width == 64
+    return target().matrix_kernels and fits_flash(dtype, width) and width in (64, 128)
 
 
 def from_pages(pool: jax.Array, pages: jax.Array) -> jax.Array:
@@ -111,7 +111,7 @@ def _in_kernel(pages: Any, queries: jax.Array, keys: jax.Array, values: jax.Arra
 
     target().has_large_products = True
     flat = (x.reshape(*x.shape[:-2], -1) for x in (queries, keys, values))
-    return attend_tiles(*flat, ranges.tiles, ranges.bounds, pages)
+    return attend_tiles(*flat, ranges.tiles, ranges.bounds, pages, queries.shape[2])
 
 
 def _by_row(x: jax.Array, rows: int) -> jax.Array:

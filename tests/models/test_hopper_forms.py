@@ -12,8 +12,8 @@ from jaxaudio.runtime.backend import Backend
     ("family", "with_kernels", "without_cudnn"),
     [
         ("pocket-tts", ["decode", "codec"], []),
-        ("cosyvoice3", ["decode"], ["flow", "hift"]),
-        ("yue2", ["semantic"], ["latents", "audio"]),
+        ("cosyvoice3", ["prefill", "decode"], ["flow", "hift"]),
+        ("yue2", ["prefill", "semantic"], ["latents", "audio"]),
     ],
 )
 def test_the_first_and_the_last_shape_of_each_stage_lower(family, with_kernels, without_cudnn):

@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from jaxaudio.nn import attention
 from jaxaudio.nn.ranges import KeyRanges, attend_ranges
 from jaxaudio.nn.target import Target, tracing_for
 from jaxaudio.runtime.backend import Backend
@@ -106,6 +107,24 @@ def test_pages_serve_as_keys_that_lie_end_to_end(form):
 def test_sixteen_bits_hold_logits_of_a_million(form, dtype, gain):
     given = *arrays(jnp.dtype(dtype), gain), *bounds_of([(130, 40, "window"), (150, 0, "chunks"), (150, 50, "whole")])
     assert snr_db(expected(*given), np.asarray(compiled(form, dtype)(*given), np.float32)) > 45
+
+
+@pytest.mark.parametrize("form", ["plain gpu", KERNEL])
+@pytest.mark.parametrize(("heads", "width", "time"), [(2, 64, 56), (14, 64, 100), (4, 128, 40), (4, 128, 128)])
+def test_a_prefill_reads_its_cache_in_place_and_only_as_far_as_it_is_filled(form, heads, width, time, monkeypatch):
+    random, starts = np.random.default_rng(0), np.array([0, 77, 300 - time // 2])  # the last passes the capacity
+    new = [random.standard_normal((3, time, count, width)).astype(jnp.bfloat16) for count in (heads, 2, 2)]
+    cache = random.standard_normal((2, 6, 300, width)).astype(jnp.bfloat16)
+
+    def attended(form, cache):
+        with tracing_for(FORMS[form]):
+            attend = jax.jit(lambda *given: attention.attend_cached(*given, starts[:, None] + np.arange(time))[0])
+            return np.asarray(attend(*new, attention.KeyValues(*cache)), np.float32)
+
+    plain = attended("plain gpu", cache)
+    cache[:, np.arange(300) >= np.repeat(starts, 2)[:, None]] = np.nan
+    monkeypatch.setattr(attention, "has_kernel", lambda *_: True)
+    assert snr_db(plain, attended(form, cache)) > 40
 
 
 def test_the_tpus_form_exports():

@@ -41,6 +41,8 @@ _ACCELERATOR_RUNGS = {
 DEFAULTS = {
     "cpu": Defaults("int8", "f32", _CPU_RUNGS),
     "gpu": Defaults("bf16", "f16", _ACCELERATOR_RUNGS),
+    # Its attention kernels skip the padded positions, so a second capacity would only double the programs.
+    "hopper": Defaults("bf16", "f16", _ACCELERATOR_RUNGS | {"capacity": (704,)}),
     "tpu": Defaults("bf16", "f32", _ACCELERATOR_RUNGS),
 }
 _HERE = Path(__file__).parent

@@ -23,7 +23,7 @@ from jaxaudio.nn.target import target
 
 _MOST_BLOCKS, _WIDEST, _MOST_SPLITS = 128, 8192, 16
 _LAST_STEP = -1  # as the `step` of a place in the exchange buffer, until its size is known
-_SHORT_CACHE = 512  # up to here, joining splits takes longer than they save
+_SHORT_CACHE = 704  # up to here, joining splits takes longer than they save
 
 
 def _blocks() -> int:

@@ -16,7 +16,7 @@ from jaxaudio.nn.target import target
 
 _MOST_SPLITS = 32
 _MANY_BLOCKS = 256  # two on each multiprocessor
-_SHORT_CACHE = 512  # up to here, a second launch to join splits takes longer than they save
+_SHORT_CACHE = 704  # up to here, a second launch to join splits takes longer than they save
 
 
 def _plan(heads: Heads, block: Any, rows: int, capacity: int, has_shared: bool) -> Attend:
