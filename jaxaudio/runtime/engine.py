@@ -28,6 +28,7 @@ class Recipe(ABC):
 
     # Step every stage, or only those that use the same weights as the last, or the first, that is busy.
     order: Literal["all", "last", "first"] = "all"
+    beside: Collection[str] = ()  # weights whose stages are stepped in any case, and hold up no other
 
     @abstractmethod
     def stages(self, batches: Ladder, usage: Usage) -> Sequence[Stage]:
@@ -195,8 +196,9 @@ class Engine:
     def _stages_to_step(self) -> Sequence[Stage]:
         if self._recipe.order == "all":
             return self.stages
-        parts = [stage.part for stage in self.stages if stage.busy][:: 1 if self._recipe.order == "first" else -1]
-        return [stage for stage in self.stages if stage.part in parts[:1]]
+        beside, direction = self._recipe.beside, 1 if self._recipe.order == "first" else -1
+        parts = [stage.part for stage in self.stages[::direction] if stage.busy and stage.part not in beside]
+        return [stage for stage in self.stages if stage.part in (*parts[:1], *beside)]
 
     def _step_stages(self) -> bool:
         worked, stages = False, self._stages_to_step()

@@ -63,7 +63,9 @@ class MemoryEstimate:
 
         tiles = self.ladders["codec_frames"]
         activation = 4 * self.vae.channels * self.vae.frame_samples * tiles.fit(min(size.frames, tiles.top))
-        audio = waiting + activation * self.backend.choose({"cpu": 11, "gpu": 4})  # the CPU unrolls seven taps
+        tile = activation * self.backend.choose({"cpu": 11, "gpu": 4})  # the CPU unrolls seven taps
+        is_beside = size.rows > 1 and self.backend.is_accelerator and not saver  # the other songs go on meanwhile
+        audio = tile + (max(2 * waiting, latents) if is_beside else waiting)
 
         stages = {"plan and semantic": tokens, "latents": latents, "audio": audio}
         weights = dict(zip(stages, (self.weight_bytes[part] for part in ("tokens", "flow", "codec")), strict=True))

@@ -74,6 +74,8 @@ class SongRecipe(Recipe):
         # Later stages go first: that frees caches, and lets the next decode batch fill up before it starts. With the
         # memory saver, earlier stages go first, so that each part of the weights is fetched once for a batch.
         self.order = "first" if memory_saver else "last"
+        # The host takes longer over a tile of audio than an accelerator does, which meanwhile works on other songs.
+        self.beside = ["codec"] if programs.backend.is_accelerator and not memory_saver else []
         self.prefiller = prefiller = Prefiller(programs, ladders)
         self.decoders = {
             phase.name: TokenDecoder(phase, programs, prefiller, ladders["top_k"]) for phase in (PLAN, SEMANTIC)

@@ -52,6 +52,7 @@ class Codec:
             return made
 
         upcoming = started(0)
+        yield 0, len(starts)  # other stages may queue their work before this one waits
         for done, start in enumerate(starts, 1):
             tile = upcoming
             if done < len(starts):  # an accelerator works on the next tile while the host copies this one
