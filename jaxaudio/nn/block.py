@@ -13,6 +13,7 @@ from jaxaudio.nn.norms import LayerNorm, RMSNorm
 from jaxaudio.nn.rope import Rotation
 from jaxaudio.nn.sizes import Heads
 from jaxaudio.nn.stored_linear import StoredLinear
+from jaxaudio.nn.target import MOST_TRITON_ROWS, target
 
 
 @dataclass(frozen=True)
@@ -21,8 +22,9 @@ class Activation:
     gated: bool = False  # the function takes the first half of the channels, and multiplies the second
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        if not self.gated:
-            return self.function(x.astype(jnp.float32))
+        if not self.gated:  # in the product's own type, cuBLAS applies a GELU to its float32 sums at no cost
+            is_free = self.function is jax.nn.gelu and target().matrix_kernels and x[..., 0].size > MOST_TRITON_ROWS
+            return self.function(x if is_free else x.astype(jnp.float32))
         gate, up = jnp.split(x.astype(jnp.float32), 2, axis=-1)
         return self.function(gate) * up
 

@@ -12,6 +12,7 @@ import numpy as np
 
 # In the order they are computed. A block's output is its input plus its attention's and its MLP's outputs.
 INSIDE_A_BLOCK = ("input", "q", "k", "v", "attention", "mlp")
+MOST_TRITON_ROWS = 64  # a GPU's larger products are cuBLAS's
 
 
 @dataclass(eq=False)

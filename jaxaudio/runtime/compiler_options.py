@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jaxaudio.nn.target import Target
+from jaxaudio.nn.target import MOST_TRITON_ROWS, Target
 from jaxaudio.runtime.devices import host_cpu
 
 # With these, XLA's own fused loop reads narrow weights as stored. They slow matrix-matrix products badly.
@@ -24,7 +24,6 @@ _GPU_UNTUNED_OPTIONS = {
 }
 # Programs that call cuDNN choose among the libraries' algorithms, since its first for a convolution may be very slow.
 _GPU_CUDNN_OPTIONS = _GPU_UNTUNED_OPTIONS | _GPU_TUNED_OPTIONS
-_MOST_TRITON_ROWS = 64
 
 
 def _for_thin_products(rows: int) -> dict[str, Any]:
@@ -32,7 +31,7 @@ def _for_thin_products(rows: int) -> dict[str, Any]:
 
     Up to 64 rows that is one Triton tile, with the weights' rows along its first axis. Beyond, it is cuBLAS.
     """
-    if rows > _MOST_TRITON_ROWS:
+    if rows > MOST_TRITON_ROWS:
         return _GPU_UNTUNED_OPTIONS
     width = max(8, 1 << (rows - 1).bit_length())
     depth, stages = (128, 3) if rows <= 16 else (64, 4)

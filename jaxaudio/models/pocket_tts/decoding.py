@@ -13,6 +13,8 @@ from jaxaudio.models.pocket_tts.networks import LanguageModel, StoredHead
 from jaxaudio.models.pocket_tts.noise import Noise
 from jaxaudio.models.pocket_tts.voices import PocketVoice
 from jaxaudio.nn.attention import KeyValues
+from jaxaudio.nn.chain.product import MOST_ROWS
+from jaxaudio.nn.stored_linear import with_narrow_biases
 from jaxaudio.nn.target import target
 from jaxaudio.nn.transformer import Cache
 from jaxaudio.runtime.decoder import Decoder, Sequence
@@ -22,7 +24,6 @@ from jaxaudio.runtime.rows import RowMover
 from jaxaudio.runtime.shared_lock import device_put
 
 _ACCELERATOR_STEPS = 16  # per call
-_DRAWS_GROWTH = 8  # each draw has a cost of its own, so they are few
 _FIRST_EOS_FRAME = 6  # the logit is unreliable before speech has begun
 
 
@@ -78,7 +79,7 @@ class Utterance(Sequence):
     def _draw(self, frames: int) -> None:
         """Only a little ahead of the device, which would otherwise wait for a whole batch's draws at the start."""
         if callable(self._noise) and self._drawn < min(frames, self.rules.max_frames):
-            self._drawn = min(max(frames, _DRAWS_GROWTH * self._drawn), self.rules.max_frames)
+            self._drawn = min(max(frames, 2 * self._drawn), self.rules.max_frames)
             self._draws = np.asarray(self._noise(self._drawn), np.float32).tobytes()
 
     def upcoming_draws(self, count: int, frame_bytes: int) -> bytes:
@@ -163,7 +164,8 @@ def _counted(state: RowState, eos_logit: jax.Array) -> RowState:
 
 
 def _step_by_step(language: LanguageModel, state: RowState, noise: jax.Array, looped: bool) -> tuple[RowState, Any]:
-    sample, shared = latent_sampler(language.head, looped), _shared_voices(state.voice)
+    head = language.head if noise.shape[1] <= MOST_ROWS else with_narrow_biases(language.head)
+    sample, shared = latent_sampler(head, looped), _shared_voices(state.voice)
 
     def step(state: RowState, noise: jax.Array) -> tuple[RowState, Any]:
         live = state.frame < state.rules.max_frames
