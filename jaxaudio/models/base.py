@@ -31,6 +31,7 @@ from jaxaudio.weights.checkpoint import Checkpoint
 from jaxaudio.weights.loading import Read
 from jaxaudio.weights.weight_file import Edits
 
+_MOST_GUESSED = 16  # rungs of a ladder
 _FOR_USERS = {
     *("name", "family", "sample_rate", "is_noise", "device", "weights", "codec_weights", "overridden", "batch_size"),
     *("update", "warm_up", "release", "workload", "decode_audio", "encode_audio"),
@@ -111,6 +112,11 @@ class Model(ABC):
         """Whether only one part of the weights is on the device at a time."""
         return False
 
+    @property
+    def compiles_ahead(self) -> bool:
+        """A guess takes in whole ladders. That is too much where every length is a rung, as it is in `verify`."""
+        return self.backend.compiles_ahead and all(len(each.rungs) <= _MOST_GUESSED for each in self.ladders.values())
+
     @cached_property
     def programs(self) -> Programs:
         weights = WeightStore(self.device, self.loader.part_shapes, self._saves_memory)
@@ -138,7 +144,7 @@ class Model(ABC):
         self.memory_plan().require(self.budget, f"{self.name} at batch {self.batch_size}", remedy)
         edits = {} if networks is None else self.loader.edits_in(networks)
         read, recipe = self.loader.reader(), self.recipe
-        if self.backend.compiles_ahead:
+        if self.compiles_ahead:
             compile_ahead(recipe.likely_tasks(recipe.stages(self._batches(None), Usage()), []))
         with own_settings():
             self._load(self.loader.part_shapes, edits, read)
@@ -165,7 +171,7 @@ class Model(ABC):
 
     def new_engine(self, batch_size: int | None = None) -> Engine:
         """An engine with its own slots, sharing this model's weights and programs."""
-        self._engines.add(engine := Engine(self.recipe, self._batches(batch_size), self.backend.compiles_ahead))
+        self._engines.add(engine := Engine(self.recipe, self._batches(batch_size), self.compiles_ahead))
         return engine
 
     @cached_property

@@ -163,6 +163,15 @@ def test_what_is_compiled_ahead_is_what_a_first_request_runs(monkeypatch):
     assert len({id(task()) for task in asked}) == count == model.programs.compiled_count
 
 
+def test_nothing_is_compiled_ahead_where_every_length_is_a_rung(monkeypatch):
+    asked = []
+    monkeypatch.setattr(Backend, "compiles_ahead", True)
+    monkeypatch.setattr("jaxaudio.runtime.engine.compile_ahead", asked.extend)
+    monkeypatch.setattr("jaxaudio.models.base.compile_ahead", asked.extend)
+    model = jaxaudio.load("starter", weights="f32", rungs={"prefill": range(1, 57)})
+    assert model.generate("The ferry leaves.", seed=1, force_seconds=0.4).seconds and not asked
+
+
 def test_a_job_compiles_what_it_runs_first_and_then_only_the_rungs_that_it_can_reach(monkeypatch):
     asked, rungs = [], "batch=1,2,8 capacity=32,64,512 prefill=16 prefill_rows=1 codec_rows=1,8 codec_frames=4"
     monkeypatch.setattr("jaxaudio.runtime.engine.compile_ahead", lambda tasks: asked.extend(distinct(tasks)))

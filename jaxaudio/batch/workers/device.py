@@ -172,7 +172,7 @@ class DeviceWorker:
 
     def _start_engine(self, batch_size: int) -> None:
         self._end_engine()
-        self._batch_size, self._compiles_ahead = batch_size, self._model.backend.compiles_ahead
+        self._batch_size, self._compiles_ahead = batch_size, self._model.compiles_ahead
         self._engine = self._model.new_engine(batch_size)
         self.usages.append(self._engine.usage)
         self.depth = (_BATCHES_IN_ENGINE + 1) * batch_size + _UNFINISHED + _UNHEARD * (self._setup.listen is not None)
