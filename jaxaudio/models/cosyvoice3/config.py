@@ -68,7 +68,7 @@ _CPU_RUNGS = {
     "codec_rows": (1,),
 }
 _ACCELERATOR_RUNGS = {
-    "batch": (1, 8, 32, 96, 256),
+    "batch": (1, 8, 32, 128, 256),
     "capacity": (512, 2048),
     "prefill": (256,),
     "prefill_rows": (1, 8),
