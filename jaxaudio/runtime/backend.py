@@ -89,8 +89,8 @@ class Backend:
 
     @property
     def compiles_apart(self) -> bool:
-        """Whether those may compile too. It pays where Mosaic GPU's kernels are a large part of compiling."""
-        return self.matrix_kernels
+        """Whether those may compile too, which pays with Mosaic GPU's kernels. They compile for the first device."""
+        return self.matrix_kernels and self.device is not None and self.device.id == 0
 
     def steps_per_call(self, on_accelerator: int) -> int:
         """Several decode steps hide the host's share of a call. On the CPU that share is too small to matter."""

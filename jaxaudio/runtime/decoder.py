@@ -93,11 +93,11 @@ class Decoder(ABC, Generic[Seq]):
     def compile_tasks(self, batches: Ladder, capacities: Ladder) -> Iterator[CompileTask]:
         """At every rung. The stage adds the moves between them."""
         for capacity in capacities:
-            kinds = (self.tasks, batches.rungs[::-1]), (self.prefill_tasks, self.prefill_rows.up_to_fit(batches.top))
-            for tasks, rungs in kinds:
-                for rows in rungs:
-                    for index, task in enumerate(tasks(rows, capacity)):
-                        yield task.in_group(self.part, tasks.__name__, rows, index)
+            for rows in reversed(batches.rungs):
+                tasks = enumerate(self.tasks(rows, capacity))
+                yield from (task.in_group(self.part, rows, index) for index, task in tasks)
+            for rows in self.prefill_rows.up_to_fit(batches.top):
+                yield from self.prefill_tasks(rows, capacity)
 
     def prompt_length(self, prompt: Any) -> int:
         """How much `prefill` reads for it. A decoder with `prefill_lengths` defines this."""

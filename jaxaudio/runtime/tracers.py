@@ -21,6 +21,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.experimental import serialize_executable, topologies
+from jaxlib.xla_client import get_topology_for_devices
 
 from jaxaudio.process import CAN_START, ONE_THREAD, Process
 from jaxaudio.runtime.compilation_cache import Source, loaded, shaping_options
@@ -35,7 +36,6 @@ _CROWD, _MOMENT = 4, 0.1
 _IDLE_SECONDS = 60  # enough to last from loading until warming up
 _ENVIRONMENT = ONE_THREAD | {"JAX_PLATFORMS": "cpu", "JAX_SKIP_CUDA_CONSTRAINTS_CHECK": "1", "HF_HUB_OFFLINE": "1"}
 _ENVIRONMENT |= {"JAX_ENABLE_COMPILATION_CACHE": "false"}  # an entry of JAX's cache could not be loaded there
-_Topology: Any = topologies.TopologyDescription  # JAX 0.10, whose types CI checks, cannot serialise one
 
 
 @dataclass(frozen=True)
@@ -107,8 +107,10 @@ class _Twin:
     def export(self, *request: Any) -> Any:
         return self._programs.export(*request)
 
-    def compile(self, export: Export, donate: Sequence[int], options: dict[str, Any], topology: bytes, id: int) -> Any:
-        [device] = (device for device in _Topology.deserialize(topology).devices if device.id == id)
+    def compile(self, export: Export, donate: Sequence[int], options: dict[str, Any], card: str | None) -> Any:
+        """For the `card` that XLA has described, or else for the CPU."""
+        absent = card and topologies.get_topology_desc(platform="cuda", target_config=card, topology="1x1x1")
+        device = absent.devices[0] if absent else jax.devices()[0]
         return serialize_executable.serialize(export.lower(donate, device).compile(options))
 
 
@@ -136,7 +138,8 @@ class Tracers:
     ) -> jax.stages.Compiled | None:
         """None if the caller has to compile."""
         try:
-            code = self._ask("compile", export, donate, options, _Topology([device]).serialize(), device.id)
+            card = get_topology_for_devices([device]).target_config if device.platform == "gpu" else None
+            code = self._ask("compile", export, donate, options, card)
             return code and loaded(code, device)
         except Exception as error:
             log.debug("%s cannot be compiled apart: %.300s", export.flat.fun_name, error)

@@ -43,8 +43,7 @@ def test_a_tracer_gives_the_same_program_unless_the_code_has_changed(monkeypatch
     jax.monitoring.register_event_duration_secs_listener(note := lambda event, *_, **__: compiled_here.append(event))
     theirs = apart.generate("Go on.", seed=0, force_seconds=0.3).samples
     jax.monitoring.unregister_event_duration_listener(note)
-    # JAX 0.10 cannot describe a device to another process.
-    assert any("backend_compile" in event for event in compiled_here) == (jax.__version_info__ < (0, 11))
+    assert not any("backend_compile" in event for event in compiled_here)
     assert np.array_equal(ours, theirs) and ours.any()
     for local, exported in zip(here.programs, apart.programs, strict=True):
         assert list(map(_arguments, local.variants.values())) == list(map(_arguments, exported.variants.values()))

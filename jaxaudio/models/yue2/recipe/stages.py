@@ -154,6 +154,7 @@ class SongRecipe(Recipe):
         yield from self.codec.compile_tasks()
         yield from self.prefiller.tasks(self.prefiller.mover.capacities.rungs[0])
         if not jobs:
+            yield from (task for stage in (stages.plan, stages.semantic) for task in stage.tasks_for(1, [1]))
             return
         job, size = jobs[0], SongSize.together(job.size for job in jobs)
         if "plan" in job.song.stages_left:
