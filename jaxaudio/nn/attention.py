@@ -62,7 +62,7 @@ def attend_cached(
         return old.at[place].set(heads_first(new).astype(old.dtype), mode="drop", unique_indices=True)
 
     cache = KeyValues(written(cache.keys, keys), written(cache.values, values))
-    if queries.shape[1] > 1 and has_kernel(cache.keys.dtype, width):
+    if has_kernel(cache.keys.dtype, width):
         return _attend_up_to(queries, cache, positions), cache
     return attend(queries, cache, jnp.arange(capacity) <= positions[..., None]), cache
 

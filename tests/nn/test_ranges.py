@@ -110,8 +110,10 @@ def test_sixteen_bits_hold_logits_of_a_million(form, dtype, gain):
 
 
 @pytest.mark.parametrize("form", ["plain gpu", KERNEL])
-@pytest.mark.parametrize(("heads", "width", "time"), [(2, 64, 56), (14, 64, 100), (4, 128, 40), (4, 128, 128)])
-def test_a_prefill_reads_its_cache_in_place_and_only_as_far_as_it_is_filled(form, heads, width, time, monkeypatch):
+@pytest.mark.parametrize(
+    ("heads", "width", "time"), [(2, 64, 56), (14, 64, 100), (14, 64, 1), (4, 128, 40), (4, 128, 128)]
+)
+def test_a_cache_is_read_in_place_and_only_as_far_as_it_is_filled(form, heads, width, time, monkeypatch):
     random, starts = np.random.default_rng(0), np.array([0, 77, 300 - time // 2])  # the last passes the capacity
     new = [random.standard_normal((3, time, count, width)).astype(jnp.bfloat16) for count in (heads, 2, 2)]
     cache = random.standard_normal((2, 6, 300, width)).astype(jnp.bfloat16)

@@ -11,6 +11,7 @@ from jaxaudio.nn.attention import KeyValues
 from jaxaudio.nn.block import Heads
 from jaxaudio.nn.kernels.attention import Attend, Join, tile_for
 from jaxaudio.nn.kernels.launch import launch
+from jaxaudio.nn.ranges import has_kernel
 from jaxaudio.nn.rope import Rotation
 from jaxaudio.nn.target import target
 
@@ -35,8 +36,12 @@ def _plan(heads: Heads, block: Any, rows: int, capacity: int, has_shared: bool) 
 
 
 def can_step(heads: Heads, cache: KeyValues) -> bool:
-    is_narrow = cache.keys.dtype in (jnp.bfloat16, jnp.float16)
-    return is_narrow and heads.width in (16, 32, 64, 128) and cache.keys.shape[1] >= tile_for(heads.width).rows
+    """Where many queries share each of many key heads, the matrix units of flash attention are faster."""
+    (entries, capacity, _), dtype = cache.keys.shape, cache.keys.dtype
+    if heads.queries > 2 * heads.key_values and entries >= _MANY_BLOCKS and has_kernel(dtype, heads.width):
+        return False
+    is_narrow = dtype in (jnp.bfloat16, jnp.float16)
+    return is_narrow and heads.width in (16, 32, 64, 128) and capacity >= tile_for(heads.width).rows
 
 
 def _for_both(first: jax.Array, second: jax.Array, adjacent: bool) -> jax.Array:
