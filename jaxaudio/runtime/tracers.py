@@ -29,7 +29,7 @@ from jaxaudio.runtime.devices import host_cpu
 from jaxaudio.runtime.memory import free_host_memory
 
 log = logging.getLogger(__name__)
-_MOST_TRACERS = 8
+_MOST_TRACERS = 12
 _TRACER_BYTES = 1 << 30
 # A tracer takes seconds to start, which pays only if this many programs need one within a moment.
 _CROWD, _MOMENT = 4, 0.1
@@ -115,7 +115,7 @@ class _Twin:
 
 
 def _tracer_count() -> int:
-    count = min(_MOST_TRACERS, host_cpu()[1] // 2, free_host_memory() // (2 * _TRACER_BYTES))
+    count = min(_MOST_TRACERS, host_cpu()[1] * 3 // 4, free_host_memory() // (2 * _TRACER_BYTES))
     return count if count > 1 and CAN_START else 0
 
 
