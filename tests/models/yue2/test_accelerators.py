@@ -44,6 +44,21 @@ def test_a_gpus_path_equals_the_cpus_alone_and_batched_and_compiles_nothing_once
     assert model.programs.compiled_count == compiled
 
 
+@pytest.mark.filterwarnings("ignore::jaxaudio.JaxAudioWarning")
+@pytest.mark.full
+@pytest.mark.parametrize("memory_saver", [False, True])
+def test_one_songs_audio_is_decoded_while_the_next_is_solved_unless_memory_is_short(yue, memory_saver):
+    device = Backend.of(yue.device, "gpu")
+    model = open_pack(TINY, rungs=RUNGS, vae_tile_frames=16, device=device, memory_saver=memory_saver)
+    requests = [short_song(force_seconds=1.2, steps=steps) for steps in (2, 4)]  # which cannot be solved together
+    jobs, steps = [model.engine.add(model.prepare(request)) for request in requests], []
+    while model.engine.busy:
+        steps.append({job.stage for job in model.engine.step() if job.progress[0]})
+    assert ({"audio", "latents"} in steps) != memory_saver
+    for request, job in zip(requests, jobs, strict=True):
+        assert_same_song(yue.run(request), job.result)
+
+
 @pytest.mark.parametrize(
     "controls",
     [{}, {"attention_tile_rows": 4, "packed_projections": False, "memory_saver": True}],
