@@ -14,6 +14,10 @@ from jaxaudio.nn.conv import carried, joined_in_time
 from jaxaudio.nn.ranges import HIDDEN, KeyRanges, attend_ranges, has_flash, has_kernel
 from jaxaudio.nn.storage import einsum
 
+# Up to here, the decode kernels do not split a head's positions between blocks. Joining costs more than it saves for
+# rows of up to 512, and few rows of Pocket TTS, whose one capacity on Hopper this is, grow longer.
+SHORT_CACHE = 704
+
 
 class KeyValues(NamedTuple):
     """One layer's keys and values, each [batch * kv_heads, positions, width].

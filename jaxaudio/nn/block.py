@@ -1,5 +1,6 @@
 """One pre-norm transformer layer."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -23,8 +24,8 @@ class Activation:
 
     def __call__(self, x: jax.Array) -> jax.Array:
         if not self.gated:  # in the product's own type, cuBLAS applies a GELU to its float32 sums at no cost
-            is_free = self.function is jax.nn.gelu and target().matrix_kernels and x[..., 0].size > MOST_TRITON_ROWS
-            return self.function(x if is_free else x.astype(jnp.float32))
+            follows_cublas = target().matrix_kernels and math.prod(x.shape[:-1]) > MOST_TRITON_ROWS
+            return self.function(x if follows_cublas and self.function is jax.nn.gelu else x.astype(jnp.float32))
         gate, up = jnp.split(x.astype(jnp.float32), 2, axis=-1)
         return self.function(gate) * up
 

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxaudio.nn.attention import KeyValues
+from jaxaudio.nn.attention import SHORT_CACHE, KeyValues
 from jaxaudio.nn.chain.attention import Attend, Join, Plan, Positions, Publish
 from jaxaudio.nn.chain.emulator import emulate
 from jaxaudio.nn.chain.grid import EXCHANGE, SHARED_BYTES, THREADS, Phase, Place, Unit, program
@@ -23,7 +23,6 @@ from jaxaudio.nn.target import target
 
 _MOST_BLOCKS, _WIDEST, _MOST_SPLITS = 128, 8192, 16
 _LAST_STEP = -1  # as the `step` of a place in the exchange buffer, until its size is known
-_SHORT_CACHE = 704  # up to here, joining splits takes longer than they save
 
 
 def _blocks() -> int:
@@ -117,7 +116,7 @@ class Chain:
     ) -> list[Place]:
         """The result of each frozen `Block` in turn, at the positions `lengths` [steps, rows]. The last is `out`."""
         rows, together, capacity = self._rows, _together(heads), caches[0].keys.shape[1]
-        splits = min(_MOST_SPLITS if capacity > _SHORT_CACHE else 1, self._blocks * together // (rows * heads.queries))
+        splits = min(_MOST_SPLITS if capacity > SHORT_CACHE else 1, self._blocks * together // (rows * heads.queries))
         plan, frequencies = (
             Plan(rows, heads, capacity, together, splits),
             rope_frequencies(heads.rope_base, heads.width),

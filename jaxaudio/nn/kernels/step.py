@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxaudio.nn.attention import KeyValues
+from jaxaudio.nn.attention import SHORT_CACHE, KeyValues
 from jaxaudio.nn.block import Heads
 from jaxaudio.nn.kernels.attention import Attend, Join, tile_for
 from jaxaudio.nn.kernels.launch import launch
@@ -17,7 +17,6 @@ from jaxaudio.nn.target import target
 
 _MOST_SPLITS = 32
 _MANY_BLOCKS = 256  # two on each multiprocessor
-_SHORT_CACHE = 704  # up to here, a second launch to join splits takes longer than they save
 
 
 def _plan(heads: Heads, block: Any, rows: int, capacity: int, has_shared: bool) -> Attend:
@@ -25,7 +24,7 @@ def _plan(heads: Heads, block: Any, rows: int, capacity: int, has_shared: bool) 
     count, shared, entries = tile_for(heads.width).rows, heads.queries // heads.key_values, rows * heads.key_values
     together = shared if shared <= 2 or entries >= _MANY_BLOCKS else 1
     blocks = rows * heads.queries // together
-    room = 0 if capacity <= _SHORT_CACHE else 4 * _MANY_BLOCKS
+    room = 0 if capacity <= SHORT_CACHE else 4 * _MANY_BLOCKS
     splits = max(1, min(_MOST_SPLITS, room // blocks) // count * count)
     # More tiles at once hide more of the memory's delay, and leave registers for fewer blocks. Measured on an H200.
     most_tiles = 4 if blocks * splits > _MANY_BLOCKS or together > 2 else 8
