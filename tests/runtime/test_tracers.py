@@ -17,7 +17,6 @@ from tests.support import PACKS
 
 class _TracedApart(Backend):
     traces_apart = property(lambda backend: backend.device is not None)
-    compiles_apart = True
 
 
 def _children():
@@ -30,7 +29,9 @@ def _arguments(variant):
     return sizes.argument_size_in_bytes, sizes.alias_size_in_bytes
 
 
-def test_a_tracer_gives_the_same_program_unless_the_code_has_changed(monkeypatch):
+@pytest.mark.parametrize("compiles_apart", [False, True])
+def test_a_tracer_gives_the_same_program_unless_the_code_has_changed(compiles_apart, monkeypatch):
+    monkeypatch.setattr(_TracedApart, "compiles_apart", compiles_apart)
     monkeypatch.setenv("JAXAUDIO_CACHE", "0")
     # With int8, JAX 0.12 would pass a constant as an argument, but only in the program that is traced here.
     before, options = _children(), {"rungs": "batch=1 capacity=64 prefill=16 codec_frames=4", "weights": "f32"}
@@ -43,7 +44,7 @@ def test_a_tracer_gives_the_same_program_unless_the_code_has_changed(monkeypatch
     jax.monitoring.register_event_duration_secs_listener(note := lambda event, *_, **__: compiled_here.append(event))
     theirs = apart.generate("Go on.", seed=0, force_seconds=0.3).samples
     jax.monitoring.unregister_event_duration_listener(note)
-    assert not any("backend_compile" in event for event in compiled_here)
+    assert any("backend_compile" in event for event in compiled_here) != compiles_apart
     assert np.array_equal(ours, theirs) and ours.any()
     for local, exported in zip(here.programs, apart.programs, strict=True):
         assert list(map(_arguments, local.variants.values())) == list(map(_arguments, exported.variants.values()))
