@@ -17,6 +17,7 @@ from jaxaudio.nn.storage import einsum
 # Up to here, the decode kernels do not split a head's positions between blocks. Joining costs more than it saves for
 # rows of up to 512, and few rows of Pocket TTS, whose one capacity on Hopper this is, grow longer.
 SHORT_CACHE = 704
+_DROPPING: Any = {"mode": "drop", "unique_indices": True, "wrap_negative_indices": False}
 
 
 class KeyValues(NamedTuple):
@@ -56,14 +57,14 @@ def attend(queries: jax.Array, memory: KeyValues, visible: jax.Array) -> jax.Arr
 def attend_cached(
     queries: jax.Array, keys: jax.Array, values: jax.Array, cache: KeyValues, positions: jax.Array
 ) -> tuple[jax.Array, KeyValues]:
-    """Write at consecutive `positions` [batch, time] and attend causally. Writes past the capacity are dropped."""
+    """Write at consecutive `positions` [batch, time] and attend causally. Writes outside the cache are dropped."""
     groups, capacity, width = cache.keys.shape
     if width != keys.shape[3]:
         return _attend_flat(queries, keys, values, cache, positions)
     place = jnp.arange(groups)[:, None], jnp.repeat(positions, keys.shape[2], axis=0)
 
     def written(old: jax.Array, new: jax.Array) -> jax.Array:
-        return old.at[place].set(heads_first(new).astype(old.dtype), mode="drop", unique_indices=True)
+        return old.at[place].set(heads_first(new).astype(old.dtype), **_DROPPING)
 
     cache = KeyValues(written(cache.keys, keys), written(cache.values, values))
     if has_kernel(cache.keys.dtype, width):
@@ -89,7 +90,7 @@ def _attend_flat(
     place = jnp.arange(batch)[:, None], positions
 
     def written(old: jax.Array, new: jax.Array) -> jax.Array:
-        return old.at[place].set(new.reshape(batch, time, -1).astype(dtype), mode="drop", unique_indices=True)
+        return old.at[place].set(new.reshape(batch, time, -1).astype(dtype), **_DROPPING)
 
     cache = KeyValues(written(cache.keys, keys), written(cache.values, values))
     is_own = jnp.arange(heads)[:, None] // (heads // kv_heads) == jnp.arange(kv_heads * width) // width

@@ -8,6 +8,7 @@ import pytest
 
 from jaxaudio.nn.freeze import Storage
 from jaxaudio.nn.target import Target, tracing_for
+from jaxaudio.runtime.backend import Backend
 from jaxaudio.weights.loading import synthetic_tensor
 
 ON_GPU = jax.default_backend() == "gpu"
@@ -30,6 +31,16 @@ def both_ways(function, *arguments, multiprocessors=8):
         ):
             traced = jax.jit(lambda *arguments: function(*arguments)).trace(*arguments)
         yield traced.lower().compile({} if ON_GPU else _COMPILED_QUICKLY)(*arguments)
+
+
+def on_the_card(function, *arguments):
+    """`function`, compiled for Hopper's kernels. On another device it is lowered, and the test is skipped."""
+    with tracing_for(Target("gpu", kernels="compiled", matrix_kernels=True)):
+        traced = jax.jit(lambda *arguments: function(*arguments)).trace(*arguments)
+    assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
+    if not Backend.of(jax.devices()[0]).matrix_kernels:
+        pytest.skip("it lowers, and needs a Hopper card to run")
+    return traced.lower().compile()
 
 
 @tracing_for(Target("gpu"))

@@ -16,7 +16,7 @@ from jaxaudio.nn.transformer import Transformer
 from jaxaudio.runtime.backend import Backend
 from jaxaudio.runtime.snr import snr_db
 from jaxaudio.weights.loading import Weights
-from tests.nn.support import both_ways, frozen, gpu_only, random_cache
+from tests.nn.support import both_ways, frozen, gpu_only, on_the_card, random_cache
 
 SHAPES = {
     "pocket": (128, 128, Heads(8, 8, 16, 1e4, rope_adjacent=True)),
@@ -66,15 +66,44 @@ def test_a_step_on_the_kernels_equals_plain_xla(kernel, kind, storage, capacity,
     arguments = transformer, x, (cache := random_cache(transformer, len(lengths), capacity)), lengths
 
     results = both_ways(Transformer.__call__, *arguments, multiprocessors=9 * (kernel == "layers"))
-    (plain, plain_cache), (fused, fused_cache) = results
+    _assert_same_step(x, cache, lengths, *results)
     assert launched - {"join_splits"} == {kernel}
-    for row in np.flatnonzero(lengths < capacity):
-        assert snr_db(plain[row] - x[row], fused[row] - x[row]) > 35
-    for old, expected, result in zip(*map(jax.tree.leaves, (cache, plain_cache, fused_cache)), strict=True):
+
+
+def _assert_same_step(x, cache, lengths, plain, fused):
+    for row in np.flatnonzero((lengths >= 0) & (lengths < cache[0].keys.shape[1])):
+        assert snr_db(plain[0][row] - x[row], fused[0][row] - x[row]) > 35
+    for old, expected, result in zip(*map(jax.tree.leaves, (cache, plain[1], fused[1])), strict=True):
         old, expected, result = (np.asarray(array, np.float32) for array in (old, expected, result))
         written = (old != expected).any(axis=-1)
         assert np.array_equal(result[~written], old[~written])
         assert snr_db(expected[written], result[written]) > 35
+
+
+@pytest.mark.full
+@pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="the kernels are off")
+@pytest.mark.parametrize(
+    ("kind", "storage", "capacity", "lengths"),
+    [
+        # Each side of a turn's end and of a span's, an ended row, and more spans than there are blocks.
+        ("YuE2", "bf16", 4608, [4500, 0, 1, 63, 64, 65, 255, 256, 257, -1, 4097, 4607, 4608, 3000, 2000, 1000]),
+        ("YuE2", "int8", 768, range(0, 768, 96)),
+        ("CosyVoice3", "bf16", 512, range(0, 512, 16)),
+        ("Pocket TTS", "f16", 128, range(0, 128, 2)),
+    ],
+)
+def test_a_batchs_step_on_hopper_equals_plain_xla_and_no_row_depends_on_another(kind, storage, capacity, lengths):
+    (transformer, width), lengths = _transformer(kind, storage), np.array(lengths, np.int32)
+    x = np.random.default_rng(0).standard_normal((len(lengths), 1, width), np.float32)
+    arguments = transformer, x, (cache := random_cache(transformer, len(lengths), capacity)), lengths
+    step = on_the_card(Transformer.__call__, *arguments)
+    result = jax.device_get(step(*arguments))
+    _assert_same_step(x, cache, lengths, next(both_ways(Transformer.__call__, *arguments)), result)
+
+    x[0], lengths[0] = np.nan, 100
+    for half in jax.tree.leaves(cache):
+        half[: transformer.heads.key_values] = np.nan
+    assert np.array_equal(step(*arguments)[0][1:], result[0][1:])
 
 
 @pytest.mark.parametrize("kind", ["pocket", pytest.param("Pocket TTS", marks=gpu_only)])

@@ -14,9 +14,9 @@ from jaxaudio.nn.qwen import qwen_block
 from jaxaudio.nn.sizes import Heads, QwenShape
 from jaxaudio.nn.target import Target, tracing_for
 from jaxaudio.nn.transformer import Transformer
-from jaxaudio.runtime.backend import Backend
 from jaxaudio.runtime.snr import snr_db
 from jaxaudio.weights.loading import Weights, variables_of
+from tests.nn.support import on_the_card
 
 pytestmark = [pytest.mark.full, pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="the kernels are off")]
 GPU = partial(tracing_for, Target("gpu"))
@@ -36,15 +36,6 @@ def qwen(storage, rows, capacity):
 
 def normal(*shape, rng=np.random.default_rng(0)):  # noqa: B008
     return jnp.asarray(rng.standard_normal(shape, np.float32))
-
-
-def on_the_card(function, *arguments):
-    with GPU():
-        traced = jax.jit(function).trace(*arguments)
-    assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
-    if not Backend.of(jax.devices()[0]).matrix_kernels:
-        pytest.skip("it lowers, and needs a Hopper card to run")
-    return traced.lower().compile()
 
 
 @pytest.mark.parametrize("storage", ["bf16", "int8"])

@@ -207,9 +207,10 @@ class TokenDecoder(Decoder[Tokens]):
             draws[: len(upcoming), sequence.slots] = upcoming[:, None]
         return self._decode(state, rules, draws, rung=self.top_k_rung(int(rules.top_k.max())))
 
-    def _predict(self, networks: Networks, state: Slots) -> tuple[Slots, jax.Array]:
+    def _predict(self, networks: Networks, state: Slots, is_idle: Any = False) -> tuple[Slots, jax.Array]:
+        """An idle row keeps the length of its last song. The kernels skip its cache."""
         stack, norm, head = networks
-        hidden, cache = stack(state.pending[:, None], state.cache, state.length)
+        hidden, cache = stack(state.pending[:, None], state.cache, jnp.where(is_idle, -1, state.length))
         with jax.named_scope("head"):
             logits = head(norm(hidden))[:, : self.phase.size + 1]
         return state._replace(cache=cache, length=state.length + (state.pending != self.phase.end)), logits
@@ -221,7 +222,7 @@ class TokenDecoder(Decoder[Tokens]):
         phase = self.phase
 
         def step(state: Slots, uniform: jax.Array) -> tuple[Slots, jax.Array]:
-            state, logits = self._predict(networks, state)
+            state, logits = self._predict(networks, state, rules.max_tokens == 0)
             with jax.named_scope("sample"):
                 choices, weights = distribution(logits, state.history, state.drawn, rules, rung)
                 choice = jnp.take_along_axis(choices, pick(weights, uniform)[:, None], axis=1, mode="clip")[:, 0]

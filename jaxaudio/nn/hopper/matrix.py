@@ -5,7 +5,9 @@ from typing import Any, NamedTuple
 
 import jax
 from jax.experimental import pallas as pl
+from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir.dialects import arith, memref
 
 WIDTH = 64  # one row of a tile is the 128 bytes over which addresses are swizzled
 STRIP = 8  # the columns of which each thread holds two
@@ -50,3 +52,17 @@ def write(ref: Any, values: jax.Array, layout: Any = MATRIX) -> None:
     """To memory that is not tiled. Unlike an assignment, it neither reads the old values nor waits for other warps."""
     store = plgpu.inline_mgpu(arg_types=(plgpu.RefType(), layout))
     store(lambda _, place, values: values.store_untiled(place, optimized=False))(ref, values)
+
+
+def write_first_rows(ref: Any, values: jax.Array, layout: Any = MATRIX) -> None:
+    """As many as `ref` has."""
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), layout))
+    def store(_: Any, place: Any, values: Any) -> None:
+        def store_one(value: Any, index: tuple[Any, ...]) -> None:
+            with mgpu.when(arith.cmpi(arith.CmpIPredicate.ult, index[0], mgpu.c(ref.shape[0], index[0].type))):
+                memref.store(value, place, index)
+
+        values.foreach(store_one)
+
+    store(ref, values)

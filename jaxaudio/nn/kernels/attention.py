@@ -5,6 +5,7 @@ which are RoPE's partners. Each row of a tile keeps a softmax of its own over th
 are joined at the end, and so, in a second phase, are those of blocks that share a head.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
 from operator import add
@@ -33,6 +34,11 @@ class _Softmax(NamedTuple):
 
 def _dot(a: Halves, b: Halves) -> jax.Array:
     return (a[0] * b[0] + a[1] * b[1]).sum(axis=-1)
+
+
+def _hidden_unless(is_seen: jax.Array, scores: jax.Array) -> jax.Array:
+    """Far below the starting peak, so that a hidden position's share is zero even before a real one is met."""
+    return jax.lax.select(is_seen, scores, jnp.full_like(scores, 2 * HIDDEN))
 
 
 def _load(registers: Registers, ref: Any, index: tuple[Any, ...], width: int, axis: int | None = 1) -> Halves:
@@ -68,6 +74,7 @@ class Attend(Phase):
     together: int  # query heads in a block, which share its loads
     splits: int  # blocks that share a head's positions: 1, or a multiple of the tile's rows
     tiles: int  # loaded at once
+    span: int = 0  # if the cache has been read in spans of this length, which gave `span_mixed` and `span_scores`
 
     def blocks_wanted(self, refs: Refs) -> int:
         return refs["lengths"].shape[0] * self.heads // self.together * self.splits
@@ -128,9 +135,19 @@ class _Head:
             tiles.append((start, first, *halves))
         return tiles
 
-    def _absorbed(self, queries: list[Halves], running: list[_Softmax], tiles: list[Any]) -> list[_Softmax]:
-        spread = partial(self.registers.spread, shape=running[0].mixed[0].shape)
-        starts, firsts, *cached = zip(*tiles, strict=True)
+    def _absorbed(self, running: _Softmax, scores: Sequence[jax.Array], values: Sequence[Halves]) -> _Softmax:
+        spread = partial(self.registers.spread, axis=0, shape=running.mixed[0].shape)
+        peak = reduce(jnp.maximum, scores, running.peak)
+        decay, shares = jnp.exp(running.peak - peak), [jnp.exp(score - peak) for score in scores]
+        wide = spread(decay)
+        mixed = [half * wide for half in running.mixed]
+        for share, value in zip(shares, values, strict=True):
+            wide = spread(share)
+            mixed = [half + wide * part for half, part in zip(mixed, value, strict=True)]
+        return _Softmax(peak, reduce(add, shares, running.total * decay), mixed)
+
+    def _with_positions(self, queries: list[Halves], turn: Any, running: list[_Softmax]) -> list[_Softmax]:
+        starts, firsts, *cached = zip(*self._cached(turn), strict=True)
         keys, values = jax.tree.map(lambda half: half.astype(jnp.float32), cached)
         numbers = self.registers.row_numbers()
         real = [
@@ -138,35 +155,36 @@ class _Head:
             for start, first in zip(starts, firsts, strict=True)
         ]
         updated = []
-        for query, (peak, total, mixed) in zip(queries, running, strict=True):
-            query = [spread(half, 1) for half in query]
-            # Far below the starting peak, so that a hidden position's share is zero even before a real one is met.
-            scores = [
-                jax.lax.select(seen, dot := _dot(query, key), jnp.full_like(dot, 2 * HIDDEN))
-                for key, seen in zip(keys, real, strict=True)
-            ]
-            new_peak = reduce(jnp.maximum, scores, peak)
-            decay, shares = jnp.exp(peak - new_peak), [jnp.exp(score - new_peak) for score in scores]
-            wide = spread(decay, 0)
-            mixed = [half * wide for half in mixed]
-            for share, value in zip(shares, values, strict=True):
-                wide = spread(share, 0)
-                mixed = [half + wide * part for half, part in zip(mixed, value, strict=True)]
-            updated.append(_Softmax(new_peak, reduce(add, shares, total * decay), mixed))
+        for query, so_far in zip(queries, running, strict=True):
+            query = [self.registers.spread(half, 1, keys[0][0].shape) for half in query]
+            scores = [_hidden_unless(seen, _dot(query, key)) for key, seen in zip(keys, real, strict=True)]
+            updated.append(self._absorbed(so_far, scores, values))
         return updated
 
+    def _spans(self, head: Any, first: Any) -> tuple[jax.Array, Halves]:
+        """A span counts as one position, whose score is the log of its softmax's sum and whose value is its result."""
+        registers = self.registers
+        place, starts = (head, pl.ds(first, registers.tile.rows)), (first + registers.row_numbers()) * self.plan.span
+        scores = _hidden_unless(starts < self.length, registers.load(self.refs["span_scores"].at[place], 0))
+        halves = _load(registers, self.refs["span_mixed"], place, self.width, None)
+        is_written = registers.spread(starts, 0, halves[0].shape) < self.length
+        return scores, [jax.lax.select(is_written, half, jnp.zeros_like(half)) for half in halves]
+
+    def _with_spans(self, turn: Any, running: list[_Softmax]) -> list[_Softmax]:
+        firsts = [(turn * self.plan.tiles + tile) * self.registers.tile.rows for tile in range(self.plan.tiles)]
+        return [
+            self._absorbed(so_far, *zip(*(self._spans(self.first + index, first) for first in firsts), strict=True))
+            for index, so_far in enumerate(running)
+        ]
+
     def _over_cache(self, queries: list[Halves]) -> list[_Softmax]:
-        registers, count = self.registers, self.registers.tile.rows
+        plan, registers, count = self.plan, self.registers, self.registers.tile.rows
         peak, total = (registers.cast(jnp.full(count, value, jnp.float32), 0) for value in (HIDDEN, 0))
         zeros = registers.cast(jnp.zeros((count, self.width // 2), jnp.float32))
-        start, stride = (
-            [_Softmax(peak, total, [zeros, zeros])] * len(queries),
-            self.plan.tiles * self.plan.splits * count,
-        )
+        stride = plan.tiles * (plan.span or plan.splits) * count
         turns = jax.lax.div(self.length - self.split * count + stride - 1, stride)
-        running = jax.lax.fori_loop(
-            0, turns, lambda turn, so_far: self._absorbed(queries, so_far, self._cached(turn)), start
-        )
+        absorb = self._with_spans if plan.span else partial(self._with_positions, queries)
+        running = jax.lax.fori_loop(0, turns, absorb, [_Softmax(peak, total, [zeros, zeros])] * len(queries))
         return [_joined(registers, rows) for rows in running]
 
     def attend(self) -> None:

@@ -1,6 +1,7 @@
 """A decode step with attention on the kernels. The products are XLA's, which use the matrix units."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 
 from jaxaudio.nn.attention import SHORT_CACHE, KeyValues
 from jaxaudio.nn.block import Heads
+from jaxaudio.nn.kernels import spans, thin
 from jaxaudio.nn.kernels.attention import Attend, Join, tile_for
 from jaxaudio.nn.kernels.launch import launch
 from jaxaudio.nn.ranges import has_kernel
@@ -43,6 +45,12 @@ def can_step(heads: Heads, cache: KeyValues) -> bool:
     return is_narrow and heads.width in (16, 32, 64, 128) and capacity >= tile_for(heads.width).rows
 
 
+def _has_spans(heads: Heads, blocks: Sequence[Any], cache: KeyValues) -> bool:
+    capacity, is_qwen3 = cache.keys.shape[1], not heads.rope_adjacent and all(block.query_norm for block in blocks)
+    is_long = capacity > SHORT_CACHE and capacity % spans.BLOCK == 0
+    return target().matrix_kernels and heads.width == spans.HEAD and is_qwen3 and is_long
+
+
 def _for_both(first: jax.Array, second: jax.Array, adjacent: bool) -> jax.Array:
     """[rows, width], from the values for the first and the second channel of each pair."""
     return jnp.stack([first, second], axis=-1 if adjacent else -2).reshape(len(first), -1)
@@ -59,24 +67,46 @@ def layer_steps(
 ) -> Iterator[tuple[jax.Array, KeyValues]]:
     """The result and the cache of each frozen `Block` in turn, from `x` [rows, 1, width]."""
     cos = _for_both(rotation.cos, rotation.cos, heads.rope_adjacent)
-    positions = {"lengths": lengths, "cos": cos, "sin": _for_both(-rotation.sin, rotation.sin, heads.rope_adjacent)}
+    sin = _for_both(-rotation.sin, rotation.sin, heads.rope_adjacent)
+    positions: dict[str, Any] = {"lengths": lengths, "cos": cos, "sin": sin}
     positions |= {} if shared is None else {"shared": shared}
-    step = jax.jit(partial(_layer, heads), inline=True)  # layers of one storage type share one trace
+    if shared is None and _has_spans(heads, blocks, caches[0]):
+        positions["spans"] = spans.Spans.of(lengths, caches[0].keys.shape[1])
+    attend = partial(_attend, heads)
+    is_thin = target().matrix_kernels and all(thin.can_multiply(len(x), b, caches[0].keys.dtype) for b in blocks)
+    # Layers of one storage type share one trace.
+    step, parts = jax.jit(partial(_thin_layer if is_thin else _layer, attend), inline=True), None
     for block, cache in zip(blocks, caches, strict=True):
-        x, cache = step(block, x, positions, cache)
-        yield x, cache
+        x, parts, cache = step(block, x, parts, positions, cache)
+        yield x if parts is None else x + parts.sum(0)[:, None], cache
 
 
-def _layer(
-    heads: Heads, block: Any, x: jax.Array, positions: dict[str, jax.Array], cache: KeyValues
+def _layer(attend: Any, block: Any, x: jax.Array, parts: None, positions: dict[str, Any], cache: KeyValues) -> Any:
+    mixed, cache = attend(block, block.packed_heads(x), positions, cache)
+    x = x + block.out(mixed[:, None])
+    return x + block.feed_forward(x), None, cache
+
+
+def _thin_layer(attend: Any, block: Any, x: jax.Array, parts: Any, positions: dict[str, Any], cache: KeyValues) -> Any:
+    """The `parts` of the last product are still to be added to `x`, before and after."""
+    x, normed = thin.add_and_norm(x[:, 0], parts, block.attention_norm, cache.keys.dtype)
+    mixed, cache = attend(block, thin.product(normed, block.qkv[0])[0], positions, cache)
+    x, normed = thin.add_and_norm(x, thin.product(mixed, block.out, in_parts=True), block.mlp_norm, normed.dtype)
+    hidden = thin.product(normed, block.up[0], block.activation)[0]
+    return x[:, None], thin.product(hidden, block.down, in_parts=True), cache
+
+
+def _attend(
+    heads: Heads, block: Any, packed: jax.Array, positions: dict[str, Any], cache: KeyValues
 ) -> tuple[jax.Array, KeyValues]:
-    rows, interpret = len(x), target().kernels == "interpreted"
-    plan, inputs = (
-        _plan(heads, block, rows, cache.keys.shape[1], "shared" in positions),
-        {"packed": block.packed_heads(x).reshape(-1), **positions},
-    )
+    rows, interpret = len(packed), target().kernels == "interpreted"
+    plan = _plan(heads, block, rows, cache.keys.shape[1], "shared" in positions)
+    inputs = {"packed": packed.reshape(-1), **positions}
     if plan.eps is not None:
         inputs |= {"query_gain": block.query_norm.weight, "key_gain": block.key_norm.weight}
+    if "spans" in inputs:
+        inputs |= spans.attend_spans(inputs, cache, inputs.pop("spans"), heads.queries, block.query_norm.eps)
+        plan = replace(plan, splits=1, tiles=2, span=spans.SPAN)
     mixed = (("mixed", jax.ShapeDtypeStruct((rows * heads.queries * heads.width,), cache.keys.dtype)),)
     split = rows * heads.queries, plan.splits
     shapes = {"parts": (*split, heads.width), "peaks": split, "totals": split}
@@ -84,5 +114,4 @@ def _layer(
     made = launch("attention", plan, inputs, cache._asdict(), mixed if plan.splits == 1 else parts, interpret)
     if plan.splits > 1:
         made |= launch("join_splits", Join(), {name: made[name] for name in shapes}, {}, mixed, interpret)
-    x = x + block.out(made["mixed"].reshape(rows, 1, -1))
-    return x + block.feed_forward(x), KeyValues(made["keys"], made["values"])
+    return made["mixed"].reshape(rows, -1), KeyValues(made["keys"], made["values"])

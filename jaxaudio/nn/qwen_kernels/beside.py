@@ -12,8 +12,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxaudio.nn.attention import KeyValues
-from jaxaudio.nn.qwen_kernels.pipeline import HEAD, HEIGHT, SETTINGS, Ring, divide_work, tiles
-from jaxaudio.nn.qwen_kernels.softmax import Softmax, hidden_from, scores_of
+from jaxaudio.nn.hopper.pipeline import HEAD, HEIGHT, SETTINGS, Ring, divide_work, tiles
+from jaxaudio.nn.hopper.softmax import Softmax, hidden_from, scores_of
 
 BLOCK = 128  # keys in a turn
 _GROUPS, _STAGES = 3, 2

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 
 from jaxaudio.nn.attention import KeyValues
 from jaxaudio.nn.block import Block, swiglu
+from jaxaudio.nn.hopper.pipeline import HEAD
 from jaxaudio.nn.qwen_kernels.beside import BLOCK, attend_beside
-from jaxaudio.nn.qwen_kernels.pipeline import HEAD
 from jaxaudio.nn.qwen_kernels.wide import TILE, gated_product, rotated_product
 from jaxaudio.nn.rope import rope_frequencies
 from jaxaudio.nn.storage import compute_type, einsum

@@ -15,7 +15,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxaudio.nn.hopper.matrix import COLUMNS, WIDTH, read, spread
-from jaxaudio.nn.qwen_kernels.pipeline import HEAD, HEIGHT, SETTINGS, Ring, divide_work, normed, swiglu, tiles
+from jaxaudio.nn.hopper.pipeline import HEAD, HEIGHT, SETTINGS, Ring, divide_work, normed, swiglu, tiles
 from jaxaudio.nn.sizes import Heads
 
 _GROUPS, _PAIRS, _STAGES = 2, 66, 4

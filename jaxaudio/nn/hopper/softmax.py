@@ -9,8 +9,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxaudio.nn.hopper.matrix import MATRIX, ROWS, spread
-from jaxaudio.nn.qwen_kernels.pipeline import HEAD, HEIGHT
-from jaxaudio.nn.ranges import HIDDEN
+from jaxaudio.nn.hopper.pipeline import HEAD, HEIGHT
 
 _SCALE = math.log2(math.e) / math.sqrt(HEAD)
 
@@ -34,7 +33,7 @@ class Softmax(NamedTuple):
 
     @classmethod
     def empty(cls) -> "Softmax":
-        peak, total = (plgpu.layout_cast(jnp.full(HEIGHT, value, jnp.float32), ROWS) for value in (HIDDEN, 0))
+        peak, total = (plgpu.layout_cast(jnp.full(HEIGHT, value, jnp.float32), ROWS) for value in (-1e30, 0))
         return cls(peak, total, plgpu.layout_cast(jnp.zeros((HEIGHT, HEAD), jnp.float32), MATRIX))
 
     def with_scores(self, scores: jax.Array, dtype: Any) -> tuple["Softmax", jax.Array]:
