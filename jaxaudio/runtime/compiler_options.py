@@ -46,8 +46,10 @@ def times_kernels(options: dict[str, Any], platform: str) -> bool:
 
 def compiler_options(target: Target, is_tuned: bool, is_overlapped: bool) -> dict[str, Any]:
     if target.platform == "gpu":
-        if is_tuned and target.matrix_kernels and target.product_rows and not target.storages - {"bf16", "f16"}:
-            return _for_thin_products(target.product_rows)
+        if is_tuned and target.product_rows:
+            is_known = target.matrix_kernels and not target.storages - {"bf16", "f16"}
+            # With less than XLA's full search, CosyVoice3's step of 32 rows took a tenth longer.
+            return _for_thin_products(target.product_rows) if is_known else {}
         untuned = _GPU_CUDNN_OPTIONS if target.has_convolution or target.has_flash_attention else _GPU_UNTUNED_OPTIONS
         tuning = _GPU_TUNED_OPTIONS if is_tuned else untuned
         return (_GPU_ODE_OPTIONS if target.has_large_products else {}) | tuning

@@ -24,8 +24,5 @@ def test_only_hoppers_16_bit_products_skip_the_search(weights, rows, is_hopper, 
     task, target = next(model.recipe.decoder.tasks(rows, 64)), model.backend.target()
     task.program.trace(target, task.arguments, task.static)
     options = compiler_options(replace(target, matrix_kernels=is_hopper), True, False)
-    assert (options["xla_gpu_autotune_level"], options.get("xla_gpu_enable_triton_gemm", True)) == (
-        searches,
-        uses_triton,
-    )
+    assert (not options, options.get("xla_gpu_enable_triton_gemm", True)) == (searches, uses_triton)
     assert ("block_n: 32 " in options.get("xla_gpu_override_gemm_autotuner", "")) == (uses_triton and not searches)
