@@ -42,7 +42,11 @@ _ACCELERATOR_RUNGS = {
     "top_k": (128,),
 }
 # A GPU's attention kernels skip the padded positions, so more capacities would only cost compile time.
-_GPU_RUNGS = _ACCELERATOR_RUNGS | {"capacity": (3072, 12288, 16384)}
+# Its solver's products do not, so songs of two to four minutes have closer rungs.
+_GPU_RUNGS = _ACCELERATOR_RUNGS | {
+    "capacity": (3072, 12288, 16384),
+    "frames": (768, 1536, 2304, 3072, 3584, 4096, 4608, 5120, 5632, 6144, 7680, 9216),
+}
 # The transformer is published in bfloat16. The VAE needs the three more bits of float16.
 DEFAULTS = {
     "cpu": Defaults("bf16", "f32", _CPU_RUNGS),
