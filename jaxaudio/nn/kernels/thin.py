@@ -4,7 +4,7 @@ Reading the weights takes all the time, so every multiprocessor gets a share of 
 its inputs too, and the next norm adds up the parts.
 """
 
-import math
+import itertools
 from functools import reduce
 from operator import add
 from typing import Any
@@ -22,17 +22,22 @@ from jaxaudio.nn.stored_linear import StoredLinear
 
 _MULTIPROCESSORS, _MOST_SPLITS, _MOST_COLUMNS = 132, 8, 256
 _START = 25_000  # the values that a multiprocessor could read in the time that a block takes to start
-_DEPTH, _RING_BYTES, _MOST_STAGES = 256, 192 << 10, 16  # inputs in a turn, and the room for turns in flight
+_DEPTH, _RING_BYTES = 256, 192 << 10  # inputs in a turn, and the room for turns in flight
 
 
 def can_multiply(rows: int, block: Any, dtype: Any) -> bool:
     def fits(layer: Any) -> bool:
         is_plain = isinstance(layer, StoredLinear) and layer.weight.values.dtype == dtype
-        return is_plain and all(size % (2 * WIDTH) == 0 for size in layer.weight.values.shape)
+        return is_plain and all(size % (2 * WIDTH) == 0 and size >= _DEPTH for size in layer.weight.values.shape)
 
     others = [block.out, *block.up, block.down]
     is_usual = len(block.qkv) == len(block.up) == 1 and all(map(fits, [*block.qkv, *others]))
     return is_usual and all(layer.bias is None for layer in others) and rows % STRIP == 0 and rows <= HEIGHT
+
+
+def _turns(inputs: int, splits: int) -> int:
+    """Of each split. Past the last input, the copy engine gives zeros."""
+    return pl.cdiv(inputs, splits * _DEPTH)
 
 
 def _share(rows: int, outputs: int, inputs: int, branches: int, most_splits: int) -> tuple[int, int]:
@@ -40,23 +45,22 @@ def _share(rows: int, outputs: int, inputs: int, branches: int, most_splits: int
 
     def cost(choice: tuple[int, int]) -> int:
         columns, splits = choice
-        waves = -(-outputs // columns * splits // _MULTIPROCESSORS)
-        return waves * (_START + (branches * columns + rows) * inputs // splits) + 2 * splits * outputs
+        waves = pl.cdiv(outputs // columns * splits, _MULTIPROCESSORS)
+        return waves * (_START + (branches * columns + rows) * _turns(inputs, splits) * _DEPTH) + 2 * splits * outputs
 
-    columns = [count for count in range(STRIP, _MOST_COLUMNS // branches + 1, STRIP) if outputs % count == 0]
-    splits = [count for count in range(1, most_splits + 1) if inputs % (count * WIDTH) == 0]
-    return min(((each, count) for each in columns for count in splits), key=cost)
+    columns = (count for count in range(STRIP, _MOST_COLUMNS // branches + 1, STRIP) if outputs % count == 0)
+    return min(itertools.product(columns, range(1, most_splits + 1)), key=cost)
 
 
 def _product(activation: Activation | None, x: Any, weight: Any, bias: Any, out: Any, *scratch: Any) -> None:
     """The matrix units take 64 rows. Those past the real ones are whatever follows in the ring, and are not stored."""
     x_slots, weight_slots, has_arrived = scratch
-    (stages, height, depth), (splits, rows, outputs) = weight_slots.shape, out.shape
+    (stages, height, _), (splits, rows, outputs) = weight_slots.shape, out.shape
     split, columns = jax.lax.axis_index("split"), outputs * height // weight.shape[0]
-    first, turns = jax.lax.axis_index("block") * columns, x.shape[1] // splits // depth
+    first, turns = jax.lax.axis_index("block") * columns, _turns(x.shape[1], splits)
 
     def fetch(turn: jax.Array) -> None:
-        slot, inputs = jax.lax.rem(turn, stages), pl.ds((split * turns + turn) * depth, depth)
+        slot, inputs = jax.lax.rem(turn, stages), pl.ds((split * turns + turn) * _DEPTH, _DEPTH)
         for branch in range(height // columns):
             source, place = pl.ds(branch * outputs + first, columns), pl.ds(branch * columns, columns)
             plgpu.copy_gmem_to_smem(weight.at[source, inputs], weight_slots.at[slot, place], has_arrived.at[slot])
@@ -86,14 +90,13 @@ def product(x: jax.Array, layer: Any, activation: Activation | None = None, in_p
     (rows, inputs), weight, branches = x.shape, layer.weight.values, 1 + bool(activation and activation.gated)
     outputs = len(weight) // branches
     columns, splits = _share(rows, outputs, inputs, branches, _MOST_SPLITS if in_parts else 1)
-    depth, height = math.gcd(inputs // splits, _DEPTH), branches * columns
-    spare = (HEIGHT - rows) * depth
-    stages = min(inputs // splits // depth, _MOST_STAGES, (_RING_BYTES // 2 - spare) // ((rows + height) * depth))
+    height, room = branches * columns, _RING_BYTES // (_DEPTH * x.dtype.itemsize) - (HEIGHT - rows)
+    stages = min(_turns(inputs, splits), room // (rows + height))
 
     def thin_product(*refs: Any) -> None:
         _product(activation, *refs)
 
-    slots = tiles(((stages - 1) * rows + HEIGHT, depth), x.dtype), tiles((stages, height, depth), x.dtype)
+    slots = tiles(((stages - 1) * rows + HEIGHT, _DEPTH), x.dtype), tiles((stages, height, _DEPTH), x.dtype)
     return plgpu.kernel(
         thin_product,
         out_type=jax.ShapeDtypeStruct((splits, rows, outputs), x.dtype if activation else jnp.float32),
