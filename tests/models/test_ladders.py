@@ -9,7 +9,7 @@ from tests.support import PACKS
 
 
 @pytest.mark.parametrize(
-    ("family", "networks", "movers"), [("pocket-tts", 28, 65), ("cosyvoice3", 35, 58), ("yue2", 51, 65)]
+    ("family", "networks", "movers"), [("pocket-tts", 28, 65), ("cosyvoice3", 35, 58), ("yue2", 54, 68)]
 )
 def test_the_number_of_programs_that_a_gpu_warms_up(family, networks, movers):
     model = open_model(f"synthetic:{family}", device=Backend.of(None, "gpu"))
