@@ -9,7 +9,9 @@ from jaxaudio.models.pocket_tts.networks import pocket_block
 from jaxaudio.models.registry import open_model
 from jaxaudio.nn.attention import KeyValues
 from jaxaudio.nn.block import Heads
+from jaxaudio.nn.kernels import spans
 from jaxaudio.nn.kernels.launch import check_support
+from jaxaudio.nn.norms import rms_normalise
 from jaxaudio.nn.qwen import QwenShape, qwen_block
 from jaxaudio.nn.target import Target, target, tracing_for
 from jaxaudio.nn.transformer import Transformer
@@ -83,19 +85,30 @@ def _assert_same_step(x, cache, lengths, plain, fused):
 @pytest.mark.full
 @pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="the kernels are off")
 @pytest.mark.parametrize(
-    ("kind", "storage", "capacity", "lengths"),
+    ("kernels", "kind", "storage", "capacity", "lengths"),
     [
         # Each side of a turn's end and of a span's, an ended row, and more spans than there are blocks.
-        ("YuE2", "bf16", 4608, [4500, 0, 1, 63, 64, 65, 255, 256, 257, -1, 4097, 4607, 4608, 3000, 2000, 1000]),
-        ("YuE2", "int8", 768, range(0, 768, 96)),
-        ("CosyVoice3", "bf16", 512, range(0, 512, 16)),
-        ("Pocket TTS", "f16", 128, range(0, 128, 2)),
+        (
+            {"spans", "thin"},
+            "YuE2",
+            "bf16",
+            4608,
+            [4500, 0, 1, 63, 64, 65, 255, 256, 257, -1, 4097, 4607, 4608, 3000, 2000, 1000],
+        ),
+        ({"spans"}, "YuE2", "int8", 768, range(0, 768, 96)),
+        ({"thin"}, "CosyVoice3", "bf16", 512, range(0, 512, 16)),
+        ({"thin"}, "Pocket TTS", "f16", 128, range(0, 128, 2)),
     ],
 )
-def test_a_batchs_step_on_hopper_equals_plain_xla_and_no_row_depends_on_another(kind, storage, capacity, lengths):
+def test_a_batchs_step_on_hopper_equals_plain_xla_and_no_row_depends_on_another(
+    kernels, kind, storage, capacity, lengths, launched
+):
     (transformer, width), lengths = _transformer(kind, storage), np.array(lengths, np.int32)
     x = np.random.default_rng(0).standard_normal((len(lengths), 1, width), np.float32)
     arguments = transformer, x, (cache := random_cache(transformer, len(lengths), capacity)), lengths
+    with tracing_for(Target("gpu", kernels="compiled", matrix_kernels=True)):
+        jax.eval_shape(lambda: Transformer.__call__(*arguments))
+    assert launched == kernels | {"attention"}
     step = on_the_card(Transformer.__call__, *arguments)
     result = jax.device_get(step(*arguments))
     _assert_same_step(x, cache, lengths, next(both_ways(Transformer.__call__, *arguments)), result)
@@ -104,6 +117,33 @@ def test_a_batchs_step_on_hopper_equals_plain_xla_and_no_row_depends_on_another(
     for half in jax.tree.leaves(cache):
         half[: transformer.heads.key_values] = np.nan
     assert np.array_equal(step(*arguments)[0][1:], result[0][1:])
+
+
+def _spans_in_plain_jax(inputs, cache, listed, heads, eps):
+    """What Hopper's kernel gives for the spans that are `listed`, with NaN where it writes nothing."""
+    rows, width = inputs["cos"].shape
+    queries = rms_normalise(inputs["packed"].reshape(rows, -1, width)[:, :heads], eps) * inputs["query_gain"]
+    queries = queries * inputs["cos"][:, None] + jnp.roll(queries, width // 2, -1) * inputs["sin"][:, None]
+    row, number, positions = listed.places.T
+    by_span = (half.reshape(rows, len(half) // rows, -1, spans.SPAN, width)[row, :, number] for half in cache)
+    keys, values = (jnp.repeat(half, heads // half.shape[1], 1).astype(jnp.float32) for half in by_span)
+    scores = jnp.einsum("shd,shkd->shk", queries[row], keys) * width**-0.5
+    scores = jnp.where(jnp.arange(spans.SPAN) < positions[:, None, None], scores, -jnp.inf)
+    made = {"span_mixed": jnp.einsum("shk,shkd->shd", jax.nn.softmax(scores), values)}
+    made["span_scores"] = jax.nn.logsumexp(scores, -1)
+    row = jnp.where(jnp.arange(len(row)) < listed.used, row, rows)
+    blank = {name: jnp.full((rows, heads, 64, *each.shape[2:]), jnp.nan) for name, each in made.items()}
+    return {name: jax.lax.collapse(blank[name].at[row, :, number].set(made[name], mode="drop"), 0, 2) for name in made}
+
+
+def test_the_spans_cover_each_row_once_and_join_to_its_attention(monkeypatch):
+    monkeypatch.setattr(spans, "SPAN", 8)
+    monkeypatch.setattr(spans, "can_attend", lambda *_: True)
+    monkeypatch.setattr(spans, "attend_spans", _spans_in_plain_jax)
+    (transformer, width), lengths = _transformer("qwen3", "f16"), np.int32([0, 511, -1, 8, 9, 512, 1])
+    x = np.random.default_rng(0).standard_normal((len(lengths), 1, width), np.float32)
+    cache = random_cache(transformer, len(lengths), 512)
+    _assert_same_step(x, cache, lengths, *both_ways(Transformer.__call__, transformer, x, cache, lengths))
 
 
 @pytest.mark.parametrize("kind", ["pocket", pytest.param("Pocket TTS", marks=gpu_only)])

@@ -1,1 +1,1 @@
-"""Pallas Mosaic GPU kernels for long sequences, on the matrix units of Hopper cards."""
+"""Pallas Mosaic GPU kernels for long sequences on Hopper's matrix units, and the parts that all such kernels share."""

@@ -1,4 +1,4 @@
-"""What the kernels for Qwen3 layers share. One warpgroup copies tiles into shared memory for the others."""
+"""Tiles in shared memory, and pipelines in which one warpgroup copies them there for the others."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple

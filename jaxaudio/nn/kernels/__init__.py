@@ -1,4 +1,4 @@
-"""Pallas Mosaic GPU kernels for attention in the decode step of a batch.
+"""Pallas Mosaic GPU kernels for the decode step of a batch.
 
 They are reached through `Transformer`, and tested against its plain XLA path.
 """

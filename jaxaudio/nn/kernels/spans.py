@@ -5,6 +5,7 @@ load the card evenly, and no row's result depends on the others'. Only a tile's 
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,12 +13,14 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxaudio.nn.attention import KeyValues
+from jaxaudio.nn.attention import SHORT_CACHE, KeyValues
 from jaxaudio.nn.hopper.matrix import COLUMNS, MATRIX, ROWS, SETTINGS, WIDTH, read, spread, write_first_rows
 from jaxaudio.nn.hopper.pipeline import HEAD, HEIGHT, tiles
 from jaxaudio.nn.hopper.softmax import Softmax, hidden_from, scores_of
+from jaxaudio.nn.sizes import Heads
+from jaxaudio.nn.target import target
 
-SPAN, BLOCK = 256, 64  # positions in a span, and in a turn
+SPAN, _TURN = 256, 64  # positions in a span, and in a turn
 _STAGES, _BLOCKS = 2, 396  # three blocks fit a multiprocessor
 
 
@@ -34,6 +37,12 @@ class Spans(NamedTuple):
         row, number = is_past.sum(1), index - (is_past * counts).sum(1)
         positions = lengths.at[row].get(mode="fill", fill_value=0) - number * SPAN
         return cls(jnp.stack([row, number, jnp.clip(positions, 0, SPAN)], 1), ends[-1:])
+
+
+def can_attend(heads: Heads, blocks: Sequence[Any], cache: KeyValues) -> bool:
+    is_qwen3 = heads.width == HEAD and not heads.rope_adjacent and all(block.query_norm for block in blocks)
+    capacity = cache.keys.shape[1]
+    return target().matrix_kernels and is_qwen3 and capacity > SHORT_CACHE and capacity % _TURN == 0
 
 
 def _queries(inputs: Any, eps: float, row: Any, first: Any, count: int) -> jax.Array:
@@ -56,7 +65,7 @@ def _queries(inputs: Any, eps: float, row: Any, first: Any, count: int) -> jax.A
 
 def _attend_spans(eps: float, inputs: Any, cache: Any, spans: Any, mixed: Any, scores: Any, *scratch: Any) -> None:
     slots, has_arrived = scratch[:2], scratch[2]
-    groups, block, turns = cache.keys.shape[0] // inputs["cos"].shape[0], jax.lax.axis_index("block"), SPAN // BLOCK
+    groups, block, turns = cache.keys.shape[0] // inputs["cos"].shape[0], jax.lax.axis_index("block"), SPAN // _TURN
     heads, dtype = mixed.shape[0] // inputs["cos"].shape[0], cache.keys.dtype
 
     def place_of(index: Any) -> tuple[Any, ...]:
@@ -66,11 +75,11 @@ def _attend_spans(eps: float, inputs: Any, cache: Any, spans: Any, mixed: Any, s
         return jax.lax.rem(work, groups), *(spans.places[span, column] for column in range(3))
 
     def fetch(turn: jax.Array) -> None:
-        (group, row, number, positions), start = place_of(jax.lax.div(turn, turns)), jax.lax.rem(turn, turns) * BLOCK
+        (group, row, number, positions), start = place_of(jax.lax.div(turn, turns)), jax.lax.rem(turn, turns) * _TURN
 
         @pl.when(start < positions)
         def _copy() -> None:
-            slot, place = jax.lax.rem(turn, _STAGES), (row * groups + group, pl.ds(number * SPAN + start, BLOCK))
+            slot, place = jax.lax.rem(turn, _STAGES), (row * groups + group, pl.ds(number * SPAN + start, _TURN))
             for source, own in zip(cache, slots, strict=True):
                 plgpu.copy_gmem_to_smem(source.at[place], own.at[slot], has_arrived.at[slot])
 
@@ -80,13 +89,13 @@ def _attend_spans(eps: float, inputs: Any, cache: Any, spans: Any, mixed: Any, s
 
         def absorb(step: jax.Array, softmax: Softmax) -> Softmax:
             plgpu.barrier_wait(has_arrived.at[slot := jax.lax.rem(index * turns + step, _STAGES)])
-            visible = hidden_from(positions - step * BLOCK, scores_of(queries, slots[0].at[slot]))
+            visible = hidden_from(positions - step * _TURN, scores_of(queries, slots[0].at[slot]))
             softmax, shares = softmax.with_scores(visible, dtype)
             softmax = softmax.with_values(shares, slots[1].at[slot])
             fetch(index * turns + step + _STAGES)
             return softmax
 
-        used = jax.lax.div(positions + (BLOCK - 1), BLOCK)
+        used = jax.lax.div(positions + (_TURN - 1), _TURN)
         softmax = jax.lax.fori_loop(0, used, absorb, Softmax.empty())
         pl.loop(used, turns)(lambda step: fetch(index * turns + step + _STAGES))
         own = pl.ds(row * heads + group * shared, shared), number
@@ -100,9 +109,10 @@ def _attend_spans(eps: float, inputs: Any, cache: Any, spans: Any, mixed: Any, s
 def attend_spans(inputs: dict[str, jax.Array], cache: KeyValues, spans: Spans, heads: int, eps: float) -> Any:
     """From `Attend`'s inputs: each span's result [rows * heads, room, 128], and the log of its softmax's sum.
 
-    Those past a row's last span are not written. The cache must be finite up to a whole `BLOCK`.
+    Those past a row's last span are not written. The cache must be finite up to the end of a row's last turn.
     """
-    shape, slots = (len(inputs["cos"]) * heads, -(-cache.keys.shape[1] // SPAN // 16) * 16), (_STAGES, BLOCK, HEAD)
+    # In sixteens, as `Attend` reads them.
+    shape, slots = (len(inputs["cos"]) * heads, -(-cache.keys.shape[1] // SPAN // 16) * 16), (_STAGES, _TURN, HEAD)
 
     def attention_spans(*refs: Any) -> None:
         _attend_spans(eps, *refs)

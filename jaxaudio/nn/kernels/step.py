@@ -1,4 +1,4 @@
-"""A decode step with attention on the kernels. The products are XLA's, which use the matrix units."""
+"""A batch's decode step, with attention on the kernels. The products are XLA's, unless Hopper's thin ones serve."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -45,12 +45,6 @@ def can_step(heads: Heads, cache: KeyValues) -> bool:
     return is_narrow and heads.width in (16, 32, 64, 128) and capacity >= tile_for(heads.width).rows
 
 
-def _has_spans(heads: Heads, blocks: Sequence[Any], cache: KeyValues) -> bool:
-    capacity, is_qwen3 = cache.keys.shape[1], not heads.rope_adjacent and all(block.query_norm for block in blocks)
-    is_long = capacity > SHORT_CACHE and capacity % spans.BLOCK == 0
-    return target().matrix_kernels and heads.width == spans.HEAD and is_qwen3 and is_long
-
-
 def _for_both(first: jax.Array, second: jax.Array, adjacent: bool) -> jax.Array:
     """[rows, width], from the values for the first and the second channel of each pair."""
     return jnp.stack([first, second], axis=-1 if adjacent else -2).reshape(len(first), -1)
@@ -70,30 +64,24 @@ def layer_steps(
     sin = _for_both(-rotation.sin, rotation.sin, heads.rope_adjacent)
     positions: dict[str, Any] = {"lengths": lengths, "cos": cos, "sin": sin}
     positions |= {} if shared is None else {"shared": shared}
-    if shared is None and _has_spans(heads, blocks, caches[0]):
+    if shared is None and spans.can_attend(heads, blocks, caches[0]):
         positions["spans"] = spans.Spans.of(lengths, caches[0].keys.shape[1])
-    attend = partial(_attend, heads)
-    is_thin = target().matrix_kernels and all(thin.can_multiply(len(x), b, caches[0].keys.dtype) for b in blocks)
-    # Layers of one storage type share one trace.
-    step, parts = jax.jit(partial(_thin_layer if is_thin else _layer, attend), inline=True), None
+    layers = thin.layers if thin.can_run(len(x), blocks, caches[0].keys.dtype) else _layers
+    return layers(partial(_attend, heads), blocks, x, positions, caches)
+
+
+def _layers(
+    attend: Any, blocks: Sequence[Any], x: jax.Array, positions: Any, caches: Sequence[KeyValues]
+) -> Iterator[tuple[jax.Array, KeyValues]]:
+    @partial(jax.jit, inline=True)  # layers of one storage type share one trace
+    def layer(block: Any, x: jax.Array, positions: Any, cache: KeyValues) -> tuple[jax.Array, KeyValues]:
+        mixed, cache = attend(block, block.packed_heads(x), positions, cache)
+        x = x + block.out(mixed[:, None])
+        return x + block.feed_forward(x), cache
+
     for block, cache in zip(blocks, caches, strict=True):
-        x, parts, cache = step(block, x, parts, positions, cache)
-        yield x if parts is None else x + parts.sum(0)[:, None], cache
-
-
-def _layer(attend: Any, block: Any, x: jax.Array, parts: None, positions: dict[str, Any], cache: KeyValues) -> Any:
-    mixed, cache = attend(block, block.packed_heads(x), positions, cache)
-    x = x + block.out(mixed[:, None])
-    return x + block.feed_forward(x), None, cache
-
-
-def _thin_layer(attend: Any, block: Any, x: jax.Array, parts: Any, positions: dict[str, Any], cache: KeyValues) -> Any:
-    """The `parts` of the last product are still to be added to `x`, before and after."""
-    x, normed = thin.add_and_norm(x[:, 0], parts, block.attention_norm, cache.keys.dtype)
-    mixed, cache = attend(block, thin.product(normed, block.qkv[0])[0], positions, cache)
-    x, normed = thin.add_and_norm(x, thin.product(mixed, block.out, in_parts=True), block.mlp_norm, normed.dtype)
-    hidden = thin.product(normed, block.up[0], block.activation)[0]
-    return x[:, None], thin.product(hidden, block.down, in_parts=True), cache
+        x, cache = layer(block, x, positions, cache)
+        yield x, cache
 
 
 def _attend(

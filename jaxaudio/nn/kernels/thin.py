@@ -1,11 +1,12 @@
-"""A decode step's products on Hopper, for up to 64 rows, and the norms between them.
+"""A decode step's layers on Hopper, for up to 64 rows: four products and two norms, around attention.
 
 Reading the weights takes all the time, so every multiprocessor gets a share of them. A product with few outputs splits
 its inputs too, and the next norm adds up the parts.
 """
 
 import itertools
-from functools import reduce
+from collections.abc import Iterator, Sequence
+from functools import partial, reduce
 from operator import add
 from typing import Any
 
@@ -14,25 +15,30 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jaxaudio.nn.attention import KeyValues
 from jaxaudio.nn.block import Activation
 from jaxaudio.nn.hopper.matrix import COLUMNS, SETTINGS, STRIP, WIDTH, read, spread, write_first_rows
 from jaxaudio.nn.hopper.pipeline import HEIGHT, tiles
 from jaxaudio.nn.norms import LayerNorm
 from jaxaudio.nn.stored_linear import StoredLinear
+from jaxaudio.nn.target import target
 
 _MULTIPROCESSORS, _MOST_SPLITS, _MOST_COLUMNS = 132, 8, 256
 _START = 25_000  # the values that a multiprocessor could read in the time that a block takes to start
 _DEPTH, _RING_BYTES = 256, 192 << 10  # inputs in a turn, and the room for turns in flight
 
 
-def can_multiply(rows: int, block: Any, dtype: Any) -> bool:
-    def fits(layer: Any) -> bool:
-        is_plain = isinstance(layer, StoredLinear) and layer.weight.values.dtype == dtype
-        return is_plain and all(size % (2 * WIDTH) == 0 and size >= _DEPTH for size in layer.weight.values.shape)
+def can_run(rows: int, blocks: Sequence[Any], dtype: Any) -> bool:
+    def is_plain(layer: Any) -> bool:
+        has_type = isinstance(layer, StoredLinear) and layer.weight.values.dtype == dtype
+        return has_type and all(size % (2 * WIDTH) == 0 and size >= _DEPTH for size in layer.weight.values.shape)
 
-    others = [block.out, *block.up, block.down]
-    is_usual = len(block.qkv) == len(block.up) == 1 and all(map(fits, [*block.qkv, *others]))
-    return is_usual and all(layer.bias is None for layer in others) and rows % STRIP == 0 and rows <= HEIGHT
+    def fits(block: Any) -> bool:
+        others = [block.out, *block.up, block.down]
+        is_usual = len(block.qkv) == len(block.up) == 1 and all(map(is_plain, [*block.qkv, *others]))
+        return is_usual and all(layer.bias is None for layer in others)
+
+    return target().matrix_kernels and rows % STRIP == 0 and rows <= HEIGHT and all(map(fits, blocks))
 
 
 def _turns(inputs: int, splits: int) -> int:
@@ -52,7 +58,7 @@ def _share(rows: int, outputs: int, inputs: int, branches: int, most_splits: int
     return min(itertools.product(columns, range(1, most_splits + 1)), key=cost)
 
 
-def _product(activation: Activation | None, x: Any, weight: Any, bias: Any, out: Any, *scratch: Any) -> None:
+def _multiply(activation: Activation | None, x: Any, weight: Any, bias: Any, out: Any, *scratch: Any) -> None:
     """The matrix units take 64 rows. Those past the real ones are whatever follows in the ring, and are not stored."""
     x_slots, weight_slots, has_arrived = scratch
     (stages, height, _), (splits, rows, outputs) = weight_slots.shape, out.shape
@@ -85,7 +91,7 @@ def _product(activation: Activation | None, x: Any, weight: Any, bias: Any, out:
     write_first_rows(out.at[split, :, pl.ds(first, columns)], y.astype(out.dtype))
 
 
-def product(x: jax.Array, layer: Any, activation: Activation | None = None, in_parts: bool = False) -> jax.Array:
+def _product(x: jax.Array, layer: Any, activation: Activation | None = None, in_parts: bool = False) -> jax.Array:
     """[parts, rows, out], in float32 unless it has an `activation`."""
     (rows, inputs), weight, branches = x.shape, layer.weight.values, 1 + bool(activation and activation.gated)
     outputs = len(weight) // branches
@@ -94,7 +100,7 @@ def product(x: jax.Array, layer: Any, activation: Activation | None = None, in_p
     stages = min(_turns(inputs, splits), room // (rows + height))
 
     def thin_product(*refs: Any) -> None:
-        _product(activation, *refs)
+        _multiply(activation, *refs)
 
     slots = tiles(((stages - 1) * rows + HEIGHT, _DEPTH), x.dtype), tiles((stages, height, _DEPTH), x.dtype)
     return plgpu.kernel(
@@ -107,7 +113,7 @@ def product(x: jax.Array, layer: Any, activation: Activation | None = None, in_p
     )(x, weight, layer.bias)
 
 
-def _add_and_norm(eps: float, terms: Any, gain: Any, offset: Any, total: Any, normed: Any) -> None:
+def _norm_row(eps: float, terms: Any, gain: Any, offset: Any, total: Any, normed: Any) -> None:
     row, gain, offset = jax.lax.axis_index("row"), gain[...], None if offset is None else offset[...]
     total[row] = x = reduce(add, (term[part, row] for term in terms for part in range(term.shape[0])))
     x = x if offset is None else x - x.sum() * (1 / len(x))
@@ -115,11 +121,11 @@ def _add_and_norm(eps: float, terms: Any, gain: Any, offset: Any, total: Any, no
     normed[row] = (x if offset is None else x + offset).astype(normed.dtype)
 
 
-def add_and_norm(x: jax.Array, parts: jax.Array | None, norm: Any, dtype: Any) -> list[jax.Array]:
+def _add_and_norm(x: jax.Array, parts: jax.Array | None, norm: Any, dtype: Any) -> list[jax.Array]:
     """`x` [rows, width] with the `parts` of a product added, and its norm."""
 
     def thin_norm(*refs: Any) -> None:
-        _add_and_norm(norm.eps, *refs)
+        _norm_row(norm.eps, *refs)
 
     return plgpu.kernel(
         thin_norm,
@@ -128,3 +134,22 @@ def add_and_norm(x: jax.Array, parts: jax.Array | None, norm: Any, dtype: Any) -
         grid_names=("row",),
         compiler_params=SETTINGS,
     )([x[None]] if parts is None else [x[None], parts], norm.weight, norm.bias if isinstance(norm, LayerNorm) else None)
+
+
+def layers(
+    attend: Any, blocks: Sequence[Any], x: jax.Array, positions: Any, caches: Sequence[KeyValues]
+) -> Iterator[tuple[jax.Array, KeyValues]]:
+    """The result and the cache of each block in turn. XLA drops the sums that nothing reads."""
+
+    @partial(jax.jit, inline=True)  # the layers share one trace
+    def layer(block: Any, x: jax.Array, parts: jax.Array | None, positions: Any, cache: KeyValues) -> Any:
+        x, normed = _add_and_norm(x[:, 0], parts, block.attention_norm, cache.keys.dtype)
+        mixed, cache = attend(block, _product(normed, block.qkv[0])[0], positions, cache)
+        x, normed = _add_and_norm(x, _product(mixed, block.out, in_parts=True), block.mlp_norm, normed.dtype)
+        hidden = _product(normed, block.up[0], block.activation)[0]
+        return x[:, None], _product(hidden, block.down, in_parts=True), cache
+
+    parts = None
+    for block, cache in zip(blocks, caches, strict=True):
+        x, parts, cache = layer(block, x, parts, positions, cache)
+        yield x + parts.sum(0)[:, None], cache
