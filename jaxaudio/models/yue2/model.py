@@ -102,7 +102,7 @@ class YuE2(Model):
 
     def _plan_for(self, batch_size: int) -> MemoryPlan:
         """For songs of a minute. Longer ones are checked as they come, and fewer of them run together."""
-        return self.plan_for_size(_MINUTE._replace(rows=batch_size))
+        return self.plan_for_size(_MINUTE._replace(rows=batch_size, songs=batch_size))
 
     def _new_recipe(self) -> SongRecipe:
         def fits(size: SongSize) -> bool:

@@ -103,3 +103,10 @@ def test_the_memory_plan_covers_the_solvers_keys(has_kernels, size):
     task, _ = model.recipe.acoustic.tasks(rung, capacity, size.prefix, size.rows)
     held = size_in_bytes(task.arguments)
     assert held < model.plan_for_size(size).stages["latents"] < held + 2**30
+
+
+def test_only_several_songs_plan_for_a_solve_beside_their_audio():
+    model, song = open_model("synthetic:yue2", device=Backend.of(None, "gpu")), SongSize(1, 100, 500)
+    guided, pair = (model.plan_for_size(size).stages for size in (song._replace(rows=2), SongSize.together([song] * 2)))
+    assert guided["latents"] == pair["latents"]
+    assert guided["audio"] < pair["audio"] > pair["latents"]

@@ -19,11 +19,17 @@ class SongSize(NamedTuple):
     rows: int
     prefix: int
     frames: int
+    songs: int = 1
 
     @classmethod
     def together(cls, sizes: Iterable["SongSize"]) -> "SongSize":
-        rows, prefixes, frames = zip(*sizes, strict=True)
-        return cls(sum(rows), max(prefixes), max(frames))
+        rows, prefixes, frames, songs = zip(*sizes, strict=True)
+        return cls(sum(rows), max(prefixes), max(frames), sum(songs))
+
+
+def decodes_audio_beside(backend: Backend, saver: bool) -> bool:
+    """The host takes longer over a tile of audio than an accelerator does, which meanwhile works on other songs."""
+    return backend.is_accelerator and not saver
 
 
 @dataclass(frozen=True)
@@ -64,7 +70,7 @@ class MemoryEstimate:
         tiles = self.ladders["codec_frames"]
         activation = 4 * self.vae.channels * self.vae.frame_samples * tiles.fit(min(size.frames, tiles.top))
         tile = activation * self.backend.choose({"cpu": 11, "gpu": 4})  # the CPU unrolls seven taps
-        is_beside = size.rows > 1 and self.backend.is_accelerator and not saver  # the other songs go on meanwhile
+        is_beside = size.songs > 1 and decodes_audio_beside(self.backend, saver)
         audio = tile + (max(2 * waiting, latents) if is_beside else waiting)
 
         stages = {"plan and semantic": tokens, "latents": latents, "audio": audio}

@@ -10,7 +10,7 @@ import numpy as np
 from jaxaudio.audio.sound import Audio
 from jaxaudio.models.yue2.decoding import Prefiller, TokenDecoder, Tokens
 from jaxaudio.models.yue2.recipe.acoustic import Acoustic, AcousticStage, chunks_of, song_counts
-from jaxaudio.models.yue2.recipe.memory import SongSize
+from jaxaudio.models.yue2.recipe.memory import SongSize, decodes_audio_beside
 from jaxaudio.models.yue2.recipe.prompts import Prompts
 from jaxaudio.models.yue2.recipe.tiles import Codec
 from jaxaudio.models.yue2.request import SongRequest
@@ -74,8 +74,7 @@ class SongRecipe(Recipe):
         # Later stages go first: that frees caches, and lets the next decode batch fill up before it starts. With the
         # memory saver, earlier stages go first, so that each part of the weights is fetched once for a batch.
         self.order = "first" if memory_saver else "last"
-        # The host takes longer over a tile of audio than an accelerator does, which meanwhile works on other songs.
-        self.beside = ["codec"] if programs.backend.is_accelerator and not memory_saver else []
+        self.beside = ["codec"] if decodes_audio_beside(programs.backend, memory_saver) else []
         self.prefiller = prefiller = Prefiller(programs, ladders)
         self.decoders = {
             phase.name: TokenDecoder(phase, programs, prefiller, ladders["top_k"]) for phase in (PLAN, SEMANTIC)
