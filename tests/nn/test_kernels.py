@@ -48,8 +48,8 @@ def _transformer(kind, storage):
         ("layers", "qwen2", "int4", 64, [50]),
         ("layers", "qwen3", "f16", 512, [0, 64, 511, 512]),
         ("layers", "qwen3", "bf16", 600, [599, 3]),
-        ("layers", "qwen3", "bf16", 800, [799, 3]),  # the positions are split, and one row leaves most splits empty
-        ("attention", "qwen3", "f16", 2048, [0, 64, 2047, 2048]),
+        ("layers", "qwen3", "bf16", 800, [799, 3, -1]),  # the positions are split, and some splits are empty
+        ("attention", "qwen3", "f16", 2048, [0, 64, -1, 2047, 2048]),
         pytest.param("layers", "Pocket TTS", "bf16", 704, [703], marks=gpu_only),
         pytest.param("layers", "CosyVoice3", "f16", 512, [3], marks=gpu_only),
         pytest.param("attention", "CosyVoice3", "bf16", 512, list(range(0, 512, 4)), marks=gpu_only),

@@ -91,3 +91,14 @@ def without_cudnn(attention, seen):
         return attention(queries, *arguments, **options)
 
     return plain
+
+
+def test_a_decode_call_leaves_an_idle_rows_cache_alone(yue):
+    """A finished song's row is idle in the call that runs ahead, and its cache is taken only afterwards."""
+    decoder = yue.recipe.decoders["semantic"]
+    state = decoder.mover.blank(rows=2, capacity=128)._replace(length=np.int32([5, 9]))
+    sequence = yue.prepare(short_song()).prompts.sequence(yue.plan(short_song()))
+    sequence.slots = [0]
+    keys = np.asarray(decoder.decode(state, [sequence], 2)[0].cache[0].keys, np.float32)
+    running, idle = np.split(keys, 2)
+    assert running[:, 5].any() and not idle.any()
