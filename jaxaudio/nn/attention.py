@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxaudio.nn.conv import carried, joined_in_time
-from jaxaudio.nn.ranges import HIDDEN, KeyRanges, attend_ranges, has_flash, has_kernel
-from jaxaudio.nn.storage import einsum
+from jaxaudio.nn.ranges import KeyRanges, attend_ranges, has_flash, has_kernel
+from jaxaudio.nn.storage import HIDDEN, einsum
 
 # Up to here, the decode kernels do not split a head's positions between blocks. Joining costs more than it saves for
 # rows of up to 512, and few rows of Pocket TTS, whose one capacity on Hopper this is, grow longer.

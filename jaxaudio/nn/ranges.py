@@ -12,10 +12,9 @@ from typing import Any, Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxaudio.nn.storage import einsum
+from jaxaudio.nn.storage import HIDDEN, einsum
 from jaxaudio.nn.target import target
 
-HIDDEN = -1e30  # finite, so that a query that sees no key gives no NaN
 _TILE = 128  # queries that go through the keys together
 KEY_BLOCK = 128
 _SPLASH_BLOCK = 256

@@ -12,6 +12,8 @@ from jaxaudio.nn.sizes import STORAGE_TYPES
 from jaxaudio.nn.target import has_callers_precision, target
 from jaxaudio.weights.loading import Tensor, namespace
 
+HIDDEN = -1e30  # an attention score. It is finite, so that a query that sees no key gives no NaN.
+
 
 def stored(tensor: Tensor, dtype: Any = np.float32) -> jax.Array:
     """`tensor` on the default device. A module attribute made this way is one of its weights."""

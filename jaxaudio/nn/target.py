@@ -46,6 +46,11 @@ class Target:
     product_rows: int = 0  # the most in an accelerator's matrix products, and the storage types of those
     storages: frozenset[str] = frozenset()
 
+    @property
+    def likely_multiprocessors(self) -> int:
+        """For kernels whose blocks may wait their turn for room. Under MPS the count is not known."""
+        return self.multiprocessors or 132
+
 
 _current: ContextVar[Target | None] = ContextVar("target", default=None)
 

@@ -26,7 +26,7 @@ _GPU_UNTUNED_OPTIONS = {
 _GPU_CUDNN_OPTIONS = _GPU_UNTUNED_OPTIONS | _GPU_TUNED_OPTIONS
 
 
-def _for_thin_products(rows: int) -> dict[str, Any]:
+def _without_search(rows: int) -> dict[str, Any]:
     """On Hopper, for 16-bit weights: as fast as what XLA's search finds, which compiles about 20 tiles a product.
 
     Up to 64 rows that is one Triton tile, with the weights' rows along its first axis. Beyond, it is cuBLAS.
@@ -48,8 +48,7 @@ def compiler_options(target: Target, is_tuned: bool, is_overlapped: bool) -> dic
     if target.platform == "gpu":
         if is_tuned and target.product_rows:
             is_known = target.matrix_kernels and not target.storages - {"bf16", "f16"}
-            # With less than XLA's full search, CosyVoice3's step of 32 rows took a tenth longer.
-            return _for_thin_products(target.product_rows) if is_known else {}
+            return _without_search(target.product_rows) if is_known else {}  # a shorter search chooses worse
         untuned = _GPU_CUDNN_OPTIONS if target.has_convolution or target.has_flash_attention else _GPU_UNTUNED_OPTIONS
         tuning = _GPU_TUNED_OPTIONS if is_tuned else untuned
         return (_GPU_ODE_OPTIONS if target.has_large_products else {}) | tuning

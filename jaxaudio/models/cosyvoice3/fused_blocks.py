@@ -60,8 +60,7 @@ class FusedBlocks:
         from jaxaudio.nn.hopper import products
 
         work, kept = jnp.stack([self._count, step]), []
-        # Under MPS the count is not known, and blocks that find no room only wait their turn.
-        launch = {"work": work, "multiprocessors": target().multiprocessors or 132}
+        launch = {"work": work, "multiprocessors": target().likely_multiprocessors}
         normed = partial(products.normed_products, eps=EPS, **launch)
         added = partial(products.residual_product, **launch)
         stream = products.Residual.of(h[0], 1 + self._table[step, 1])

@@ -28,6 +28,7 @@ from jaxaudio.nn.hopper.matrix import (
     spread,
     write,
 )
+from jaxaudio.nn.storage import HIDDEN
 
 _QUERIES, _KEYS = 64, 64  # of a warpgroup, and in a turn
 _STAGES, _LAG = 4, 2  # turns in flight, and how long after its turn a slot is filled again
@@ -135,7 +136,7 @@ def _attend_ranges(queries: Any, keys: Any, values: Any, tiles: Any, bounds: Any
             plgpu.copy_gmem_to_smem(source, own.copied.at[part], has_queries.at[group])
         pl.loop(0, jnp.where(group == 0, jnp.minimum(_STAGES, turns), 0))(fetch)
         totals, zeros = (plgpu.layout_cast(jnp.zeros((_QUERIES, size), jnp.float32), MATRIX) for size in (STRIP, WIDTH))
-        running = plgpu.layout_cast(jnp.full(_QUERIES, -1e30, jnp.float32), ROWS), totals, [zeros] * len(parts)
+        running = plgpu.layout_cast(jnp.full(_QUERIES, HIDDEN, jnp.float32), ROWS), totals, [zeros] * len(parts)
         unmasked = jax.lax.div(shared - low, stride)
         plgpu.barrier_wait(has_queries.at[group])
         running = jax.lax.fori_loop(0, unmasked, partial(absorb, True), running)

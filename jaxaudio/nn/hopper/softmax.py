@@ -10,6 +10,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxaudio.nn.hopper.matrix import MATRIX, ROWS, spread
 from jaxaudio.nn.hopper.pipeline import HEAD, HEIGHT
+from jaxaudio.nn.storage import HIDDEN
 
 _SCALE = math.log2(math.e) / math.sqrt(HEAD)
 
@@ -33,7 +34,7 @@ class Softmax(NamedTuple):
 
     @classmethod
     def empty(cls) -> "Softmax":
-        peak, total = (plgpu.layout_cast(jnp.full(HEIGHT, value, jnp.float32), ROWS) for value in (-1e30, 0))
+        peak, total = (plgpu.layout_cast(jnp.full(HEIGHT, value, jnp.float32), ROWS) for value in (HIDDEN, 0))
         return cls(peak, total, plgpu.layout_cast(jnp.zeros((HEIGHT, HEAD), jnp.float32), MATRIX))
 
     def with_scores(self, scores: jax.Array, dtype: Any) -> tuple["Softmax", jax.Array]:

@@ -15,9 +15,9 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
-from jaxaudio.nn.attention import HIDDEN
 from jaxaudio.nn.kernels.launch import Block, Phase, Refs
 from jaxaudio.nn.kernels.tiles import Registers, Tile
+from jaxaudio.nn.storage import HIDDEN
 
 Halves = list[jax.Array]
 

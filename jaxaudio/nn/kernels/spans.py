@@ -21,7 +21,8 @@ from jaxaudio.nn.sizes import Heads
 from jaxaudio.nn.target import target
 
 SPAN, _TURN = 256, 64  # positions in a span, and in a turn
-_STAGES, _BLOCKS = 2, 396  # three blocks fit a multiprocessor
+_STAGES, _BLOCKS_EACH = 2, 3  # turns in flight, and the blocks that fit a multiprocessor
+JOINED = 16  # spans that `Attend` reads at once
 
 
 class Spans(NamedTuple):
@@ -63,14 +64,16 @@ def _queries(inputs: Any, eps: float, row: Any, first: Any, count: int) -> jax.A
     return jnp.concatenate(tile, 1)
 
 
-def _attend_spans(eps: float, inputs: Any, cache: Any, spans: Any, mixed: Any, scores: Any, *scratch: Any) -> None:
+def _attend_spans(
+    eps: float, blocks: int, inputs: Any, cache: Any, spans: Any, mixed: Any, scores: Any, *scratch: Any
+) -> None:
     slots, has_arrived = scratch[:2], scratch[2]
     groups, block, turns = cache.keys.shape[0] // inputs["cos"].shape[0], jax.lax.axis_index("block"), SPAN // _TURN
     heads, dtype = mixed.shape[0] // inputs["cos"].shape[0], cache.keys.dtype
 
     def place_of(index: Any) -> tuple[Any, ...]:
         """Of this block's span `index`: the key head, and then as in `Spans.places`."""
-        work = block + index * _BLOCKS
+        work = block + index * blocks
         span = jnp.minimum(jax.lax.div(work, groups), spans.places.shape[0] - 1)
         return jax.lax.rem(work, groups), *(spans.places[span, column] for column in range(3))
 
@@ -103,7 +106,7 @@ def _attend_spans(eps: float, inputs: Any, cache: Any, spans: Any, mixed: Any, s
         write_first_rows(scores.at[own], softmax.peak * math.log(2) + jnp.log(softmax.total), ROWS)
 
     pl.loop(0, _STAGES)(fetch)
-    pl.loop(0, jax.lax.div(spans.used[0] * groups - block + (_BLOCKS - 1), _BLOCKS))(attend)
+    pl.loop(0, jax.lax.div(spans.used[0] * groups - block + (blocks - 1), blocks))(attend)
 
 
 def attend_spans(inputs: dict[str, jax.Array], cache: KeyValues, spans: Spans, heads: int, eps: float) -> Any:
@@ -111,17 +114,17 @@ def attend_spans(inputs: dict[str, jax.Array], cache: KeyValues, spans: Spans, h
 
     Those past a row's last span are not written. The cache must be finite up to the end of a row's last turn.
     """
-    # In sixteens, as `Attend` reads them.
-    shape, slots = (len(inputs["cos"]) * heads, -(-cache.keys.shape[1] // SPAN // 16) * 16), (_STAGES, _TURN, HEAD)
+    shape = len(inputs["cos"]) * heads, pl.cdiv(cache.keys.shape[1], SPAN * JOINED) * JOINED
+    slots, blocks = (_STAGES, _TURN, HEAD), _BLOCKS_EACH * target().likely_multiprocessors
 
     def attention_spans(*refs: Any) -> None:
-        _attend_spans(eps, *refs)
+        _attend_spans(eps, blocks, *refs)
 
     mixed, scores = plgpu.kernel(
         attention_spans,
         out_type=[jax.ShapeDtypeStruct((*shape, HEAD), jnp.float32), jax.ShapeDtypeStruct(shape, jnp.float32)],
         scratch_types=[*[tiles(slots, cache.keys.dtype)] * 2, plgpu.Barrier(num_arrivals=2, num_barriers=_STAGES)],
-        grid=(_BLOCKS,),
+        grid=(blocks,),
         grid_names=("block",),
         compiler_params=SETTINGS,
     )({name: inputs[name] for name in ("packed", "cos", "sin", "query_gain")}, cache, spans)

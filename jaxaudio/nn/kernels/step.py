@@ -90,11 +90,12 @@ def _attend(
     rows, interpret = len(packed), target().kernels == "interpreted"
     plan = _plan(heads, block, rows, cache.keys.shape[1], "shared" in positions)
     inputs = {"packed": packed.reshape(-1), **positions}
+    listed = inputs.pop("spans", None)
     if plan.eps is not None:
         inputs |= {"query_gain": block.query_norm.weight, "key_gain": block.key_norm.weight}
-    if "spans" in inputs:
-        inputs |= spans.attend_spans(inputs, cache, inputs.pop("spans"), heads.queries, block.query_norm.eps)
-        plan = replace(plan, splits=1, tiles=2, span=spans.SPAN)
+    if listed:
+        inputs |= spans.attend_spans(inputs, cache, listed, heads.queries, block.query_norm.eps)
+        plan = replace(plan, splits=1, tiles=-(-spans.JOINED // tile_for(heads.width).rows), span=spans.SPAN)
     mixed = (("mixed", jax.ShapeDtypeStruct((rows * heads.queries * heads.width,), cache.keys.dtype)),)
     split = rows * heads.queries, plan.splits
     shapes = {"parts": (*split, heads.width), "peaks": split, "totals": split}

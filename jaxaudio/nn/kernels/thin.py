@@ -23,7 +23,7 @@ from jaxaudio.nn.norms import LayerNorm
 from jaxaudio.nn.stored_linear import StoredLinear
 from jaxaudio.nn.target import target
 
-_MULTIPROCESSORS, _MOST_SPLITS, _MOST_COLUMNS = 132, 8, 256
+_MOST_SPLITS, _MOST_COLUMNS = 8, 256
 _START = 25_000  # the values that a multiprocessor could read in the time that a block takes to start
 _DEPTH, _RING_BYTES = 256, 192 << 10  # inputs in a turn, and the room for turns in flight
 
@@ -51,7 +51,7 @@ def _share(rows: int, outputs: int, inputs: int, branches: int, most_splits: int
 
     def cost(choice: tuple[int, int]) -> int:
         columns, splits = choice
-        waves = pl.cdiv(outputs // columns * splits, _MULTIPROCESSORS)
+        waves = pl.cdiv(outputs // columns * splits, target().likely_multiprocessors)
         return waves * (_START + (branches * columns + rows) * _turns(inputs, splits) * _DEPTH) + 2 * splits * outputs
 
     columns = (count for count in range(STRIP, _MOST_COLUMNS // branches + 1, STRIP) if outputs % count == 0)
